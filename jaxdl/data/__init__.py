@@ -1,0 +1,5 @@
+"""Data sets and batches."""
+
+from jaxdl.data.dataset import MultiDataSet
+
+__all__ = ["MultiDataSet"]

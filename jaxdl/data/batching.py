@@ -1,0 +1,179 @@
+"""Turns what users pass as data into epochs of equally shaped batches."""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import jax
+import numpy as np
+
+from jaxdl.data.dataset import MultiDataSet, as_dataset
+
+T = TypeVar("T")
+
+READ_ONCE = (
+    "The data is an iterator, which can be read only once. For several passes give a list of "
+    "batches, or an object whose __iter__ starts afresh."
+)
+
+
+@runtime_checkable
+class Stream(Protocol):
+    """Data that is read batch by batch, and can shuffle, resume and be shared out by itself."""
+
+    def read_batches(
+        self, batch_size: int, *, seed: Any = None, start: int = 0, share: tuple[int, int] = (0, 1)
+    ) -> Iterator[MultiDataSet]:
+        """One pass, in batches of at most `batch_size` rows.
+
+        The order depends on `seed` alone (None: as stored). `start` skips that many batches.
+        `share=(index, count)` gives one of `count` disjoint parts.
+        """
+        ...
+
+
+def in_memory(data: Any) -> MultiDataSet | None:
+    """`data` as a MultiDataSet; None if it is a stream or an iterable of batches."""
+    if isinstance(data, MultiDataSet):
+        return data
+    if isinstance(data, tuple | list) and data:
+        nested = isinstance(data, list) and all(isinstance(part, tuple | list) for part in data)
+        return None if nested or isinstance(data[0], MultiDataSet) else as_dataset(data)
+    if isinstance(data, Stream):
+        return None
+    if hasattr(data, "shape") or isinstance(data, Mapping | str) or not isinstance(data, Iterable):
+        raise TypeError(
+            "data must be a MultiDataSet, a pair (features, labels) or an iterable of batches, "
+            f"got {type(data).__name__}. jaxdl.data.Vectorizer reads tables and files."
+        )
+    return None
+
+
+class Batches:
+    """Epochs of batches with the same number of rows.
+
+    Args:
+      data: a MultiDataSet, `(features, labels)`, a `Stream`, or a re-iterable of batches.
+      batch_size: of the global batch. An iterable's own batches are kept as they are.
+      check: called on all of an in-memory set at once, or on each batch of anything else.
+      share: this process's index, and the number of processes. It gets its rows of each batch of
+        in-memory data, its part of a stream, and all of an iterable.
+      devices: of this process; the rows that it gets are padded to a multiple of this.
+      shrink: make the batch no larger than an in-memory set.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        check: Callable[[MultiDataSet], None],
+        *,
+        share: tuple[int, int] = (0, 1),
+        devices: int = 1,
+        shrink: bool = False,
+    ) -> None:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a positive int, got {batch_size!r}.")
+        self.dataset = in_memory(data)
+        self._data, self._check, self._share, self._devices = data, check, share, devices
+        self.batch_size = int(batch_size)
+        self._rows = 0
+        self._passes = 0
+        if self.dataset is not None:
+            self.dataset = jax.tree.map(np.asarray, self.dataset)
+            if not len(self.dataset):
+                raise ValueError("The data has no rows.")
+            check(self.dataset)
+            if shrink:
+                self.batch_size = min(self.batch_size, len(self.dataset))
+
+    @property
+    def per_epoch(self) -> int | None:
+        """The number of batches, if it is known beforehand."""
+        if self.dataset is not None:
+            return -(-len(self.dataset) // self.batch_size)
+        return len(self._data) if isinstance(self._data, list | tuple) else None
+
+    @property
+    def single_pass(self) -> bool:
+        return isinstance(self._data, Iterator)
+
+    def epoch(self, seed: Any = None, start: int = 0) -> Iterator[MultiDataSet]:
+        """One pass, shuffled by `seed` where the data allows it, less the first `start` batches."""
+        self._passes += 1
+        if self.single_pass and self._passes > 1:
+            raise ValueError(READ_ONCE)
+        if self.dataset is not None:
+            return map(
+                self._own_rows, self.dataset.batches(self.batch_size, seed=seed, start=start)
+            )
+        if isinstance(self._data, Stream):
+            self._rows = rows = -(-self.batch_size // self._share[1])
+            own = self._data.read_batches(rows, seed=seed, start=start, share=self._share)
+            return self._evened(own, 0)
+        return self._evened(self._data, start)
+
+    def _own_rows(self, batch: MultiDataSet) -> MultiDataSet:
+        index, count = self._share
+        if len(batch) % (count * self._devices):
+            batch = batch.pad(round_up(len(batch), count * self._devices))
+        rows = len(batch) // count
+        return batch if count == 1 else batch[index * rows : (index + 1) * rows]
+
+    def _evened(self, batches: Iterable[Any], start: int) -> Iterator[MultiDataSet]:
+        """Pads each batch to the largest so far, so that a short one is not compiled anew."""
+        for number, batch in enumerate(filter(len, map(as_dataset, batches))):
+            self._rows = round_up(max(self._rows, len(batch)), self._devices)
+            if number >= start:
+                batch = jax.tree.map(np.asarray, batch)
+                try:
+                    self._check(batch)
+                except ValueError as error:
+                    raise ValueError(f"In batch {number + 1} of this pass: {error}") from error
+                yield batch.pad(self._rows)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
+    """The first item, or None, and all the items."""
+    first = list(itertools.islice(items, 1))
+    return next(iter(first), None), itertools.chain(first, items)
+
+
+def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
+    """`items`, produced up to `depth` ahead on another thread. Its errors are raised here."""
+    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
+    abandoned = threading.Event()
+    x64 = jax.enable_x64.value  # this setting is per thread
+
+    def produce() -> None:
+        try:
+            with jax.enable_x64(x64):
+                for item in items:
+                    ready.put((True, item))
+                    if abandoned.is_set():
+                        return
+            ready.put((False, None))
+        except BaseException as error:
+            ready.put((False, error))
+
+    threading.Thread(target=produce, name="jaxdl-prefetch", daemon=True).start()
+    try:
+        while True:
+            more, item = ready.get()
+            if not more:
+                break
+            yield item
+        if item is not None:
+            raise item
+    finally:
+        abandoned.set()
+        with contextlib.suppress(queue.Empty):  # makes room, so that the producer can see it
+            while True:
+                ready.get_nowait()

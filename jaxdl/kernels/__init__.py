@@ -1,0 +1,30 @@
+"""Convolution, pooling, batch norm and channel operations with hand-written backward passes.
+
+They work on plain arrays, so any JAX, Flax or Equinox model can call them.
+"""
+
+from jaxdl.kernels.channels import bias_add, bias_multiply, channel_sums, relu_backward
+from jaxdl.kernels.conv import conv2d, conv2d_backward_data, conv2d_backward_filter
+from jaxdl.kernels.inspection import Explanation, KernelCall, explain
+from jaxdl.kernels.normalization import BatchNormResult, batch_norm, batch_norm_backward
+from jaxdl.kernels.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+
+__all__ = [
+    "BatchNormResult",
+    "Explanation",
+    "KernelCall",
+    "avg_pool",
+    "avg_pool_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "bias_add",
+    "bias_multiply",
+    "channel_sums",
+    "conv2d",
+    "conv2d_backward_data",
+    "conv2d_backward_filter",
+    "explain",
+    "max_pool",
+    "max_pool_backward",
+    "relu_backward",
+]

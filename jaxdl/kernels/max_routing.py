@@ -1,0 +1,126 @@
+"""Max pooling as routing: find each window's winner, carry values from it and gradients to it.
+
+The winner is the first maximum in row-major order. A NaN beats every number, and padding never
+wins. Knowing it spares the backward pass XLA's serial select-and-scatter. Images are NHWC.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdl.kernels.geometry import Window, pad_image
+
+_MAX_UNROLLED_TAPS = 25
+
+
+class Routing(NamedTuple):
+    find: Callable[[Window, jax.Array], jax.Array]
+    gather: Callable[[Window, jax.Array, jax.Array], jax.Array]
+    scatter: Callable[[Window, jax.Array, jax.Array], jax.Array]
+
+
+def choose(window: Window) -> str:
+    """The key in `ALGORITHMS` for this window; unrolling a large one is slow to compile."""
+    return "unrolled" if window.taps <= _MAX_UNROLLED_TAPS else "indexed"
+
+
+def _views(window: Window, x: jax.Array) -> list[jax.Array]:
+    return window.views(pad_image(x, window.padding, -math.inf))
+
+
+def _find_tap(window: Window, x: jax.Array) -> jax.Array:
+    """The winner's number within its window, as int8."""
+    views = _views(window, x)
+    best = functools.reduce(lax.max, views)
+    winner = jnp.full_like(best, window.taps - 1, dtype=jnp.int8)
+    for tap in reversed(range(window.taps - 1)):
+        winner = jnp.where((views[tap] == best) | jnp.isnan(views[tap]), np.int8(tap), winner)
+    if not any(low for low, _ in window.padding):
+        return winner
+    # Padding ties only in a window that is all -inf, and comes first only above or to the left.
+    rows, columns = (
+        np.maximum(window.padding[a][0] - np.arange(window.out[a]) * window.stride[a], 0)
+        for a in (0, 1)
+    )
+    first_real = (rows[:, None] * window.size[1] + columns).astype(np.int8)
+    return jnp.where(best == -math.inf, first_real[None, :, :, None], winner)
+
+
+def _gather_tap(window: Window, winner: jax.Array, x: jax.Array) -> jax.Array:
+    out, *others = _views(window, x)
+    for tap, view in enumerate(others, start=1):
+        out = jnp.where(winner == tap, view, out)
+    return out
+
+
+def _scatter_tap(window: Window, winner: jax.Array, dout: jax.Array) -> jax.Array:
+    """Cuts the image into stride-sized tiles; each cell asks the windows over it if it won."""
+    (top, _), (left, _) = window.padding
+    (height, width), (down, across) = window.image, window.stride
+    tile_rows, tile_columns = math.ceil((top + height) / down), math.ceil((left + width) / across)
+    back_rows, back_columns = ((window.size[a] - 1) // window.stride[a] for a in (0, 1))
+    edges = (back_rows, tile_rows - window.out[0]), (back_columns, tile_columns - window.out[1])
+    winner, dout = pad_image(winner, edges, -1), pad_image(dout, edges)
+
+    shares = []
+    for a, b in np.ndindex(back_rows + 1, back_columns + 1):  # the window a tiles up, b tiles left
+        i, j = a * down + np.arange(down)[:, None], b * across + np.arange(across)
+        tap = np.where((i < window.size[0]) & (j < window.size[1]), i * window.size[1] + j, -2)
+        rows = slice(back_rows - a, back_rows - a + tile_rows)
+        columns = slice(back_columns - b, back_columns - b + tile_columns)
+        over = (slice(None), rows, None, columns, None)
+        won = winner[over] == tap.astype(np.int8).reshape(1, 1, down, 1, across, 1)
+        shares.append(jnp.where(won, dout[over], 0))
+
+    covered = tile_rows * down, tile_columns * across
+    tiles = functools.reduce(lax.add, shares).reshape(dout.shape[0], *covered, dout.shape[3])
+    crop = (-top, top + height - covered[0]), (-left, left + width - covered[1])
+    return pad_image(tiles, crop)
+
+
+def _find_cell(window: Window, x: jax.Array) -> jax.Array:
+    """The winner's number within its image."""
+    cells = math.prod(window.image)
+    numbers = jnp.arange(cells, dtype=jnp.int32).reshape(1, *window.image, 1)
+
+    def better(left: Any, right: Any) -> Any:
+        (a, a_cell), (b, b_cell) = left, right
+        tied = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+        keep = jnp.where(tied, a_cell < b_cell, (a > b) | jnp.isnan(a))
+        return jnp.where(keep, a, b), jnp.where(keep, a_cell, b_cell)
+
+    return lax.reduce_window(
+        (x, jnp.zeros_like(x, dtype=jnp.int32) + numbers),
+        (x.dtype.type(-math.inf), np.int32(cells)),
+        better,
+        (1, *window.size, 1),
+        (1, *window.stride, 1),
+        ((0, 0), *window.padding, (0, 0)),
+    )[1]
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2], x.shape[3])
+
+
+def _gather_cell(window: Window, winner: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(_flat(x), _flat(winner), axis=1).reshape(winner.shape)
+
+
+def _scatter_cell(window: Window, winner: jax.Array, dout: jax.Array) -> jax.Array:
+    batch, channels = dout.shape[0], dout.shape[3]
+    dx = jnp.zeros_like(dout, shape=(batch, math.prod(window.image), channels))
+    cells = jnp.arange(batch)[:, None, None], _flat(winner), jnp.arange(channels)[None, None]
+    return dx.at[cells].add(_flat(dout)).reshape(batch, *window.image, channels)
+
+
+ALGORITHMS = {
+    "unrolled": Routing(_find_tap, _gather_tap, _scatter_tap),
+    "indexed": Routing(_find_cell, _gather_cell, _scatter_cell),
+}

@@ -1,0 +1,269 @@
+"""Batch normalisation, with masks and statistics shared between devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdl.kernels import operands
+from jaxdl.kernels.inspection import program
+from jaxdl.kernels.operands import widen
+
+
+@struct.dataclass
+class BatchNormResult:
+    """The output, the updated running statistics, and the statistics that `out` used."""
+
+    out: jax.Array
+    running_mean: jax.Array
+    running_var: jax.Array
+    saved_mean: jax.Array
+    saved_inv_std: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm:
+    axis: int
+    train: bool
+    axis_name: Hashable | None
+
+    @property
+    def phase(self) -> str:
+        return "batch_statistics" if self.train else "running_statistics"
+
+    def spread(self, vector: jax.Array, x: jax.Array) -> jax.Array:
+        return operands.per_channel(vector, x, self.axis)
+
+    def keep(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """`x` with zeros, not products that a NaN would survive, in masked places."""
+        if mask is None:
+            return x
+        masked_axes = self._entry_axes(x)[: mask.ndim]
+        others = [a for a in range(x.ndim) if a not in masked_axes]
+        return jnp.where(lax.expand_dims(mask, others), x, 0)
+
+    def local_sum(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Per channel, over unmasked entries. Masking partial sums saves a pass over `x`."""
+        masked_rank = 1 if mask is None else mask.ndim
+        partial = x.sum(self._entry_axes(x)[masked_rank:], keepdims=True)
+        return self.keep(partial, mask).sum(self._entry_axes(x))
+
+    def count(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """How many values of one channel are unmasked, on all devices."""
+        sizes = [x.shape[a] for a in self._entry_axes(x)]
+        if mask is None:
+            local = jnp.full_like(x, math.prod(sizes), shape=())
+        else:
+            local = mask.sum(dtype=x.dtype) * math.prod(sizes[mask.ndim :])
+        return self.everywhere(local)
+
+    def everywhere(self, local: Any) -> Any:
+        return local if self.axis_name is None else lax.psum(local, self.axis_name)
+
+    def _entry_axes(self, x: jax.Array) -> tuple[int, ...]:
+        return tuple(a for a in range(x.ndim) if a != self.axis)
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    running_mean: ArrayLike,
+    running_var: ArrayLike,
+    *,
+    train: bool,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    layout: str = "NHWC",
+    forward_mode: bool = False,
+) -> BatchNormResult:
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias` per channel, computed in at least float32.
+
+    Args:
+      x: any rank from 2 up. Channels are the last axis, or axis 1 with `layout="NCHW"`.
+      scale, bias, running_mean, running_var: one value per channel.
+      train: use the batch's mean and biased variance, and blend them into the running ones as
+        `momentum * old + (1 - momentum) * batch`. A batch with fewer than two values per channel
+        leaves the running ones alone. With False, use the running ones.
+      mask: boolean, over the leading axes other than the channels': (batch,) or (batch, time).
+        Masked places come out as 0, and what they hold affects nothing.
+      axis_name: take the statistics over all devices of this `pmap` or `shard_map` axis.
+      forward_mode: use JAX's own derivative rules, which allow `jax.jvp`.
+    """
+    (x,) = operands.as_floats(x)
+    scale, bias, old_mean, old_var = (
+        operands.as_floats(vector)[0] for vector in (scale, bias, running_mean, running_var)
+    )
+    vectors = {"scale": scale, "bias": bias, "running_mean": old_mean, "running_var": old_var}
+    norm, mask = _describe("batch_norm", x, vectors, train, mask, axis_name, layout)
+    if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
+        raise ValueError(f"batch_norm: momentum must be between 0 and 1, got {momentum}.")
+    if isinstance(epsilon, int | float) and not epsilon >= 0:
+        raise ValueError(f"batch_norm: epsilon must not be negative, got {epsilon}.")
+
+    dtype = jnp.result_type(widen(x), *vectors.values())
+    new_mean, new_var, mean, inv_std = _statistics(
+        norm, x.astype(dtype), mask, old_mean, old_var, epsilon, momentum
+    )
+    arrays = operands.vary_alike(x, scale.astype(dtype), bias.astype(dtype), mean, inv_std)
+    out = (_normalize.fun if forward_mode else _normalize)(norm, mask, *arrays)
+    return BatchNormResult(out, new_mean, new_var, mean, inv_std)
+
+
+def batch_norm_backward(
+    x: ArrayLike,
+    dout: ArrayLike,
+    scale: ArrayLike,
+    saved_mean: ArrayLike,
+    saved_inv_std: ArrayLike,
+    *,
+    train: bool,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    layout: str = "NHWC",
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradients `(dx, dscale, dbias)` of `batch_norm(...).out`, given the same options.
+
+    With `axis_name`, `dscale` and `dbias` are this device's share of the sum.
+    """
+    op = "batch_norm_backward"
+    x, dout = operands.as_floats(x, dout)
+    (scale,) = operands.as_floats(scale)
+    _, wide_scale, mean, inv_std = operands.as_floats(widen(x), scale, saved_mean, saved_inv_std)
+    vectors = {"scale": scale, "saved_mean": mean, "saved_inv_std": inv_std}
+    norm, mask = _describe(op, x, vectors, train, mask, axis_name, layout)
+    operands.check_same_shape(op, x, dout)
+    dx, dscale, dbias = _run_backward(norm, mask, x, wide_scale, mean, inv_std, dout)
+    return dx, dscale.astype(scale.dtype), dbias.astype(scale.dtype)
+
+
+def _describe(
+    op: str,
+    x: jax.Array,
+    vectors: dict[str, jax.Array],
+    train: bool,
+    mask: ArrayLike | None,
+    axis_name: Hashable | None,
+    layout: str,
+) -> tuple[_Norm, jax.Array | None]:
+    axis = operands.channel_axis(op, x, layout, **vectors)
+    if isinstance(train, str):  # SystemDS's phase "test" would be truthy
+        raise TypeError(f"{op}: train must be True or False, got {train!r}.")
+    if mask is not None:
+        mask = jnp.asarray(mask)
+        entries = x.shape[:axis] + x.shape[axis + 1 :]
+        if mask.dtype != bool or mask.ndim == 0 or mask.shape != entries[: mask.ndim]:
+            raise ValueError(
+                f"{op}: for x of shape {x.shape} ({layout}) the mask must be boolean and cover "
+                f"leading axes of {entries}, got {mask.dtype} of shape {mask.shape}."
+            )
+    return _Norm(axis, bool(train), axis_name), mask
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _statistics(
+    norm: _Norm,
+    x: jax.Array,
+    mask: jax.Array | None,
+    old_mean: jax.Array,
+    old_var: jax.Array,
+    epsilon: float,
+    momentum: float,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    if not norm.train:
+        inv_std = lax.rsqrt(old_var.astype(x.dtype) + epsilon)
+        return old_mean, old_var, old_mean.astype(x.dtype), inv_std
+    count = norm.count(x, mask)
+    mean = norm.everywhere(norm.local_sum(x, mask)) / jnp.maximum(count, 1)
+    # Two passes: E[x^2] - mean^2 cancels to nothing when the mean is large.
+    var = norm.everywhere(_squares(norm, x - norm.spread(mean, x), mask)) / jnp.maximum(count, 1)
+
+    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(count > 1, momentum * old + (1 - momentum) * new, old).astype(old.dtype)
+
+    return blend(old_mean, mean), blend(old_var, var), mean, lax.rsqrt(var + epsilon)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _squares(norm: _Norm, centred: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return norm.local_sum(centred * centred, mask)
+
+
+@_squares.defjvp
+def _squares_jvp(norm: _Norm, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # JAX's own rule would multiply a zero cotangent by a masked NaN.
+    centred, mask = primals
+    tangent = norm.local_sum(2 * norm.keep(centred, mask) * tangents[0], mask)
+    return _squares(norm, centred, mask), tangent
+
+
+def _affine(
+    norm: _Norm,
+    mask: jax.Array | None,
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    mean: jax.Array,
+    inv_std: jax.Array,
+) -> jax.Array:
+    centred = norm.keep(x - norm.spread(mean, x), mask)
+    out = centred * norm.spread(scale * inv_std, x) + norm.spread(bias, x)
+    return norm.keep(out, mask).astype(x.dtype)
+
+
+def _gradients(
+    norm: _Norm,
+    mask: jax.Array | None,
+    x: jax.Array,
+    scale: jax.Array,
+    mean: jax.Array,
+    inv_std: jax.Array,
+    dout: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """dx = scale * inv_std * (dout - dbias/m - z * dscale/m), for m values z = centred * inv_std.
+
+    Running statistics do not depend on x, so the last two terms are absent with them.
+    """
+    centred, dout = x - norm.spread(mean, x), dout.astype(mean.dtype)
+    dbias = norm.local_sum(dout, mask)
+    dscale = norm.local_sum(dout * centred, mask) * inv_std
+    if norm.train:
+        count = jnp.maximum(norm.count(centred, mask), 1)
+        shift, slope = norm.everywhere((dbias, dscale * inv_std))
+        dout = dout - norm.spread(shift / count, x) - centred * norm.spread(slope / count, x)
+    return norm.keep(dout * norm.spread(scale * inv_std, x), mask).astype(x.dtype), dscale, dbias
+
+
+def _run_backward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    flops = 9 if norm.train else 5
+    return program(_gradients, "batch_norm_backward", norm.phase, flops)(norm, *arrays)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _normalize(norm: _Norm, *arrays: Any) -> jax.Array:
+    return program(_affine, "batch_norm", norm.phase, 7 if norm.train else 3)(norm, *arrays)
+
+
+def _normalize_forward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, Any]:
+    mask, x, scale, _, mean, inv_std = arrays
+    return _normalize.fun(norm, *arrays), (mask, x, scale, mean, inv_std)
+
+
+def _normalize_backward(norm: _Norm, kept: Any, dout: jax.Array) -> tuple[Any, ...]:
+    dx, dscale, dbias = _run_backward(norm, *kept, dout)
+    if norm.train:  # dx already holds the paths through the batch's statistics
+        return None, dx, dscale, dbias, None, None
+    _, _, scale, _, inv_std = kept
+    return None, dx, dscale, dbias, -dbias * scale * inv_std, dscale * scale / inv_std
+
+
+_normalize.defvjp(_normalize_forward, _normalize_backward)

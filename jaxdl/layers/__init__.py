@@ -1,0 +1,75 @@
+"""Layers: frozen dataclasses of options, with pure `init` and `apply`."""
+
+from jaxdl.layers.attention import SelfAttention
+from jaxdl.layers.base import Context, Layer, Result
+from jaxdl.layers.convolution import (
+    Conv1D,
+    Conv2D,
+    Conv2DTranspose,
+    DepthwiseConv2D,
+    SeparableConv2D,
+)
+from jaxdl.layers.core import Activation, Dense, Dropout, PReLU
+from jaxdl.layers.embedding import Embedding, PositionEmbedding
+from jaxdl.layers.flax_modules import Flax
+from jaxdl.layers.images import Cropping2D, Upsampling2D, ZeroPadding2D
+from jaxdl.layers.normalization import BatchNorm, GroupNorm, LayerNorm
+from jaxdl.layers.outputs import Loss, Output
+from jaxdl.layers.pooling import AvgPool2D, GlobalAvgPool, GlobalMaxPool, MaxPool2D
+from jaxdl.layers.pretrainable import AutoEncoder, VariationalAutoencoder
+from jaxdl.layers.recurrent import GRU, LSTM, Bidirectional, SimpleRNN
+from jaxdl.layers.sequences import LastTimeStep, RepeatOverTime
+from jaxdl.layers.shapes import Flatten, Merge, Reshape, Stack, Subset, Unstack
+from jaxdl.layers.vertices import ElementWise, L2Distance, L2Normalize, Lambda, Scale, Shared, Shift
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Activation",
+    "AutoEncoder",
+    "AvgPool2D",
+    "BatchNorm",
+    "Bidirectional",
+    "Context",
+    "Conv1D",
+    "Conv2D",
+    "Conv2DTranspose",
+    "Cropping2D",
+    "Dense",
+    "DepthwiseConv2D",
+    "Dropout",
+    "ElementWise",
+    "Embedding",
+    "Flatten",
+    "Flax",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GroupNorm",
+    "L2Distance",
+    "L2Normalize",
+    "Lambda",
+    "LastTimeStep",
+    "Layer",
+    "LayerNorm",
+    "Loss",
+    "MaxPool2D",
+    "Merge",
+    "Output",
+    "PReLU",
+    "PositionEmbedding",
+    "RepeatOverTime",
+    "Reshape",
+    "Result",
+    "Scale",
+    "SelfAttention",
+    "SeparableConv2D",
+    "Shared",
+    "Shift",
+    "SimpleRNN",
+    "Stack",
+    "Subset",
+    "Unstack",
+    "Upsampling2D",
+    "VariationalAutoencoder",
+    "ZeroPadding2D",
+]

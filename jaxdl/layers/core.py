@@ -1,0 +1,89 @@
+"""Dense layers, activations and dropout."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.options import ActivationLike, Weighted
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(Weighted):
+    """`activation(x @ kernel + bias)` along the last axis."""
+
+    units: int
+    _: dataclasses.KW_ONLY
+    activation: ActivationLike | None = None
+    use_bias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.check_sizes(self, "units")
+
+    def problem(self) -> str | None:
+        softmax = options.activation_function(self.activation) is jax.nn.softmax
+        return options.ONE_UNIT_SOFTMAX if softmax and self.units == 1 else None
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        return self.new_affine(key, (options.feature_count(xs[0]), self.units), self.use_bias), {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(options.activate(self.activation, options.affine(*ctx.cast((params, *xs)))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation(BuiltIn):
+    """Applies a function of `jax.nn`, by name, or your own."""
+
+    function: ActivationLike
+
+    def __post_init__(self) -> None:
+        options.activation_function(self.function)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(options.activate(self.function, ctx.cast(xs[0])))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PReLU(BuiltIn):
+    """A leaky ReLU with a learnt slope for each channel."""
+
+    initial_slope: float = 0.25
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        slope = jnp.full(options.feature_count(xs[0]), self.initial_slope, jnp.float32)
+        return {"slope": slope}, {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        slope, x = ctx.cast((params["slope"], xs[0]))
+        return Result(jnp.where(x > 0, x, options.trailing(slope, x) * x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(BuiltIn):
+    """In training, zeroes the share `rate` of the values and scales up the rest."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rate < 1:
+            raise ValueError(
+                f"Dropout: rate is the share dropped and must be in [0, 1), got {self.rate}."
+            )
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        if not ctx.train or self.rate == 0:
+            return Result(xs[0])
+        x = ctx.cast(xs[0])
+        return Result(jnp.where(survivors(ctx, x, self.rate), x / float(1 - self.rate), 0))
+
+
+def survivors(ctx: Context, x: jax.Array, rate: float) -> jax.Array:
+    """False, with probability `rate`, for each value of `x`."""
+    keep = np.float32(1 - rate)  # as a Python float it would draw other bits under x64
+    return jax.vmap(lambda key: jax.random.bernoulli(key, keep, x.shape[1:]))(ctx.row_keys())

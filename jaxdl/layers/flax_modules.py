@@ -1,0 +1,232 @@
+"""Flax modules, Linen or NNX, as layers."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+from jaxdl import kernels, paths
+from jaxdl.layers.base import Context, Layer, Params, Result, State
+from jaxdl.layers.core import survivors
+from jaxdl.layers.sequences import without_time
+from jaxdl.masking import combine
+from jaxdl.text import listing
+
+# Arguments of `__call__` that name the mode, and their value in training.
+_MODE_ARGUMENTS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Flax(Layer):
+    """Runs a Linen or NNX module, whose `__call__` returns one array.
+
+    An NNX module starts from the weights that it holds, and is never changed. A Linen module is
+    initialised, unless `variables` (`{"params": ..., "batch_stats": ...}`) are given.
+
+    An argument named `train`, `training`, `is_training`, `deterministic` or `use_running_average`
+    is told the mode. Flax's own BatchNorm and Dropout inside the module are replaced by jaxdl's,
+    so that they too ignore padding and the number of devices. Masked time steps reach the module
+    as zeros; if it removes the time axis, set `keeps_time=False`.
+    """
+
+    module: Any
+    _: dataclasses.KW_ONLY
+    variables: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    keeps_time: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.module, linen.Module):
+            return
+        from flax import nnx  # slow to import
+
+        if not isinstance(self.module, nnx.Module):
+            raise TypeError(f"Flax takes a Linen or NNX module instance, got {self.module!r}.")
+        if self.variables is not None:
+            raise TypeError("Flax: an NNX module holds its own weights; leave out variables=.")
+
+    def __repr__(self) -> str:
+        return f"Flax({type(self.module).__name__})"
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        if not isinstance(self.module, linen.Module):
+            return _nnx_variables(self.module)
+
+        def fresh(key: jax.Array) -> Any:
+            zeros = (jnp.zeros(x.shape, x.dtype) for x in xs)
+            return self.module.init(key, *zeros, **self._mode(train=False))
+
+        if self.variables is None:
+            variables = fresh(key)
+        else:
+            variables = self.variables
+            if differences := paths.shape_differences(jax.eval_shape(fresh, key), variables):
+                raise ValueError(f"variables= do not fit the module: {listing(differences)}.")
+        state = _plain(variables)
+        return state.pop("params", {}), state
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        run = _run_linen if isinstance(self.module, linen.Module) else _run_nnx
+        y, state = run(self.module, params, state, ctx, xs, self._mode(ctx.train))
+        if self.keeps_time:
+            return Result(y, state=state)
+        return Result(y, state=state, mask=combine(*map(without_time, ctx.masks)))
+
+    def _mode(self, train: bool) -> dict[str, bool]:
+        arguments = inspect.signature(self.module.__call__).parameters
+        # Linen refuses an option that is given both here and to the constructor.
+        is_linen = isinstance(self.module, linen.Module)
+        return {
+            name: train == in_training
+            for name, in_training in _MODE_ARGUMENTS.items()
+            if name in arguments and not (is_linen and getattr(self.module, name, None) is not None)
+        }
+
+
+def _plain(tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {str(name): _plain(value) for name, value in tree.items()}
+    return jax.tree.map(jnp.asarray, tree)
+
+
+def _run_linen(
+    module: Any, params: Params, state: State, ctx: Context, xs: Any, mode: dict[str, bool]
+) -> tuple[Any, State]:
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        inner = context.module
+        if context.method_name != "__call__":
+            return call(*args, **kwargs)
+        if type(inner) is linen.BatchNorm and _is_ours(inner, ctx, xs, args, kwargs):
+            vectors = {**inner.variables.get("params", {}), **inner.variables["batch_stats"]}
+            result = _batch_norm(inner, ctx, args[0], vectors)
+            inner.put_variable("batch_stats", "mean", result.running_mean)
+            inner.put_variable("batch_stats", "var", result.running_var)
+            return result.out
+        if type(inner) is linen.Dropout and _is_ours(inner, ctx, xs, args, kwargs):
+            return _dropout(inner, ctx, args[0], inner.make_rng(inner.rng_collection))
+        return call(*args, **kwargs)
+
+    with linen.intercept_methods(intercept):
+        y, changed = module.apply(
+            {"params": params, **state},
+            *xs,
+            rngs=None if ctx.key is None else {"params": ctx.key},  # every stream falls back on it
+            mutable=list(state),
+            **mode,
+        )
+    return y, _plain(changed)
+
+
+def _nnx_leaves(module: Any) -> dict[str, Any]:
+    """The module's variables by path, without its random streams."""
+    from flax import nnx
+
+    flat = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
+    return {"/".join(map(str, keys)): leaf for keys, leaf in flat if isinstance(leaf, nnx.Variable)}
+
+
+def _nnx_variables(module: Any) -> tuple[Params, State]:
+    from flax import nnx
+
+    trees: dict[bool, Any] = {True: {}, False: {}}
+    for path, variable in _nnx_leaves(module).items():
+        if variable.get_value() is not None:
+            learnt = isinstance(variable, nnx.Param)
+            trees[learnt] = paths.put(trees[learnt], path, jnp.asarray(variable.get_value()))
+    return trees[True], trees[False]
+
+
+def _run_nnx(
+    original: Any, params: Params, state: State, ctx: Context, xs: Any, mode: dict[str, bool]
+) -> tuple[Any, State]:
+    from flax import nnx
+
+    class BatchNorm(nnx.BatchNorm):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if not _is_ours(self, ctx, xs, args, kwargs):
+                return super().__call__(*args, **kwargs)
+            held = {name: getattr(self, name) for name in ("scale", "bias", "mean", "var")}
+            vectors = {name: value[...] for name, value in held.items() if value is not None}
+            result = _batch_norm(self, ctx, args[0], vectors)
+            self.mean[...], self.var[...] = result.running_mean, result.running_var
+            return result.out
+
+    class Dropout(nnx.Dropout):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if not _is_ours(self, ctx, xs, args, kwargs):
+                return super().__call__(*args, **kwargs)
+            return _dropout(self, ctx, args[0], next(keys))
+
+    def fresh_keys() -> Any:
+        key = ctx.key
+        while key is not None:
+            key, subkey = jax.random.split(key)
+            yield subkey
+        while True:
+            yield None
+
+    keys = fresh_keys()
+    module = nnx.clone(original, variables=True)
+    values = {**paths.flatten(params), **paths.flatten(state)}
+    for path, variable in _nnx_leaves(module).items():
+        if variable.get_value() is not None:
+            variable.set_value(values[path])
+    module.train() if ctx.train else module.eval()
+    for _, part in nnx.iter_graph(module):
+        if isinstance(part, nnx.RngKey) and ctx.key is not None:
+            part.set_value(jax.random.split(next(keys), part.shape))
+        elif type(part) in (nnx.BatchNorm, nnx.Dropout):
+            part.__class__ = BatchNorm if type(part) is nnx.BatchNorm else Dropout
+    y = module(*xs, **mode)
+    after = _nnx_leaves(module)
+    new_state = jax.tree.map_with_path(lambda at, _: after[paths.path_of(at)].get_value(), state)
+    return y, new_state
+
+
+def _is_ours(inner: Any, ctx: Context, xs: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this is an ordinary training call of a BatchNorm or Dropout, on the batch's rows."""
+    off = "use_running_average" if hasattr(inner, "momentum") else "deterministic"
+    given = args[1] if len(args) > 1 else kwargs.get(off)
+    if not args or (getattr(inner, off) if given is None else given):
+        return False
+    x = args[0]
+    if x.ndim < 2 or x.shape[0] != xs[0].shape[0] or kwargs.get("mask") is not None:
+        return False
+    if off == "deterministic":
+        return 0 < inner.rate < 1 and not inner.broadcast_dims
+    return inner.axis in (-1, x.ndim - 1)
+
+
+def _batch_norm(
+    inner: Any, ctx: Context, x: jax.Array, vectors: Mapping[str, jax.Array]
+) -> kernels.BatchNormResult:
+    mask = ctx.mask
+    if mask is not None and mask.shape != x.shape[:-1][: mask.ndim]:
+        mask = ctx.row_mask
+    return kernels.batch_norm(
+        x,
+        vectors.get("scale", jnp.ones_like(vectors["mean"])),
+        vectors.get("bias", jnp.zeros_like(vectors["mean"])),
+        vectors["mean"],
+        vectors["var"],
+        train=True,
+        epsilon=inner.epsilon,
+        momentum=inner.momentum,
+        mask=mask,
+        axis_name=ctx.axis_name,
+        forward_mode=ctx.forward_mode,
+    )
+
+
+def _dropout(inner: Any, ctx: Context, x: jax.Array, key: Any) -> jax.Array:
+    kept = survivors(dataclasses.replace(ctx, key=key), x, inner.rate)
+    return jnp.where(kept, x / (1 - inner.rate), 0)

@@ -1,0 +1,80 @@
+"""Layers that resize images (NHWC)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+
+
+def image_channels(x: Any) -> int:
+    options.expect_rank(x, "batch", "height", "width", "channels")
+    return x.shape[-1]
+
+
+def as_images(ctx: Context, x: jax.Array) -> jax.Array:
+    image_channels(x)
+    if any(mask is not None and mask.ndim > 1 for mask in ctx.masks):
+        raise ValueError(
+            "it takes images, whose mask must be (batch,), but a (batch, time) mask reached it. "
+            "Conv1D follows such masks."
+        )
+    return ctx.cast(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Upsampling2D(BuiltIn):
+    """Enlarges images by whole factors, with `method` "nearest" or "bilinear"."""
+
+    size: Size = 2
+    _: dataclasses.KW_ONLY
+    method: str = "nearest"
+
+    def __post_init__(self) -> None:
+        options.store_tuples(self, "size")
+        as_pair(self.size, "Upsampling2D: size")
+        options.check_choice(self, "method", ("nearest", "bilinear"))
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x, (down, across) = as_images(ctx, xs[0]), as_pair(self.size, "size")
+        if self.method == "nearest":
+            return Result(jnp.repeat(jnp.repeat(x, down, axis=1), across, axis=2))
+        shape = (x.shape[0], x.shape[1] * down, x.shape[2] * across, x.shape[3])
+        return Result(jax.image.resize(x, shape, "bilinear"))
+
+
+@dataclasses.dataclass(frozen=True)
+class ZeroPadding2D(BuiltIn):
+    """Adds zeros around images: an int, (height, width) or ((top, bottom), (left, right))."""
+
+    padding: Padding
+
+    def __post_init__(self) -> None:
+        options.store_tuples(self, "padding")
+        as_edges(self.padding, "ZeroPadding2D: padding")
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(pad_image(as_images(ctx, xs[0]), as_edges(self.padding, "padding")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cropping2D(BuiltIn):
+    """Cuts the edges off images: an int, (height, width) or ((top, bottom), (left, right))."""
+
+    cropping: Padding
+
+    def __post_init__(self) -> None:
+        options.store_tuples(self, "cropping")
+        as_edges(self.cropping, "Cropping2D: cropping")
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x = as_images(ctx, xs[0])
+        (top, bottom), (left, right) = as_edges(self.cropping, "cropping")
+        height, width = x.shape[1:3]
+        if top + bottom >= height or left + right >= width:
+            raise ValueError(f"cropping {self.cropping} leaves nothing of {height}x{width} images.")
+        return Result(x[:, top : height - bottom, left : width - right])

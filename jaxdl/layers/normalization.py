@@ -1,0 +1,96 @@
+"""Batch, layer and group normalisation, computed in at least float32."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdl import kernels, masking
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Norm(BuiltIn):
+    epsilon: float = 1e-5
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        shape = options.feature_count(xs[0])
+        return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
+
+    def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
+        return Result(ctx.cast(options.add_bias(params, z * options.trailing(params["scale"], z))))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchNorm(_Norm):
+    """Normalises each channel over the unmasked entries of the global batch.
+
+    The state holds the running `mean` and `var`; `momentum` weights their old values.
+    """
+
+    momentum: float = 0.9
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        params, _ = super().init(key, *xs)
+        return params, {
+            "mean": jnp.zeros_like(params["bias"]),
+            "var": jnp.ones_like(params["bias"]),
+        }
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        result = kernels.batch_norm(
+            ctx.cast(xs[0]),
+            params["scale"],
+            params["bias"],
+            state["mean"],
+            state["var"],
+            train=ctx.train,
+            epsilon=self.epsilon,
+            momentum=self.momentum,
+            mask=ctx.mask,
+            axis_name=ctx.axis_name,
+            forward_mode=ctx.forward_mode,
+        )
+        return Result(result.out, state={"mean": result.running_mean, "var": result.running_var})
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNorm(_Norm):
+    """Normalises each entry over its last axis."""
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x = masking.at_least_float32(xs[0])
+        centred = x - x.mean(-1, keepdims=True)
+        var = jnp.square(centred).mean(-1, keepdims=True)
+        return self._rescale(params, ctx, centred * lax.rsqrt(var + self.epsilon))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupNorm(_Norm):
+    """Normalises each row over each of `groups` runs of channels and all unmasked positions."""
+
+    groups: int
+
+    def __post_init__(self) -> None:
+        options.check_sizes(self, "groups")
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        if options.feature_count(xs[0]) % self.groups:
+            raise ValueError(f"groups={self.groups} must divide its {xs[0].shape[-1]} channels.")
+        return super().init(key, *xs)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        (x,), (mask,) = xs, ctx.masks
+        grouped = masking.at_least_float32(x).reshape(*x.shape[:-1], self.groups, -1)
+        axes = (*range(1, x.ndim - 1), x.ndim)
+        count = masking.fill(jnp.ones_like(grouped), mask).sum(axes, keepdims=True)
+
+        def mean(values: jax.Array) -> jax.Array:
+            return masking.fill(values, mask).sum(axes, keepdims=True) / jnp.maximum(count, 1)
+
+        centred = masking.fill(grouped - mean(grouped), mask)
+        z = centred * lax.rsqrt(mean(jnp.square(centred)) + self.epsilon)
+        return self._rescale(params, ctx, z.reshape(x.shape))

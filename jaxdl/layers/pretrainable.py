@@ -1,0 +1,168 @@
+"""Layers that can learn from inputs alone, through `pretrain_loss`."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdl import losses, masking
+from jaxdl.layers import options
+from jaxdl.layers.base import Context, Params, Result, State, row_ids
+from jaxdl.layers.core import survivors
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pretrainable(options.Weighted):
+    def pretrain_loss(
+        self,
+        params: Params,
+        inputs: Any,
+        key: jax.Array | None = None,
+        *,
+        mask: Any = None,
+        weights: Any = None,
+        axis_name: Hashable | None = None,
+    ) -> jax.Array:
+        """The unsupervised loss, averaged over the unmasked entries, with this layer's penalty."""
+        x = jnp.asarray(inputs)
+        dtype = jnp.result_type(jnp.float32, x, *jax.tree.leaves(params))
+        ctx = Context(train=True, dtype=dtype, key=key, row_ids=row_ids(x.shape[0], axis_name))
+        per_entry = self._entry_losses(ctx.cast(params), ctx, masking.fill(ctx.cast(x), mask))
+        entry_weights = masking.entry_weights(per_entry.shape, mask, weights, dtype)
+        return masking.weighted_mean(per_entry, entry_weights, axis_name) + self.penalty(params)
+
+    def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoEncoder(_Pretrainable):
+    """A dense layer that pretrains as a denoising autoencoder with tied weights.
+
+    Pretraining zeroes the share `corruption` of the input, encodes it, decodes it with the
+    transposed kernel and `visible_bias`, and scores those logits against the clean input by `loss`.
+    The activation is the sigmoid unless it or the network's default is set.
+    """
+
+    units: int
+    _: dataclasses.KW_ONLY
+    activation: options.ActivationLike | None = None
+    corruption: float = 0.3
+    loss: str | losses.LossFunction = "mse"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.check_sizes(self, "units")
+        losses.resolve(self.loss)
+        if not 0 <= self.corruption < 1:
+            raise ValueError(f"AutoEncoder: corruption must be in [0, 1), got {self.corruption}.")
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        features = options.feature_count(xs[0])
+        params = self.new_affine(key, (features, self.units))
+        return {**params, "visible_bias": jnp.zeros(features, jnp.float32)}, {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(self._encode(*ctx.cast((params, *xs))))
+
+    def decode(self, params: Params, codes: Any) -> jax.Array:
+        """The inputs that `codes` stand for."""
+        return losses.resolve(self.loss).predict(self._logits(params, jnp.asarray(codes)))
+
+    def _encode(self, params: Params, x: jax.Array) -> jax.Array:
+        return options.activate(self.activation or "sigmoid", options.affine(params, x))
+
+    def _logits(self, params: Params, codes: jax.Array) -> jax.Array:
+        return options.affine({"kernel": params["kernel"].T, "bias": params["visible_bias"]}, codes)
+
+    def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
+        seen = jnp.where(survivors(ctx, x, self.corruption), x, 0) if self.corruption else x
+        return losses.resolve(self.loss)(self._logits(params, self._encode(params, seen)), x)
+
+
+def _gaussian_nll(decoded: jax.Array, x: jax.Array) -> jax.Array:
+    mean, log_var = jnp.split(decoded, 2, axis=-1)
+    return (math.log(2 * math.pi) + log_var + jnp.square(x - mean) * jnp.exp(-log_var)) / 2
+
+
+# Per distribution: decoder outputs per feature, negative log-likelihood, mean.
+_DISTRIBUTIONS: dict[str, tuple[int, Any, Any]] = {
+    "gaussian": (2, _gaussian_nll, lambda decoded: jnp.split(decoded, 2, axis=-1)[0]),
+    "bernoulli": (1, optax.losses.sigmoid_binary_cross_entropy, jax.nn.sigmoid),
+    "exponential": (1, lambda log_rate, x: jnp.exp(log_rate) * x - log_rate, lambda r: jnp.exp(-r)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class VariationalAutoencoder(_Pretrainable):
+    """Maps inputs to the mean of their latent code, and pretrains on the negative ELBO.
+
+    Attributes:
+      units: the size of the code.
+      encoder, decoder: the sizes of their hidden layers.
+      activation: of the hidden layers; tanh unless it or the network's default is set.
+      distribution: of an input given its code: "gaussian", "bernoulli" or "exponential".
+      num_samples: how many codes are drawn for each entry.
+    """
+
+    units: int
+    _: dataclasses.KW_ONLY
+    encoder: Sequence[int] = (100,)
+    decoder: Sequence[int] = (100,)
+    activation: options.ActivationLike | None = None
+    distribution: str = "gaussian"
+    num_samples: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.check_sizes(self, "units", "num_samples")
+        options.store_tuples(self, "encoder", "decoder")
+        options.check_choice(self, "distribution", _DISTRIBUTIONS)
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        features = options.feature_count(xs[0])
+        decoded = _DISTRIBUTIONS[self.distribution][0] * features
+        sizes = {
+            "encoder": (features, *self.encoder, 2 * self.units),
+            "decoder": (self.units, *self.decoder, decoded),
+        }
+        return {
+            half: {
+                f"dense_{n}": self.new_affine(
+                    jax.random.fold_in(half_key, n), sizes[half][n : n + 2]
+                )
+                for n in range(len(sizes[half]) - 1)
+            }
+            for half, half_key in zip(sizes, jax.random.split(key), strict=True)
+        }, {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(self._encode(*ctx.cast((params, *xs)))[0])
+
+    def decode(self, params: Params, codes: Any) -> jax.Array:
+        """The mean of the inputs that `codes` stand for; standard normal codes generate data."""
+        mean = _DISTRIBUTIONS[self.distribution][2]
+        return mean(self._stack(params["decoder"], jnp.asarray(codes)))
+
+    def _stack(self, layers: Params, x: jax.Array) -> jax.Array:
+        for n in range(len(layers) - 1):
+            x = options.activate(self.activation or "tanh", options.affine(layers[f"dense_{n}"], x))
+        return options.affine(layers[f"dense_{len(layers) - 1}"], x)
+
+    def _encode(self, params: Params, x: jax.Array) -> list[jax.Array]:
+        return jnp.split(self._stack(params["encoder"], x), 2, axis=-1)
+
+    def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
+        mean, log_var = self._encode(params, x)
+        divergence = -(1 + log_var - jnp.square(mean) - jnp.exp(log_var)).sum(-1) / 2
+        # Drawn in float32, so that the noise is the same under x64.
+        shape = (*mean.shape[1:-1], self.num_samples, self.units)
+        noise = jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(ctx.row_keys())
+        codes = mean[..., None, :] + jnp.exp(log_var / 2)[..., None, :] * noise
+        nll = _DISTRIBUTIONS[self.distribution][1]
+        decoded = self._stack(params["decoder"], codes)
+        return divergence + nll(decoded, x[..., None, :]).sum(-1).mean(-1)

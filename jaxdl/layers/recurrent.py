@@ -1,0 +1,179 @@
+"""Recurrent layers over (batch, time, features). Gates are ordered as in PyTorch."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdl import masking
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
+
+Carry = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(options.Weighted):
+    """Runs a cell over time. A masked step leaves the carry as it was and comes out as zeros.
+
+    A second input, (batch, units), is the initial hidden state.
+
+    Attributes:
+      return_sequences: give every step's output; with False, only the final hidden state.
+      reverse: run from the last step to the first. Outputs stay in their places.
+    """
+
+    units: int
+    _: dataclasses.KW_ONLY
+    return_sequences: bool = True
+    reverse: bool = False
+
+    arity = (1, 2)
+    gates: ClassVar[int] = 1
+    carried: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.check_sizes(self, "units")
+
+    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
+        """The next carry, hidden state first, given `x @ kernel + bias` of this step."""
+        raise NotImplementedError
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        first, *others = jax.random.split(key, 1 + self.gates)
+        params = self.new_affine(first, (expect_sequence(xs[0]), self.gates * self.units))
+        square = (self.units, self.units)
+        blocks = [options.INITIALIZERS["orthogonal"](k, square, jnp.float32) for k in others]
+        return {**params, "recurrent_kernel": jnp.concatenate(blocks, axis=1)}, {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        params, (x, *initial) = ctx.cast((params, xs))
+        real = time_mask(ctx.masks[0], x)
+        # One large product for all steps; only the recurrent one has to stay in the loop.
+        projected = options.affine(params, masking.fill(x, real).swapaxes(0, 1))
+        zeros = jnp.zeros_like(projected, shape=(x.shape[0], self.units))
+        if initial and initial[0].shape != zeros.shape:
+            raise ValueError(f"its initial state must be {zeros.shape}, got {initial[0].shape}.")
+        start = (zeros + initial[0] if initial else zeros, *[zeros] * (self.carried - 1))
+
+        def step(carry: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, jax.Array]:
+            projected, real = inputs
+            new = self.cell(params, carry, projected)
+            held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
+            return held, masking.fill(new[0], real)
+
+        inputs = (projected, None if real is None else real.T)
+        final, outputs = lax.scan(step, start, inputs, reverse=self.reverse)
+        mask = masking.combine(*ctx.masks)
+        if self.return_sequences:
+            return Result(outputs.swapaxes(0, 1), mask=mask)
+        return Result(final[0], mask=masking.combine(*map(without_time, ctx.masks)))
+
+
+@dataclasses.dataclass(frozen=True)
+class SimpleRNN(Recurrent):
+    """`h = nonlinearity(x @ kernel + bias + h @ recurrent_kernel)`."""
+
+    _: dataclasses.KW_ONLY
+    nonlinearity: options.ActivationLike = "tanh"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.activation_function(self.nonlinearity)
+
+    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
+        total = projected + carry[0] @ params["recurrent_kernel"]
+        return (options.activate(self.nonlinearity, total),)
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTM(Recurrent):
+    """Long short-term memory, with gates (input, forget, cell, output).
+
+    The forget gate's bias starts at `forget_bias`.
+    """
+
+    _: dataclasses.KW_ONLY
+    forget_bias: float = 1.0
+
+    gates = 4
+    carried = 2
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        params, state = super().init(key, *xs)
+        bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
+        return {**params, "bias": bias}, state
+
+    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
+        hidden, memory = carry
+        i, f, g, o = jnp.split(projected + hidden @ params["recurrent_kernel"], 4, axis=1)
+        memory = jax.nn.sigmoid(f) * memory + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
+
+
+@dataclasses.dataclass(frozen=True)
+class GRU(Recurrent):
+    """A gated recurrent unit, with gates (reset, update, new).
+
+    The reset gate scales the new gate's recurrent product after `recurrent_bias` is added to it.
+    """
+
+    gates = 3
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        params, state = super().init(key, *xs)
+        return {**params, "recurrent_bias": jnp.zeros(self.units, jnp.float32)}, state
+
+    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
+        (hidden,) = carry
+        x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
+        h_reset, h_update, h_new = jnp.split(hidden @ params["recurrent_kernel"], 3, axis=1)
+        reset, update = jax.nn.sigmoid(x_reset + h_reset), jax.nn.sigmoid(x_update + h_update)
+        new = jnp.tanh(x_new + reset * (h_new + params["recurrent_bias"][None]))
+        return ((1 - update) * new + update * hidden,)
+
+
+_MERGES: dict[str, Any] = {
+    "concat": lambda a, b: jnp.concatenate([a, b], axis=-1),
+    "add": jnp.add,
+    "product": jnp.multiply,
+    "average": lambda a, b: (a + b) / 2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Bidirectional(BuiltIn):
+    """Runs two copies of a recurrent layer, `forward` and `backward`, and merges their outputs.
+
+    `merge` is "concat", "add", "product" or "average". For one vector per sequence give the layer
+    `return_sequences=False`: at the last step the backward copy has seen only that step.
+    """
+
+    layer: Recurrent
+    _: dataclasses.KW_ONLY
+    merge: str = "concat"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layer, Recurrent):
+            raise TypeError(
+                f"Bidirectional takes a SimpleRNN, LSTM or GRU, got {type(self.layer).__name__}."
+            )
+        options.check_choice(self, "merge", _MERGES)
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        forward, backward = (self.layer.init(k, *xs)[0] for k in jax.random.split(key))
+        return {"forward": forward, "backward": backward}, {}
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        forward, backward = (
+            dataclasses.replace(self.layer, reverse=reverse).apply(params[name], {}, ctx, *xs)
+            for name, reverse in (("forward", False), ("backward", True))
+        )
+        return Result(_MERGES[self.merge](forward.y, backward.y), mask=forward.mask)
+
+    def penalty(self, params: Params) -> Any:
+        return self.layer.penalty(params)

@@ -1,0 +1,61 @@
+"""Vertices that remove or add the time axis."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdl import masking
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+
+
+def without_time(mask: jax.Array | None) -> jax.Array | None:
+    """The mask once time is reduced away. A row with an empty sequence still counts."""
+    return mask if mask is not None and mask.ndim == 1 else None
+
+
+def time_mask(mask: jax.Array | None, x: jax.Array) -> jax.Array | None:
+    """`mask` as (batch, time)."""
+    return None if mask is None else jnp.broadcast_to(masking.along(mask, 2), x.shape[:2])
+
+
+def expect_sequence(x: Any) -> int:
+    options.expect_rank(x, "batch", "time", "features")
+    return x.shape[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class LastTimeStep(BuiltIn):
+    """Each sequence's last unmasked step; zeros if it has none."""
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        (x,) = xs
+        expect_sequence(x)
+        real = time_mask(ctx.masks[0], x)
+        if real is None:
+            return Result(x[:, -1], mask=None)
+        last = x.shape[1] - 1 - real[:, ::-1].argmax(1)
+        y = jnp.take_along_axis(x, last[:, None, None], axis=1)[:, 0]
+        return Result(masking.fill(y, real.any(1)), mask=without_time(ctx.masks[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class RepeatOverTime(BuiltIn):
+    """Repeats each row `steps` times, or along a second input, whose length and mask it takes."""
+
+    steps: int | None = None
+    arity = (1, 2)
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            options.check_sizes(self, "steps")
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x = xs[0]
+        options.expect_rank(x, "batch", "features")
+        if (self.steps is None) != (len(xs) == 2) or (len(xs) == 2 and xs[1].ndim < 2):
+            raise ValueError("give it either steps= or, as a second input, a sequence to follow.")
+        steps = self.steps or xs[1].shape[1]
+        return Result(jnp.broadcast_to(x[:, None], (x.shape[0], steps, x.shape[1])))

@@ -1,0 +1,148 @@
+"""Vertices that only move values about: reshaping, cutting and joining."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdl import masking
+from jaxdl.layers import options
+from jaxdl.layers.base import BuiltIn, Context, Params, Result, Rows, State
+from jaxdl.layers.sequences import without_time
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rearrangement(BuiltIn):
+    rearranges = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Flatten(_Rearrangement):
+    """Makes each row a vector. Masked time steps become zeros."""
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        (x,), (mask,) = xs, ctx.masks
+        y = masking.fill(x, mask).reshape(x.shape[0], math.prod(x.shape[1:]))
+        return Result(y, mask=without_time(mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reshape(_Rearrangement):
+    """Gives each row `shape`, in which one size may be -1.
+
+    A time mask is kept if the time axis is; otherwise masked steps become zeros.
+    """
+
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
+        object.__setattr__(self, "shape", shape)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        (x,), (mask,) = xs, ctx.masks
+        size, known = math.prod(x.shape[1:]), math.prod(n for n in self.shape if n != -1)
+        shape = [size // max(known, 1) if n == -1 else n for n in self.shape]
+        if math.prod(shape) != size:
+            raise ValueError(
+                f"rows of shape {x.shape[1:]} hold {size} values and cannot become {self.shape}. "
+                "The shape leaves out the batch axis."
+            )
+        y = masking.fill(x, mask).reshape(x.shape[0], *shape)
+        return Result(y, mask=mask if y.shape[:2] == x.shape[:2] else without_time(mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset(_Rearrangement):
+    """`x[..., start:stop]`. As in Python, and unlike Deeplearning4j, `stop` is excluded."""
+
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start < self.stop:
+            raise ValueError(
+                f"Subset needs 0 <= start < stop, as stop is excluded; got {self.start} and "
+                f"{self.stop}."
+            )
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        (x,), (mask,) = xs, ctx.masks
+        if self.stop > options.feature_count(x):
+            raise ValueError(f"stop={self.stop} is past the {x.shape[-1]} features of its input.")
+        cut = (..., slice(self.start, self.stop))
+        return Result(x[cut], mask=mask[cut] if mask is not None and mask.ndim == x.ndim else mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class Merge(_Rearrangement):
+    """Concatenates along the last axis. An entry is real where it is real in every input."""
+
+    arity = (1, math.inf)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        if len({x.shape[:-1] for x in xs}) > 1 or xs[0].ndim < 2:
+            raise ValueError(
+                "its inputs must be (batch, ..., features) and differ only in the last axis, but "
+                f"have shapes {[x.shape for x in xs]}. Flatten, Reshape or RepeatOverTime can "
+                "bring them into line."
+            )
+        return Result(jnp.concatenate(xs, axis=-1))
+
+
+def _stack_masks(masks: Sequence[Any], xs: Sequence[jax.Array]) -> jax.Array | None:
+    if all(mask is None for mask in masks):
+        return None
+    rank = max(mask.ndim for mask in masks if mask is not None)
+    full = (
+        masking.combine(jnp.ones(x.shape[:rank], bool), m) for m, x in zip(masks, xs, strict=True)
+    )
+    return jnp.concatenate(list(full))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack(_Rearrangement):
+    """Concatenates along the batch axis, so that the next layers serve all inputs at once."""
+
+    arity = (1, math.inf)
+
+    def output_rows(self, *rows: Rows) -> Rows:
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
+        # Interleaved, so that ids stay distinct whatever the size of the global batch.
+        ids = jnp.concatenate([part.ids * len(rows) + index for index, part in enumerate(rows)])
+        return dataclasses.replace(joined, ids=ids)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        if len({x.shape for x in xs}) > 1:
+            raise ValueError(f"its inputs must have one shape, but have {[x.shape for x in xs]}.")
+        return Result(jnp.concatenate(xs), mask=_stack_masks(ctx.masks, xs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Unstack(_Rearrangement):
+    """Part `index` of the `count` parts that a `Stack` joined."""
+
+    index: int
+    count: int
+
+    def __post_init__(self) -> None:
+        options.check_sizes(self, "count")
+        if not 0 <= self.index < self.count:
+            raise ValueError(
+                f"Unstack: index must be from 0 to {self.count - 1}, got {self.index}."
+            )
+
+    def _part(self, tree: Any) -> Any:
+        return jax.tree.map(lambda array: jnp.split(array, self.count)[self.index], tree)
+
+    def output_rows(self, *rows: Rows) -> Rows:
+        if rows[0].ids.shape[0] % self.count:
+            raise ValueError(f"{rows[0].ids.shape[0]} rows do not split into {self.count} parts.")
+        part = self._part(rows[0])
+        return dataclasses.replace(part, ids=part.ids // self.count)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        return Result(self._part(xs[0]), mask=self._part(ctx.masks[0]))

@@ -1,0 +1,52 @@
+"""Boolean masks over the leading axes of an array: (batch,) or (batch, time)."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def along(leading: Any, rank: int) -> Any:
+    """`leading` with axes of size 1 appended, up to `rank`."""
+    return leading.reshape(leading.shape + (1,) * (rank - leading.ndim))
+
+
+def combine(*masks: Any) -> Any:
+    """True where every mask is; None stands for all true."""
+    given = [mask for mask in masks if mask is not None]
+    rank = max((mask.ndim for mask in given), default=0)
+    return functools.reduce(lambda a, b: a & b, (along(m, rank) for m in given)) if given else None
+
+
+def fill(x: jax.Array, mask: jax.Array | None, value: Any = 0) -> jax.Array:
+    """`x` with `value` in masked places. A product would let a NaN through; this does not."""
+    return x if mask is None else jnp.where(along(mask, x.ndim), x, jnp.asarray(value, x.dtype))
+
+
+def entry_weights(shape: tuple[int, ...], mask: Any, weights: Any, dtype: Any) -> jax.Array:
+    """A weight for each entry of `shape`: 0 where masked, else `weights` or 1."""
+    given = jnp.ones((), dtype) if weights is None else jnp.asarray(weights, dtype)
+    return fill(jnp.broadcast_to(along(given, len(shape)), shape), mask)
+
+
+def weighted_sums(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`sum(weights * values)` and `sum(weights)`; a value of weight 0 may be anything."""
+    return (weights * fill(values, weights != 0)).sum(), weights.sum()
+
+
+def weighted_mean(
+    values: jax.Array, weights: jax.Array, axis_name: Hashable | None = None
+) -> jax.Array:
+    """The mean over all devices of `axis_name`, or 0 if the weights are all 0."""
+    total, weight = weighted_sums(values, weights)
+    if axis_name is not None:
+        total, weight = lax.psum((total, weight), axis_name)
+    return total / jnp.where(weight == 0, 1, weight)
+
+
+def at_least_float32(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,0 +1,257 @@
+"""Runs a plan's steps: the one executor behind `init`, `apply`, `forward` and `loss`."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxdl import masking, paths
+from jaxdl.layers import Context, Layer, Result
+from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
+from jaxdl.network import fusion
+from jaxdl.network.plan import Plan, Step
+from jaxdl.text import listing
+
+
+@struct.dataclass
+class Value:
+    """What flows along an edge of the graph."""
+
+    y: jax.Array
+    mask: jax.Array | None
+    rows: Rows
+
+    @property
+    def real(self) -> jax.Array | None:
+        return masking.combine(self.mask, self.rows.mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """What stays the same for all steps of a run."""
+
+    train: bool = False
+    axis_name: Hashable | None = None
+    forward_mode: bool = False
+    dtype: Any = jnp.float32
+
+
+@struct.dataclass
+class Run:
+    """The values by name, the new state, and the sum of the layers' own loss terms."""
+
+    values: dict[str, Value]
+    state: State
+    loss: Any = 0.0
+
+
+@contextlib.contextmanager
+def blame(path: str, layer: Layer, *xs: Any) -> Iterator[None]:
+    """Puts the layer's name and input shapes in front of an error raised within."""
+    try:
+        yield
+    except Exception as error:
+        shapes = f", given {' and '.join(str(tuple(x.shape)) for x in xs)}" if xs else ""
+        where = f"Layer {path!r} ({type(layer).__name__}){shapes}"
+        if type(error) in (ValueError, TypeError):
+            raise type(error)(f"{where}: {error}") from error
+        error.add_note(f"In {where}.")
+        raise
+
+
+def initialize(
+    plan: Plan, key: jax.Array, inputs: Mapping[str, Value]
+) -> tuple[Params, State, dict[str, Value]]:
+    """Params, state and the abstract value of every step, for abstract `inputs`."""
+    params: Params = {}
+    state: State = {}
+    values = dict(inputs)
+    for step in plan.steps:
+        given = {name: values[name] for name in step.inputs}
+        if plan.owners[step.owner] is step:
+            xs = [_for_init(values[name].y) for name in step.inputs]
+            with blame(step.path, step.layer, *xs):
+                own = step.layer.init(_key_for(key, step.owner), *xs)
+                if not isinstance(own, tuple) or [type(part) for part in own] != [dict, dict]:
+                    raise TypeError("init() must return two dicts, (params, state).")
+            params, state = (
+                paths.put(tree, step.owner, part) if part else tree
+                for tree, part in zip((params, state), own, strict=True)
+            )
+        own_params, own_state = (
+            paths.put({}, step.owner, paths.get(tree, step.owner)) for tree in (params, state)
+        )
+        run_step = functools.partial(_run_steps, [step], Mode())
+        values |= jax.eval_shape(run_step, own_params, Run(given, own_state), key).values
+    return params, state, values
+
+
+def run(
+    steps: Sequence[Step],
+    mode: Mode,
+    params: Params,
+    state: State,
+    inputs: Mapping[str, Value],
+    key: jax.Array | None,
+    wanted: Sequence[str] | None = None,
+) -> Run:
+    """Runs `steps`. The result holds at least the `wanted` values; by default, all."""
+    for name, tree in (("params", params), ("state", state)):
+        if not isinstance(tree, Mapping):
+            raise TypeError(f"{name} must be the dict that init() gave, got {type(tree).__name__}.")
+    current = Run(dict(inputs), dict(state))
+    for block, group in itertools.groupby(fusion.rewrite(steps, wanted), lambda step: step.block):
+        run_group = functools.partial(_run_steps, list(group), mode)
+        current = (jax.checkpoint(run_group) if block else run_group)(params, current, key)
+    return current
+
+
+def _run_steps(steps: Sequence[Step], mode: Mode, params: Params, start: Run, key: Any) -> Run:
+    values, state, loss = dict(start.values), start.state, start.loss
+    for step in steps:
+        inputs = [values[name] for name in step.inputs]
+        own_params, own_state = paths.get(params, step.owner), paths.get(state, step.owner)
+        with blame(step.path, step.layer, *(value.y for value in inputs)):
+            with jax.named_scope(step.path):
+                value, result = _apply(step, mode, own_params, own_state, inputs, key)
+            if result.state is not None and not step.frozen:
+                new_state = _checked_state(own_state, result.state)
+                state = paths.put(state, step.owner, new_state) if new_state else state
+            if result.loss is not None:
+                loss = loss + _mean_of_term(result.loss, value, mode)
+        values[step.path] = value
+    return Run(values, state, loss)
+
+
+def _apply(
+    step: Step, mode: Mode, params: Params, state: State, inputs: Sequence[Value], key: Any
+) -> tuple[Value, Result]:
+    layer = step.layer
+    dtype = step.dtype or mode.dtype
+    xs = [v.y.astype(dtype) if jnp.issubdtype(v.y.dtype, jnp.floating) else v.y for v in inputs]
+    if isinstance(layer, BuiltIn):
+        _check_variables(layer, params, state, xs)
+        rows = layer.output_rows(*(value.rows for value in inputs))
+    else:
+        rows = same_rows(*(value.rows for value in inputs))
+        xs = [_harmless(x, value) for x, value in zip(xs, inputs, strict=True)]
+    ctx = Context(
+        train=mode.train and not step.frozen,
+        axis_name=mode.axis_name,
+        dtype=dtype,
+        forward_mode=mode.forward_mode,
+        path=step.path,
+        key=None if key is None else _key_for(key, step.path),
+        masks=tuple(value.mask for value in inputs),
+        row_mask=inputs[0].rows.mask,
+        row_ids=inputs[0].rows.ids,
+    )
+    result = layer.apply(jax.lax.stop_gradient(params) if step.frozen else params, state, ctx, *xs)
+    value = Value(_checked_output(result, rows), _output_mask(result, xs, ctx.masks), rows)
+    if not isinstance(layer, BuiltIn):
+        value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
+    return value, result
+
+
+def _harmless(x: jax.Array, value: Value) -> jax.Array:
+    """`x` for code that may ignore masks: masked steps are 0, masked rows copy a real row.
+
+    A row of zeros could reach a log or a division, whose infinity would spoil the gradients.
+    """
+    mask = value.mask
+    timed = mask is not None and mask.ndim > 1
+    rows = value.rows.mask if timed else value.real
+    x = masking.fill(x, mask) if timed else x
+    if rows is None:
+        return x
+    stand_in = jnp.where(rows.any(), jax.lax.stop_gradient(x[rows.argmax()]), x.dtype.type(1))
+    return masking.fill(x, rows, stand_in[None])
+
+
+def _key_for(key: jax.Array, path: str) -> jax.Array:
+    # By name, so that adding a layer leaves the other layers' random numbers alone.
+    return jax.random.fold_in(key, zlib.crc32(path.encode()) >> 1)
+
+
+def _for_init(x: Any) -> jax.ShapeDtypeStruct:
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    return jax.ShapeDtypeStruct(x.shape, jnp.float32 if floating else x.dtype)
+
+
+def _variable_shapes(layer: Layer, xs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    return jax.eval_shape(lambda: layer.init(jax.random.key(0), *xs))
+
+
+def _check_variables(layer: Layer, params: Params, state: State, xs: Sequence[Any]) -> None:
+    if type(layer).init is Layer.init:
+        return
+    expected = _variable_shapes(layer, [_for_init(x) for x in xs])
+    for name, wanted, given in zip(("params", "state"), expected, (params, state), strict=True):
+        if differences := paths.shape_differences(wanted, given):
+            raise ValueError(
+                f"its {name} do not fit this input: {listing(differences)}. Pass the {name} that "
+                "init() gave for inputs with the same features."
+            )
+
+
+def _checked_output(result: Result, rows: Rows) -> jax.Array:
+    if not isinstance(result, Result):
+        raise TypeError(f"apply() must return Result(y), got {type(result).__name__}.")
+    if not hasattr(result.y, "shape"):
+        raise TypeError(f"its output must be one array, got {type(result.y).__name__}.")
+    if result.y.shape[:1] != rows.ids.shape:
+        raise ValueError(
+            f"its output must keep the {rows.ids.shape[0]} rows as the first axis, but has shape "
+            f"{result.y.shape}."
+        )
+    return jnp.asarray(result.y)
+
+
+def _output_mask(result: Result, xs: Sequence[Any], masks: Sequence[Any]) -> jax.Array | None:
+    shape = result.y.shape
+    if result.mask is not KEEP:
+        mask = result.mask
+        if mask is not None and (mask.dtype != bool or mask.shape not in (shape[:1], shape[:2])):
+            raise ValueError(
+                f"the mask that it returned must be boolean, of shape {shape[:1]} or {shape[:2]}; "
+                f"got {mask.dtype} of shape {mask.shape}."
+            )
+        return mask
+    if len({mask.shape for mask in masks if mask is not None and mask.ndim == 2}) > 1:
+        raise ValueError("its inputs are sequences of different lengths, so their masks conflict.")
+    mask = masking.combine(*masks)
+    if mask is not None and mask.ndim == 2:
+        only_features_left = len(shape) == 2 and all(x.ndim > 2 for x in xs)
+        if shape[:2] != mask.shape or only_features_left:
+            raise ValueError(
+                f"the time mask {mask.shape} does not fit its output {shape}. If it removes the "
+                "time axis, return Result(y, mask=None), or give Lambda or Flax keeps_time=False."
+            )
+    return mask
+
+
+def _checked_state(old: State, new: State) -> State:
+    if differences := paths.shape_differences(old, new):
+        raise ValueError(f"the state that it returned is unlike init()'s: {listing(differences)}.")
+    return jax.tree.map(lambda was, now: now.astype(was.dtype), old, new)
+
+
+def _mean_of_term(term: Any, value: Value, mode: Mode) -> jax.Array:
+    term = masking.at_least_float32(term)
+    if term.shape not in (value.y.shape[:1], value.y.shape[:-1][:2]) or not term.shape:
+        raise ValueError(
+            f"its loss must have one value per row, {value.y.shape[:1]}, so that padding can be "
+            f"skipped; got shape {term.shape}."
+        )
+    real = value.real
+    if real is not None and real.ndim > term.ndim:
+        real = value.rows.mask
+    weights = masking.entry_weights(term.shape, real, value.rows.weights, term.dtype)
+    return masking.weighted_mean(term, weights, mode.axis_name)

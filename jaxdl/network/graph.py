@@ -1,0 +1,282 @@
+"""Graph and Sequential."""
+
+import collections
+import copy
+import re
+import types
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxdl import paths
+from jaxdl.data.dataset import as_dataset
+from jaxdl.layers import options
+from jaxdl.layers.base import Params, State
+from jaxdl.network import executor, feeding, objective, plan, shapes, summary, wiring
+from jaxdl.text import listing
+
+
+@struct.dataclass
+class Forward:
+    """What `Graph.forward` returns.
+
+    Attributes:
+      outputs: an array, or a dict of them if the network has several outputs.
+      state: the new state.
+      activations: the value of every input and node, by path.
+      masks: the mask of each of these, row padding included; None where there is none.
+    """
+
+    outputs: Any
+    state: State
+    activations: dict[str, jax.Array]
+    masks: dict[str, Any]
+
+
+class Graph:
+    """An immutable description of a network with named inputs, nodes and outputs.
+
+    Args:
+      inputs: the inputs' names.
+      nodes: for each name, in any order, `(layer or network, *names that it reads)`. A node inside
+        a nested network can be read as "outer/inner".
+      outputs: the nodes that are returned. Those that are `Output` or `Loss` layers are scored.
+      compute_dtype: such as `jnp.bfloat16`. Params stay float32, and norms and losses use at least
+        float32.
+      remat: globs of layers or nested networks whose insides are recomputed in the backward pass
+        and not stored.
+      activation, kernel_init, l1, l2: defaults for the layers that have these options and leave
+        them unset.
+      name: its name as a layer of a `Sequential`.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    compute_dtype: Any
+    remat: tuple[str, ...]
+    frozen: tuple[str, ...]
+    name: str | None
+    plan: plan.Plan
+    _nodes: dict[str, tuple[Any, ...]]
+    _defaults: dict[str, Any]
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        nodes: Mapping[str, tuple[Any, ...]],
+        outputs: Sequence[str],
+        *,
+        compute_dtype: Any = None,
+        remat: str | Iterable[str] = (),
+        activation: options.ActivationLike | None = None,
+        kernel_init: options.InitializerLike | None = None,
+        l1: float | None = None,
+        l2: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        options.check_defaults(activation, kernel_init, l1, l2)
+        if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
+            raise ValueError(f"compute_dtype must be a floating-point dtype, got {compute_dtype}.")
+        defaults = {"activation": activation, "kernel_init": kernel_init, "l1": l1, "l2": l2}
+        vars(self).update(
+            inputs=paths.as_globs(inputs),
+            outputs=paths.as_globs(outputs),
+            compute_dtype=None if compute_dtype is None else jnp.dtype(compute_dtype),
+            remat=paths.as_globs(remat),
+            frozen=(),
+            name=name,
+            _nodes={key: tuple(n) if isinstance(n, list) else n for key, n in nodes.items()},
+            _defaults={key: value for key, value in defaults.items() if value is not None},
+        )
+        wiring.check(self.inputs, self.nodes, self.outputs)
+        vars(self)["plan"] = plan.build(self, isinstance(self, Sequential))
+
+    @property
+    def nodes(self) -> Mapping[str, tuple[Any, ...]]:
+        return types.MappingProxyType(self._nodes)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return types.MappingProxyType(self._defaults)
+
+    def init(self, key: jax.Array, inputs: Any) -> tuple[Params, State]:
+        """Fresh `(params, state)`. Sizes are inferred from sample inputs or `ShapeDtypeStruct`s."""
+        if isinstance(key, int):
+            raise TypeError(f"init takes a key, such as jax.random.key({key}), not an int.")
+        values = shapes.abstract_inputs(self.plan, feeding.as_batch(inputs))
+        return executor.initialize(self.plan, key, values)[:2]
+
+    def apply(
+        self,
+        params: Params,
+        state: State,
+        inputs: Any,
+        *,
+        train: bool = False,
+        key: jax.Array | None = None,
+        masks: Any = None,
+        axis_name: Hashable | None = None,
+        forward_mode: bool = False,
+    ) -> tuple[Any, State]:
+        """`(outputs, new state)`. Outputs are logits: an array, or a dict if there are several.
+
+        Args:
+          inputs: an array, a list by position, a dict by name, or a MultiDataSet.
+          train: use batch statistics and dropout.
+          key: needed by layers that draw random numbers.
+          masks: for the inputs, in the same forms; each (batch,) or (batch, time).
+          axis_name: the `pmap` or `shard_map` axis over which the batch is split.
+          forward_mode: avoid `custom_vjp`, so that `jax.jvp` works.
+        """
+        run = objective.forward(
+            self.plan,
+            params,
+            state,
+            feeding.as_batch(inputs, masks),
+            train=train,
+            key=key,
+            axis_name=axis_name,
+            forward_mode=forward_mode,
+        )
+        return objective.outputs(self.plan, run), run.state
+
+    def forward(
+        self,
+        params: Params,
+        state: State,
+        inputs: Any,
+        *,
+        train: bool = False,
+        key: jax.Array | None = None,
+        masks: Any = None,
+        axis_name: Hashable | None = None,
+        forward_mode: bool = False,
+    ) -> Forward:
+        """As `apply`, with every node's activation and mask. Under `jit`, unused ones are free."""
+        run = objective.forward(
+            self.plan,
+            params,
+            state,
+            feeding.as_batch(inputs, masks),
+            train=train,
+            key=key,
+            axis_name=axis_name,
+            forward_mode=forward_mode,
+            keep_all=True,
+        )
+        values = objective.named_values(self.plan, run)
+        return Forward(
+            objective.outputs(self.plan, run),
+            run.state,
+            {name: value.y for name, value in values.items()},
+            {name: value.real for name, value in values.items()},
+        )
+
+    def loss(
+        self,
+        params: Params,
+        state: State,
+        batch: Any,
+        *,
+        train: bool = True,
+        key: jax.Array | None = None,
+        axis_name: Hashable | None = None,
+        forward_mode: bool = False,
+    ) -> tuple[jax.Array, State]:
+        """`(loss, new state)` for a MultiDataSet or `(inputs, labels)`.
+
+        Each output adds its `loss_weight` times `sum(weight * loss) / sum(weight)` over its
+        unmasked entries; the layers add their own terms and penalties. With `axis_name` this is the
+        loss of the global batch, and the `pmean` of its gradient is that batch's gradient.
+        """
+        batch = as_dataset(batch)
+        run = objective.forward(
+            self.plan,
+            params,
+            state,
+            batch,
+            train=train,
+            key=key,
+            axis_name=axis_name,
+            forward_mode=forward_mode,
+        )
+        return objective.total_loss(self.plan, params, run, batch, axis_name), run.state
+
+    def freeze(self, *globs: str) -> Self:
+        """A copy whose matching layers run in inference mode and bypass the optimiser.
+
+        They get no gradient and add no penalty. Gradients still flow through them.
+        """
+        if not globs:
+            raise ValueError("freeze takes the layers to freeze; use '*' for all of them.")
+        chosen = paths.select(self.plan.by_path, globs, "layer")
+        frozen = copy.copy(self)
+        vars(frozen)["frozen"] = tuple(p for p in self.plan.by_path if p in (*self.frozen, *chosen))
+        vars(frozen)["plan"] = plan.build(frozen, self.plan.any_key)
+        return frozen
+
+    @property
+    def frozen_paths(self) -> tuple[str, ...]:
+        """The paths of all frozen layers, those frozen within nested networks too."""
+        return tuple(owner for owner, step in self.plan.owners.items() if step.frozen)
+
+    def summary(self, inputs: Any) -> summary.Summary:
+        """Shapes, parameter counts and wiring for inputs like these. Nothing is computed."""
+        return summary.summarize(self.plan, shapes.infer(self.plan, feeding.as_batch(inputs)))
+
+    def to_mermaid(self) -> str:
+        """The graph as Mermaid text, which GitHub and Jupyter draw."""
+        return summary.mermaid(self.plan)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A network is immutable; make a new one to change {name!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Graph) or type(other) is not type(self):
+            return NotImplemented
+        return all(value == vars(other)[key] for key, value in vars(self).items() if key != "plan")
+
+    def __hash__(self) -> int:
+        return hash((self.inputs, frozenset(self.nodes), self.outputs, frozenset(self.frozen)))
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(inputs: {listing(self.inputs)}; nodes: {listing(self.nodes)}; "
+            f"outputs: {listing(self.outputs)})"
+        )
+
+
+class Sequential(Graph):
+    """A chain of layers or networks, with one input named "input". It takes `Graph`'s options.
+
+    An unnamed layer is called `<snake_class>_<n>`, counted per class from 0.
+    """
+
+    def __init__(self, layers: Sequence[Any], **options: Any) -> None:
+        counts: collections.Counter[str] = collections.Counter()
+        names = ["input"]
+        for layer in layers:
+            kind = _snake_case(layer.__name__ if isinstance(layer, type) else type(layer).__name__)
+            name = getattr(layer, "name", None)
+            names.append(f"{kind}_{counts[kind]}" if name is None else name)
+            counts[kind] += name is None
+        problems = [
+            f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
+            for name, count in collections.Counter(names[1:]).items()
+            if count > 1
+        ]
+        if problems or not layers:
+            raise wiring.GraphError(problems or ["A Sequential needs at least one layer."])
+        nodes = dict(zip(names[1:], zip(layers, names, strict=False), strict=True))
+        super().__init__(names[:1], nodes, names[-1:], **options)
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return tuple(layer for layer, _ in self.nodes.values())
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()

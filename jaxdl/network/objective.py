@@ -1,0 +1,161 @@
+"""A network's loss: its outputs against their labels, plus the layers' own terms and penalties."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxdl import losses, masking, paths
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.matching import by_name
+from jaxdl.layers.base import Params, State
+from jaxdl.network import executor, feeding
+from jaxdl.network.executor import Mode, Run, Value
+from jaxdl.network.plan import Plan
+from jaxdl.text import listing
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a batch holds for one output."""
+
+    labels: Any
+    mask: Any
+    weights: Any
+
+    def real(self, reaching: Any, row_mask: Any) -> Any:
+        """The entries that count, given the mask that reaches the output."""
+        replaces = self.mask is not None and (reaching is None or reaching.ndim <= self.mask.ndim)
+        return masking.combine(self.mask, None if replaces else reaching, row_mask)
+
+
+@struct.dataclass
+class Entries:
+    """One output's outputs, labels, losses and weights; a masked entry has weight 0."""
+
+    outputs: jax.Array
+    labels: jax.Array
+    losses: jax.Array
+    weights: jax.Array
+
+
+def forward(
+    plan: Plan,
+    params: Params,
+    state: State,
+    batch: MultiDataSet,
+    *,
+    train: bool = False,
+    key: jax.Array | None = None,
+    axis_name: Hashable | None = None,
+    forward_mode: bool = False,
+    keep_all: bool = False,
+) -> Run:
+    inputs = feeding.entry_values(plan, batch, axis_name)
+    mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs))
+    wanted = None if keep_all else list(plan.outputs.values())
+    return executor.run(plan.steps, mode, params, state, inputs, key, wanted)
+
+
+def outputs(plan: Plan, run: Run) -> Any:
+    return one_or_many({name: run.values[path].y for name, path in plan.outputs.items()})
+
+
+def one_or_many(by_output: dict[str, Any]) -> Any:
+    return by_output if len(by_output) > 1 else next(iter(by_output.values()))
+
+
+def named_values(plan: Plan, run: Run) -> dict[str, Value]:
+    """The value of every input, layer and nested network, from a run that kept them all."""
+    own = {name: run.values[name] for name in (*plan.inputs, *plan.by_path)}
+    return own | {alias: own[path] for alias, path in plan.aliases.items()}
+
+
+def targets(plan: Plan, batch: MultiDataSet) -> dict[str, Target]:
+    names = list(plan.scored)
+    if not names:
+        raise ValueError(
+            f"None of this network's outputs ({listing(plan.outputs)}) has a loss. End it with "
+            "Output or Loss, or train it with loss_fn=."
+        )
+    labels = by_name(batch.labels, names, "labels", any_key=plan.any_key)
+    options = {"optional": True, "any_key": plan.any_key}
+    masks = by_name(batch.label_masks, names, "label masks", **options)
+    shared = hasattr(batch.weights, "shape")
+    weights = by_name(
+        (batch.weights,) * len(names) if shared else batch.weights, names, "weights", **options
+    )
+    return {name: Target(labels[name], masks[name], weights[name]) for name in names}
+
+
+def has_labels(plan: Plan, batch: MultiDataSet) -> bool:
+    """Whether the batch has labels for exactly the scored outputs."""
+    labels = batch.labels
+    if isinstance(labels, dict) and not plan.any_key:
+        return bool(labels) and labels.keys() == plan.scored.keys()
+    return 0 < len(jax.tree.leaves(labels)) == len(plan.scored)
+
+
+def entries(plan: Plan, run: Run, batch: MultiDataSet) -> dict[str, Entries]:
+    found = {}
+    for name, target in targets(plan, batch).items():
+        layer = plan.scored[name]
+        with executor.blame(name, layer):
+            found[name] = _entries(
+                losses.resolve(layer.loss), run.values[plan.outputs[name]], target
+            )
+    return found
+
+
+def _entries(loss: losses.Loss, value: Value, target: Target) -> Entries:
+    outputs = masking.at_least_float32(value.y)
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    labels = loss.align(outputs.shape, target.labels)
+    for what, array in (("label mask", target.mask), ("weights", target.weights)):
+        if array is not None and array.shape != outputs.shape[:-1][: array.ndim]:
+            raise ValueError(
+                f"its outputs {outputs.shape} have entries of shape {outputs.shape[:-1]}, which "
+                f"the {what} of shape {array.shape} do not fit."
+            )
+    real = target.real(value.mask, value.rows.mask)
+    if target.weights is not None:
+        real = masking.combine(real, target.weights != 0)
+    # A function may score whole sequences, with labels that have no time axis.
+    fits = real is None or labels.shape[: real.ndim] == real.shape
+    labels = masking.fill(
+        feeding.to_device(labels, "A label", real if fits else None), real if fits else real.any(1)
+    )
+    per_entry = loss(masking.fill(outputs, real), labels)
+    weights = target.weights
+    if real is not None and real.ndim > per_entry.ndim:
+        if weights is not None and weights.ndim > 1:
+            raise ValueError("its loss function scores whole rows, so weights must be (batch,).")
+        real = real.any(1)
+    weights = masking.entry_weights(per_entry.shape, real, weights, per_entry.dtype)
+    return Entries(outputs, labels, per_entry, weights)
+
+
+def penalties(plan: Plan, params: Params) -> Any:
+    """Each set of params counts once, and frozen ones not at all."""
+    total: Any = 0.0
+    for owner, step in plan.owners.items():
+        if not step.frozen:
+            with executor.blame(owner, step.layer):
+                penalty = step.layer.penalty(paths.get(params, owner))
+                if jnp.ndim(penalty):
+                    raise ValueError(f"its penalty must be a scalar, got {jnp.shape(penalty)}.")
+            total = total + penalty
+    return total
+
+
+def total_loss(
+    plan: Plan, params: Params, run: Run, batch: MultiDataSet, axis_name: Hashable | None
+) -> jax.Array:
+    terms = (
+        plan.scored[name].loss_weight * masking.weighted_mean(e.losses, e.weights, axis_name)
+        for name, e in entries(plan, run, batch).items()
+    )
+    return sum(terms, run.loss + penalties(plan, params))

@@ -1,0 +1,180 @@
+"""A network as a flat list of steps: nested networks inlined, defaults and sharing resolved."""
+
+import dataclasses
+import functools
+import graphlib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from jaxdl import paths
+from jaxdl.layers import Bidirectional, Layer, Shared
+from jaxdl.layers.options import Weighted
+from jaxdl.layers.outputs import Scored
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One application of a layer.
+
+    Attributes:
+      path: names its output.
+      owner: the path of its params and state; another step's if it is shared.
+      inputs: the network's inputs or the paths of earlier steps.
+      dtype: to compute in; None for that of the params and inputs.
+      block: consecutive steps with the same block are rematerialised together.
+    """
+
+    path: str
+    owner: str
+    layer: Layer
+    inputs: tuple[str, ...]
+    dtype: Any = None
+    frozen: bool = False
+    block: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """Steps in an order that can be run. It hashes by identity, so it can be static under `jit`.
+
+    Attributes:
+      outputs: the step or input behind each output's name.
+      aliases: the step behind the name of each nested network with one output.
+      any_key: whether a dict of one array serves whatever its key, as for `Sequential`.
+    """
+
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: Mapping[str, str]
+    aliases: Mapping[str, str]
+    any_key: bool = False
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, Step]:
+        return {step.path: step for step in self.steps}
+
+    @functools.cached_property
+    def owners(self) -> dict[str, Step]:
+        """For each set of params, the first step that uses it."""
+        first: dict[str, Step] = {}
+        for step in self.steps:
+            first.setdefault(step.owner, step)
+        return first
+
+    @functools.cached_property
+    def scored(self) -> dict[str, Scored]:
+        """The outputs that have a loss."""
+        layers = {
+            name: self.by_path[path].layer
+            for name, path in self.outputs.items()
+            if path in self.by_path
+        }
+        return {name: layer for name, layer in layers.items() if isinstance(layer, Scored)}
+
+    def leading_to(self, targets: Iterable[str]) -> tuple[Step, ...]:
+        """The steps that the values named `targets` depend on, in order."""
+        needed = set(targets)
+        for step in reversed(self.steps):
+            if step.path in needed:
+                needed.update(step.inputs)
+        return tuple(step for step in self.steps if step.path in needed)
+
+
+def owner_of(name: str, nodes: Mapping[str, tuple[Any, ...]]) -> str:
+    """The node whose layer `name` applies."""
+    while isinstance(nodes[name][0], Shared):
+        name = nodes[name][0].node
+    return name
+
+
+def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
+    """The nodes as declared, except that each comes after those it reads. Raises on a cycle."""
+    reads = {
+        name: [s.partition("/")[0] for s in sources if s.partition("/")[0] in nodes]
+        for name, (_, *sources) in nodes.items()
+    }
+    graphlib.TopologicalSorter(reads).prepare()
+    order: dict[str, None] = {}
+    waiting = list(nodes)[::-1]
+    while waiting:
+        blockers = [source for source in reads[waiting[-1]] if source not in order]
+        if blockers:
+            waiting.extend(reversed(blockers))
+        else:
+            order[waiting.pop()] = None
+    return list(order)
+
+
+def build(graph: Any, any_key: bool) -> Plan:
+    """The plan of a graph whose wiring has been checked."""
+    steps: list[Step] = []
+    aliases: dict[str, str] = {}
+
+    def resolve(name: str) -> str:
+        return aliases.get(name, name)
+
+    for name in run_order(graph.nodes):
+        owner = owner_of(name, graph.nodes)
+        layer, sources = graph.nodes[owner][0], tuple(map(resolve, graph.nodes[name][1:]))
+        if isinstance(layer, Layer):
+            steps.append(Step(name, owner, layer, sources))
+        else:
+            inner_steps, inner_aliases = _inline(layer.plan, name, owner, sources)
+            steps += inner_steps
+            aliases |= inner_aliases
+
+    frozen = set(paths.select(dict.fromkeys(s.path for s in steps), graph.frozen, "layer"))
+    frozen |= {step.owner for step in steps if step.path in frozen}
+    paths.select((step.path for step in steps), graph.remat, "layer")
+    steps = [
+        dataclasses.replace(
+            step,
+            layer=_with_defaults(step.layer, graph.defaults),
+            dtype=step.dtype or graph.compute_dtype,
+            frozen=step.frozen or step.owner in frozen,
+            block=_block(step.path, graph.remat) or step.block,
+        )
+        for step in steps
+    ]
+    outputs = {name: resolve(name) for name in graph.outputs}
+    return Plan(graph.inputs, tuple(steps), outputs, aliases, any_key)
+
+
+def _inline(
+    inner: Plan, name: str, owner: str, sources: tuple[str, ...]
+) -> tuple[list[Step], dict[str, str]]:
+    given = dict(zip(inner.inputs, sources, strict=True))
+
+    def outside(path: str) -> str:
+        return given.get(path, f"{name}/{path}")
+
+    steps = [
+        dataclasses.replace(
+            step,
+            path=outside(step.path),
+            owner=f"{owner}/{step.owner}",
+            inputs=tuple(map(outside, step.inputs)),
+            block=step.block and outside(step.block),
+        )
+        for step in inner.steps
+    ]
+    aliases = {f"{name}/{alias}": outside(path) for alias, path in inner.aliases.items()}
+    if len(inner.outputs) == 1:
+        aliases[name] = outside(*inner.outputs.values())
+    return steps, aliases
+
+
+def _block(path: str, globs: tuple[str, ...]) -> str | None:
+    """The outermost network or layer around `path` that a glob names."""
+    named = (p for p in paths.ancestors(path) if any(fnmatchcase(p, glob) for glob in globs))
+    return next(named, None)
+
+
+def _with_defaults(layer: Any, defaults: Mapping[str, Any]) -> Any:
+    if isinstance(layer, Bidirectional):
+        return dataclasses.replace(layer, layer=_with_defaults(layer.layer, defaults))
+    if not isinstance(layer, Weighted):
+        return layer
+    unset = {name: value for name, value in defaults.items() if getattr(layer, name, 0) is None}
+    return dataclasses.replace(layer, **unset) if unset else layer

@@ -1,0 +1,179 @@
+"""Finds everything that is wrong with a graph's description, to report it all at once."""
+
+import collections
+import graphlib
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxdl import losses
+from jaxdl.layers import Activation, Bidirectional, LastTimeStep, Layer, Loss, Shared
+from jaxdl.layers.base import BuiltIn
+from jaxdl.layers.outputs import Scored
+from jaxdl.network.plan import Plan, owner_of, run_order
+from jaxdl.text import did_you_mean, listing
+
+Nodes = Mapping[str, tuple[Any, ...]]
+
+
+class GraphError(ValueError):
+    """A network's description is wrong. `problems` lists every fault that was found."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(tuple(problems))
+        self.problems = tuple(problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        lines = "".join(f"\n- {problem}" for problem in self.problems)
+        return f"This network has {len(self.problems)} problems:{lines}"
+
+
+def is_network(value: Any) -> bool:
+    return isinstance(getattr(value, "plan", None), Plan)
+
+
+def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
+    problems = list(_names(inputs, nodes, outputs))
+    sound = {name: node for name, node in nodes.items() if not _malformed(name, node)}
+    problems += [_malformed(name, node) for name, node in nodes.items() if name not in sound]
+    # A malformed node stays known by name, so that its readers are not blamed too.
+    layers = {name: _layer(name, sound) if name in sound else None for name in nodes}
+    for name, (layer, *sources) in sound.items():
+        if isinstance(layer, Shared) and layers[name] is None:
+            problems += _sharing(name, layer.node, nodes, sound)
+        problems += _reads(f"Graph node {name!r} reads", sources, inputs, layers)
+        problems += _use(name, layers[name], sources, layers, outputs)
+    problems += _reads("The outputs name", outputs, inputs, layers)
+    if len(sound) == len(nodes):
+        problems += _unused(inputs, sound, outputs)
+    try:
+        run_order(sound)
+    except graphlib.CycleError as error:
+        problems.append(
+            f"The nodes {' -> '.join(error.args[1])} form a cycle. A node cannot read its own "
+            "output; for recurrence use SimpleRNN, LSTM or GRU."
+        )
+    if problems:
+        raise GraphError(problems)
+
+
+def _names(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Iterator[str]:
+    for name in (*inputs, *nodes):
+        if not isinstance(name, str) or not re.fullmatch(r"[^/.*?\[\]]+", name):
+            yield f"{name!r} cannot be a name: names are text without any of / . * ? [ ]."
+    if "loss" in outputs and len(outputs) > 1:
+        yield "Among several outputs none may be named 'loss', which names their total. Rename it."
+    for what, names in (("input", inputs), ("output", outputs)):
+        if not names:
+            yield f"A network needs at least one {what}."
+        for name, count in collections.Counter(names).items():
+            if count > 1:
+                yield f"The {what} {name!r} is listed {count} times."
+    for name in nodes:
+        if name in inputs:
+            yield f"{name!r} names both an input and a node. Rename one of them."
+
+
+def _malformed(name: str, node: Any) -> str:
+    if not isinstance(node, tuple) or len(node) < 2 or not all(type(s) is str for s in node[1:]):
+        return f"Graph node {name!r} must be (layer, 'input name', ...), got {node!r}."
+    layer = node[0]
+    if isinstance(layer, Layer) or is_network(layer):
+        return ""
+    if isinstance(layer, type) and issubclass(layer, Layer):
+        return f"Graph node {name!r} is the class {layer.__name__}. Call it: {layer.__name__}(...)."
+    return (
+        f"Graph node {name!r} is a {type(layer).__name__}, not a layer or a network. "
+        "Wrap a function in Lambda, and a Flax module in Flax."
+    )
+
+
+def _layer(name: str, nodes: Nodes) -> Any:
+    """The layer or network that a node applies; None if its sharing leads nowhere."""
+    seen = {name}
+    while isinstance(nodes[name][0], Shared):
+        name = nodes[name][0].node
+        if name not in nodes or name in seen:
+            return None
+        seen.add(name)
+    return nodes[owner_of(name, nodes)][0]
+
+
+def _sharing(name: str, target: str, nodes: Nodes, sound: Nodes) -> Iterator[str]:
+    if target not in nodes:
+        yield (
+            f"Graph node {name!r} shares {target!r}, which is not a node of this graph."
+            + did_you_mean(target, [other for other in nodes if other != name])
+        )
+    elif target in sound:
+        yield f"Graph node {name!r} shares {target!r}, which leads to no layer of its own."
+
+
+def _reads(
+    reader: str, sources: Sequence[str], inputs: Sequence[str], layers: Mapping[str, Any]
+) -> Iterator[str]:
+    for source in sources:
+        node, _, within = str(source).partition("/")
+        layer: Any = layers.get(node)
+        if is_network(layer):
+            plan = layer.plan
+            known = [f"{node}/{path}" for path in (*plan.by_path, *plan.aliases)]
+            if not within and len(plan.outputs) > 1:
+                choices = listing(f"{node}/{output}" for output in plan.outputs)
+                yield f"{reader} {source!r}, a network with several outputs. Choose: {choices}."
+            elif within and source not in known:
+                yield f"{reader} {source!r}, which is not in {node!r}.{did_you_mean(source, known)}"
+        elif source not in inputs and source not in layers:
+            yield (
+                f"{reader} {source!r}, which is neither an input ({listing(inputs)}) nor a node "
+                f"({listing(layers)}). Add it to inputs= or correct the name."
+                + did_you_mean(source, map(str, (*inputs, *layers)))
+            )
+
+
+def _use(
+    name: str, layer: Any, sources: Sequence[str], layers: Mapping[str, Any], outputs: Sequence[str]
+) -> Iterator[str]:
+    node = f"Graph node {name!r} ({type(layer).__name__})"
+    fewest, most = layer.arity if isinstance(layer, BuiltIn) else (1, math.inf)
+    if is_network(layer):
+        fewest = most = len(layer.inputs)
+    if not fewest <= len(sources) <= most:
+        wanted = f"at least {fewest}" if len(sources) < fewest < most else f"{most}"
+        hint = " Join them with Merge first." if most == 1 else ""
+        yield f"{node} takes {wanted} input(s), but reads {len(sources)}.{hint}"
+    if isinstance(layer, BuiltIn) and (problem := layer.problem()):
+        yield f"{node}: {problem}"
+    if isinstance(layer, Scored) and name not in outputs:
+        yield (
+            f"{node} has a loss that would be ignored, since it is not an output. Make it one, or "
+            "use Dense. No activation is needed after it: predict() returns probabilities."
+        )
+    before = layers.get(sources[0])
+    applied = (
+        before.function if isinstance(before, Activation) else getattr(before, "activation", 0)
+    )
+    if isinstance(layer, Loss) and applied and applied == losses.resolve(layer.loss).link:
+        yield (
+            f"{node} takes logits and applies {applied} itself, but {sources[0]!r} has applied it "
+            "already. Remove that activation."
+        )
+    if isinstance(layer, LastTimeStep) and isinstance(before, Bidirectional):
+        yield (
+            f"{node} reads {sources[0]!r}, whose backward half has seen only one step by then. "
+            "Give the recurrent layer return_sequences=False instead."
+        )
+
+
+def _unused(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Iterator[str]:
+    sources = (source for _, *sources in nodes.values() for source in sources)
+    read = {str(source).partition("/")[0] for source in (*sources, *outputs)}
+    for name in inputs:
+        if name not in read:
+            yield f"No node reads the input {name!r}. Connect it, or remove it from inputs=."
+    for name, (layer, *_) in nodes.items():
+        if name not in read and not isinstance(layer, Scored):
+            yield f"Nothing reads the node {name!r}. Connect it, add it to outputs=, or remove it."

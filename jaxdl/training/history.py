@@ -1,0 +1,69 @@
+"""The figures of a run, by epoch and by step."""
+
+import array
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class History(Mapping[str, list[float]]):
+    """Maps "epoch", "step", "loss", "val_loss", "val_accuracy" and so on to a value per epoch.
+
+    "loss" is the mean over the epoch's rows. A run that ends within an epoch gets a last entry for
+    that part. `pandas.DataFrame(dict(history))` gives a table; so does `history.steps`.
+    """
+
+    def __init__(self) -> None:
+        self._epochs: list[dict[str, float]] = []
+        self._steps: dict[str, array.array[float]] = {}
+
+    @property
+    def steps(self) -> dict[str, np.ndarray]:
+        """A value per step: "loss", "examples", and a strategy's "bytes_sent" and other figures."""
+        return {name: np.array(values) for name, values in self._steps.items()}
+
+    def __getitem__(self, name: str) -> list[float]:
+        if name not in self._names():
+            raise KeyError(f"{name!r} is not in this history, which has: {', '.join(self)}.")
+        return [row.get(name, math.nan) for row in self._epochs]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return f"History({dict(self)})"
+
+    def _names(self) -> dict[str, None]:
+        return dict.fromkeys(name for row in self._epochs for name in row)
+
+    def _add_step(self, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            self._steps.setdefault(name, array.array("d")).append(value)
+
+    def _add_epoch(self, figures: Mapping[str, float]) -> None:
+        self._epochs.append(dict(figures))
+
+    def _means(self, count: int) -> dict[str, float]:
+        """The figures of the last `count` steps, averaged; the loss by rows."""
+        recent = {name: np.array(values[-count:]) for name, values in self._steps.items()}
+        examples = recent.pop("examples")
+        loss = (recent.pop("loss") * examples).sum() / max(examples.sum(), 1)
+        return {"loss": float(loss), **{name: float(v.mean()) for name, v in recent.items()}}
+
+    @classmethod
+    def _join(cls, parts: Sequence["History"], counter: str) -> "History":
+        epochs = [{counter: n, **row} for n, part in enumerate(parts) for row in part._epochs]
+        steps = {name: np.concatenate([p.steps[name] for p in parts]) for name in parts[0].steps}
+        return cls._restore(epochs, steps)
+
+    @classmethod
+    def _restore(cls, epochs: list[dict[str, float]], steps: Mapping[str, Any]) -> "History":
+        history = cls()
+        history._epochs = list(epochs)
+        history._steps = {name: array.array("d", values) for name, values in steps.items()}
+        return history

@@ -1,0 +1,86 @@
+"""Reads steps' reports a little late, so that the device always has work queued."""
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdl import masking, paths
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.network import feeding
+from jaxdl.training.run import Run
+from jaxdl.training.step import StepInfo
+from jaxdl.training.trainer import STEPS_IN_FLIGHT
+
+
+class NonFiniteError(FloatingPointError, ValueError):
+    """Training produced a NaN or an infinity. `step`, counted from 1, is the first that did."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class Reports:
+    """Moves each step's figures into the history, and stops the run at the first bad loss."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._waiting: collections.deque[tuple[int, StepInfo, MultiDataSet]] = collections.deque()
+
+    def add(self, info: StepInfo, batch: MultiDataSet) -> None:
+        self._waiting.append((self._run.step, info, batch))
+        if len(self._waiting) > STEPS_IN_FLIGHT:
+            self._read()
+
+    def drain(self) -> None:
+        while self._waiting:
+            self._read()
+
+    def check_params(self) -> None:
+        """The last update's damage shows in no loss yet."""
+        self.drain()
+        replica = self._run._ts.replica
+        finite = jax.device_get(_finite({"params": replica.params, "state": replica.state}))
+        for path, is_finite in paths.flatten(finite).items():
+            if not is_finite:
+                raise NonFiniteError(
+                    f"After step {self._run.step}, {path!r} is not finite. {_ADVICE}",
+                    self._run.step,
+                )
+
+    def _read(self) -> None:
+        step, info, batch = self._waiting.popleft()
+        loss = float(info.loss)
+        if not math.isfinite(loss):
+            raise NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
+        figures = {"loss": loss, "examples": float(info.examples)}
+        if self._run.trainer.strategy is not None:
+            figures["bytes_sent"] = float(info.bytes_sent)
+        if info.sharing is not None:
+            for field in dataclasses.fields(info.sharing):
+                figures |= _scalar(field.name, getattr(info.sharing, field.name))
+        self._run.history._add_step(figures)
+        self._run.recent_loss = loss
+
+    def _cause(self, batch: MultiDataSet) -> str:
+        batch = jax.tree.map(np.asarray, batch)
+        for name, (array, mask) in feeding.features(self._run.net.plan, batch).items():
+            if masking.combine(~np.isfinite(array), mask, batch.row_mask).any():
+                return f"The input {name!r} holds a NaN or an infinity; fill it in or mask it."
+        return _ADVICE
+
+
+_ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
+
+
+def _scalar(name: str, value: Any) -> dict[str, float]:
+    return {name: float(value)} if getattr(value, "shape", None) == () else {}
+
+
+@jax.jit
+def _finite(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.numpy.isfinite(leaf).all(), tree)

@@ -1,0 +1,202 @@
+"""Trainer: compiles the training step and keeps its state on the devices."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdl import paths
+from jaxdl.data.batching import round_up
+from jaxdl.data.dataset import MultiDataSet, as_dataset
+from jaxdl.layers.base import Params, State
+from jaxdl.network import shapes
+from jaxdl.network.graph import Graph
+from jaxdl.parallel.replicas import AXIS, Replicas
+from jaxdl.parallel.strategy import AllReduce, Strategy
+from jaxdl.text import listing
+from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState, merge
+
+# On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
+STEPS_IN_FLIGHT = 2
+
+
+class Trainer:
+    """What `fit` is made of, for loops of your own.
+
+    Args:
+      net: the network.
+      optimizer: an Optax transformation. It sees only the params that are not frozen.
+      strategy: from `jaxdl.parallel`; None trains on one device.
+      loss_fn: replaces `net.loss`, with the same signature.
+      augment: `augment(key, batch)` returns the batch to train on. It runs inside the step, on
+        each device's rows with a key of that device's own.
+    """
+
+    def __init__(
+        self,
+        net: Graph,
+        optimizer: optax.GradientTransformation,
+        *,
+        strategy: Strategy | None = None,
+        loss_fn: LossFn | None = None,
+        augment: Augment | None = None,
+    ) -> None:
+        if not isinstance(net, Graph):
+            raise TypeError(f"net must be a Graph or a Sequential, got {type(net).__name__}.")
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise TypeError(f"optimizer must be one such as optax.adam(1e-3), got {optimizer!r}.")
+        if strategy is not None and not isinstance(strategy, Strategy):
+            raise TypeError(f"strategy must be one such as parallel.AllReduce(), got {strategy!r}.")
+        self.net, self.optimizer, self.strategy = net, optimizer, strategy
+        self._recipe = Recipe(
+            net, optax.with_extra_args_support(optimizer), strategy or AllReduce(), loss_fn, augment
+        )
+        self._compiled: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
+
+    @functools.cached_property
+    def _replicas(self) -> Replicas | None:
+        return None if self.strategy is None else Replicas(self.strategy.devices)
+
+    def pure_init(
+        self,
+        key: jax.Array,
+        batch: Any,
+        *,
+        params: Params | None = None,
+        state: State | None = None,
+    ) -> TrainState:
+        """`init` for one device, neither compiled nor copying."""
+        init_key, train_key = jax.random.split(key)
+        return self._recipe.start(train_key, *self._variables_for(init_key, batch, params, state))
+
+    def pure_step(
+        self, ts: TrainState, batch: Any, *, axis_name: Hashable | None = None
+    ) -> tuple[TrainState, StepInfo]:
+        """`step` for one device, uncompiled, for your own `vmap`, `scan` or `shard_map`.
+
+        With `axis_name` it shares the step over that axis by the strategy, or else by `AllReduce`.
+        """
+        if axis_name is None and self.strategy is not None:
+            axis_name = AXIS
+        return self._recipe.step(ts, as_dataset(batch), axis_name)
+
+    def init(
+        self,
+        key: jax.Array,
+        batch: Any,
+        *,
+        params: Params | None = None,
+        state: State | None = None,
+    ) -> TrainState:
+        """The state before the first step. `params` and `state` are copied, or made if absent."""
+        init_key, train_key = jax.random.split(key)
+        variables = self._variables_for(init_key, batch, params, state)
+        # Compiled, so that every leaf has a buffer of its own to donate.
+        start = jax.jit(self._recipe.start, donate_argnums=(1,) if params is None else ())
+        ts = start(train_key, *variables)
+        return ts if self._replicas is None else self._replicas.replicate(ts)
+
+    def step(
+        self, ts: TrainState, batch: Any, *, observers: Sequence[Any] = ()
+    ) -> tuple[TrainState, StepInfo]:
+        """One step on a MultiDataSet or `(inputs, labels)`. It consumes `ts`.
+
+        With several processes, `batch` holds this process's rows. Each observer's
+        `observe(trace)` is traced into a variant of the step, which is compiled once.
+        """
+        _check_alive(ts)
+        batch, replicas = as_dataset(batch), self._replicas
+        if replicas is not None:
+            if len(batch) % len(replicas.local):
+                batch = batch.pad(round_up(len(batch), len(replicas.local)))
+            batch = replicas.split(batch)
+        variant = tuple(map(id, observers))
+        if variant not in self._compiled:
+            self._compiled[variant] = self._compile(tuple(observers))
+        ts, info = self._compiled[variant](ts, batch)
+        if not self._recipe.strategy.synchronous:
+            info = _merge_local(info)
+        self._in_flight.append(info.loss)
+        if len(self._in_flight) > STEPS_IN_FLIGHT:
+            jax.block_until_ready(self._in_flight.popleft())
+        return ts, info
+
+    def variables(self, ts: TrainState) -> tuple[Params, State]:
+        """Copies of `(params, state)`, which stay valid after further steps.
+
+        With several processes, all must call it.
+        """
+        _check_alive(ts)
+        if self._replicas is None or ts.step.ndim == 0:
+            params, state = jax.tree.map(jnp.copy, (ts.replica.params, ts.replica.state))
+            return merge(params, jax.tree.map(jnp.copy, ts.frozen)), state
+        params, state = self._replicas.first(self._joint_variables(ts.replica))
+        return merge(params, self._replicas.first(ts.frozen)), state
+
+    @functools.cached_property
+    def _joint_variables(self) -> Callable[..., Any]:
+        assert self._replicas is not None
+        return self._replicas.map(lambda replica: self._recipe.strategy.variables(replica, AXIS))
+
+    def _compile(self, observers: tuple[Any, ...]) -> Callable[..., Any]:
+        recipe, axis_name = self._recipe, None if self._replicas is None else AXIS
+
+        def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
+            return recipe.step(ts, batch, axis_name, observers)
+
+        if self._replicas is None:
+            return jax.jit(train_step, donate_argnums=0)
+        return self._replicas.map(
+            train_step, same=(False, recipe.strategy.synchronous), donate=True
+        )
+
+    def _variables_for(
+        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+    ) -> tuple[Params, State]:
+        sample = shapes.abstract(as_dataset(batch))
+        if self._recipe.augment is not None:
+            sample = jax.eval_shape(self._recipe.augment, key, sample)
+        if params is None and state is None:
+            return self.net.init(key, sample)
+        expected = shapes.infer(self.net.plan, sample)
+        for name, given in (("params", params), ("state", state)):
+            differences = paths.shape_differences(getattr(expected, name), given)
+            if given is not None and differences:
+                raise ValueError(f"{name}= do not fit this network: {listing(differences)}.")
+        if params is None:
+            params = self.net.init(key, sample)[0]
+        if state is None:
+            state = self._fresh_state(key, sample, expected.state)
+        return params, state
+
+    def _fresh_state(self, key: jax.Array, sample: MultiDataSet, expected: State) -> State:
+        if stuck := [path for path in self.net.frozen_paths if paths.get(expected, path)]:
+            raise ValueError(
+                f"params= were given without state=, so the frozen layers {listing(stuck)} would "
+                "keep their initial statistics for good. Pass the state that goes with the params."
+            )
+        return jax.jit(lambda key: self.net.init(key, sample)[1])(key) if expected else {}
+
+
+def _check_alive(ts: TrainState) -> None:
+    if not isinstance(ts, TrainState):
+        raise TypeError(f"Expected the state that Trainer.init() gave, got {type(ts).__name__}.")
+    if not isinstance(ts.step, jax.core.Tracer) and getattr(ts.step, "is_deleted", bool)():
+        raise ValueError(
+            "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
+        )
+
+
+@jax.jit
+def _merge_local(info: StepInfo) -> StepInfo:
+    """One report from those of this process's devices."""
+    examples = info.examples.sum()
+    loss = (info.loss * info.examples).sum() / jnp.maximum(examples, 1)
+    first = jax.tree.map(lambda leaf: leaf[0], info)
+    return dataclasses.replace(first, loss=loss, examples=examples)
