@@ -1,6 +1,6 @@
 """jaxdl: a functional neural network engine on JAX."""
 
-from jaxdl import data, kernels, layers, losses, parallel
+from jaxdl import data, gradcheck, kernels, layers, losses, parallel, stats
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
@@ -26,10 +26,12 @@ __all__ = [
     "data",
     "evaluate",
     "fit",
+    "gradcheck",
     "kernels",
     "layers",
     "losses",
     "parallel",
     "predict",
     "pretrain",
+    "stats",
 ]
