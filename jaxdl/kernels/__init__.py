@@ -5,6 +5,7 @@ They work on plain arrays, so any JAX, Flax or Equinox model can call them.
 
 from jaxdl.kernels.channels import bias_add, bias_multiply, channel_sums, relu_backward
 from jaxdl.kernels.conv import conv2d, conv2d_backward_data, conv2d_backward_filter
+from jaxdl.kernels.fused import batch_norm_max_pool
 from jaxdl.kernels.inspection import Explanation, KernelCall, explain
 from jaxdl.kernels.normalization import BatchNormResult, batch_norm, batch_norm_backward
 from jaxdl.kernels.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
@@ -17,6 +18,7 @@ __all__ = [
     "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
+    "batch_norm_max_pool",
     "bias_add",
     "bias_multiply",
     "channel_sums",

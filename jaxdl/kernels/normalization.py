@@ -33,6 +33,7 @@ class _Norm:
     axis: int
     train: bool
     axis_name: Hashable | None
+    own_statistics: bool  # whether mean and variance are those of the values being normalised
 
     @property
     def phase(self) -> str:
@@ -40,6 +41,10 @@ class _Norm:
 
     def spread(self, vector: jax.Array, x: jax.Array) -> jax.Array:
         return operands.per_channel(vector, x, self.axis)
+
+    def centre_afresh(self, x: jax.Array, mean: jax.Array, tag: jax.Array) -> jax.Array:
+        """`x - mean`, disguised by `tag` from its twins, which XLA would merge and then store."""
+        return x - self.spread(lax.optimization_barrier((mean, tag))[0], x)
 
     def keep(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """`x` with zeros, not products that a NaN would survive, in masked places."""
@@ -99,6 +104,41 @@ def batch_norm(
       axis_name: take the statistics over all devices of this `pmap` or `shard_map` axis.
       forward_mode: use JAX's own derivative rules, which allow `jax.jvp`.
     """
+    return prepare(
+        x, scale, bias, running_mean, running_var, train, epsilon, momentum, mask, axis_name, layout
+    ).normalize(forward_mode)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """Checked operands with their statistics, in the order of `BatchNormResult`."""
+
+    norm: _Norm
+    mask: jax.Array | None
+    x: jax.Array
+    scale: jax.Array
+    bias: jax.Array
+    statistics: tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+
+    def normalize(self, forward_mode: bool) -> BatchNormResult:
+        arrays = operands.vary_alike(self.x, self.scale, self.bias, *self.statistics[2:])
+        out = (_normalize.fun if forward_mode else _normalize)(self.norm, self.mask, *arrays)
+        return BatchNormResult(out, *self.statistics)
+
+
+def prepare(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    running_mean: ArrayLike,
+    running_var: ArrayLike,
+    train: bool,
+    epsilon: float,
+    momentum: float,
+    mask: ArrayLike | None,
+    axis_name: Hashable | None,
+    layout: str,
+) -> Prepared:
     (x,) = operands.as_floats(x)
     scale, bias, old_mean, old_var = (
         operands.as_floats(vector)[0] for vector in (scale, bias, running_mean, running_var)
@@ -111,12 +151,8 @@ def batch_norm(
         raise ValueError(f"batch_norm: epsilon must not be negative, got {epsilon}.")
 
     dtype = jnp.result_type(widen(x), *vectors.values())
-    new_mean, new_var, mean, inv_std = _statistics(
-        norm, x.astype(dtype), mask, old_mean, old_var, epsilon, momentum
-    )
-    arrays = operands.vary_alike(x, scale.astype(dtype), bias.astype(dtype), mean, inv_std)
-    out = (_normalize.fun if forward_mode else _normalize)(norm, mask, *arrays)
-    return BatchNormResult(out, new_mean, new_var, mean, inv_std)
+    statistics = _statistics(norm, x.astype(dtype), mask, old_mean, old_var, epsilon, momentum)
+    return Prepared(norm, mask, x, scale.astype(dtype), bias.astype(dtype), statistics)
 
 
 def batch_norm_backward(
@@ -166,7 +202,7 @@ def _describe(
                 f"{op}: for x of shape {x.shape} ({layout}) the mask must be boolean and cover "
                 f"leading axes of {entries}, got {mask.dtype} of shape {mask.shape}."
             )
-    return _Norm(axis, bool(train), axis_name), mask
+    return _Norm(axis, bool(train), axis_name, bool(train)), mask
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -183,9 +219,7 @@ def _statistics(
         inv_std = lax.rsqrt(old_var.astype(x.dtype) + epsilon)
         return old_mean, old_var, old_mean.astype(x.dtype), inv_std
     count = norm.count(x, mask)
-    mean = norm.everywhere(norm.local_sum(x, mask)) / jnp.maximum(count, 1)
-    # Two passes: E[x^2] - mean^2 cancels to nothing when the mean is large.
-    var = norm.everywhere(_squares(norm, x - norm.spread(mean, x), mask)) / jnp.maximum(count, 1)
+    mean, var = _moments(norm, x, mask, jnp.maximum(count, 1))
 
     def blend(old: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.where(count > 1, momentum * old + (1 - momentum) * new, old).astype(old.dtype)
@@ -194,16 +228,23 @@ def _statistics(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _squares(norm: _Norm, centred: jax.Array, mask: jax.Array | None) -> jax.Array:
-    return norm.local_sum(centred * centred, mask)
+def _moments(
+    norm: _Norm, x: jax.Array, mask: jax.Array | None, count: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    mean = norm.everywhere(norm.local_sum(x, mask)) / count
+    # Two passes: E[x^2] - mean^2 cancels to nothing when the mean is large.
+    centred = norm.centre_afresh(x, mean, count)
+    return mean, norm.everywhere(norm.local_sum(centred * centred, mask)) / count
 
 
-@_squares.defjvp
-def _squares_jvp(norm: _Norm, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # JAX's own rule would multiply a zero cotangent by a masked NaN.
-    centred, mask = primals
-    tangent = norm.local_sum(2 * norm.keep(centred, mask) * tangents[0], mask)
-    return _squares(norm, centred, mask), tangent
+@_moments.defjvp
+def _moments_jvp(norm: _Norm, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Leaves out the variance's path through the mean, which is zero but would cost a pass."""
+    (x, mask, count), dx = primals, tangents[0]
+    mean, var = _moments(norm, x, mask, count)
+    centred = norm.keep(x - norm.spread(mean, x), mask)
+    sums = norm.everywhere((norm.local_sum(dx, mask), norm.local_sum(centred * dx, mask)))
+    return (mean, var), (sums[0] / count, 2 * sums[1] / count)
 
 
 def _affine(
@@ -229,22 +270,23 @@ def _gradients(
     inv_std: jax.Array,
     dout: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """dx = scale * inv_std * (dout - dbias/m - z * dscale/m), for m values z = centred * inv_std.
+    """dx = scale * inv_std * (dout - dbias/m - z * dscale/m), with m of z = (x - mean) * inv_std.
 
-    Running statistics do not depend on x, so the last two terms are absent with them.
+    The last two terms are the paths through the statistics, absent unless these are x's own.
     """
-    centred, dout = x - norm.spread(mean, x), dout.astype(mean.dtype)
+    dout = dout.astype(mean.dtype)
     dbias = norm.local_sum(dout, mask)
-    dscale = norm.local_sum(dout * centred, mask) * inv_std
-    if norm.train:
-        count = jnp.maximum(norm.count(centred, mask), 1)
+    dscale = norm.local_sum(dout * norm.centre_afresh(x, mean, dbias), mask) * inv_std
+    if norm.own_statistics:
+        count = jnp.maximum(norm.count(dout, mask), 1)
         shift, slope = norm.everywhere((dbias, dscale * inv_std))
+        centred = norm.centre_afresh(x, mean, slope)
         dout = dout - norm.spread(shift / count, x) - centred * norm.spread(slope / count, x)
     return norm.keep(dout * norm.spread(scale * inv_std, x), mask).astype(x.dtype), dscale, dbias
 
 
 def _run_backward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    flops = 9 if norm.train else 5
+    flops = 9 if norm.own_statistics else 5
     return program(_gradients, "batch_norm_backward", norm.phase, flops)(norm, *arrays)
 
 
@@ -260,7 +302,7 @@ def _normalize_forward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, Any]:
 
 def _normalize_backward(norm: _Norm, kept: Any, dout: jax.Array) -> tuple[Any, ...]:
     dx, dscale, dbias = _run_backward(norm, *kept, dout)
-    if norm.train:  # dx already holds the paths through the batch's statistics
+    if norm.own_statistics:  # dx already holds the paths through the batch's statistics
         return None, dx, dscale, dbias, None, None
     _, _, scale, _, inv_std = kept
     return None, dx, dscale, dbias, -dbias * scale * inv_std, dscale * scale / inv_std

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxdl import masking
 from jaxdl.layers import options
 from jaxdl.layers.base import Context, Params, Result, State
 from jaxdl.layers.sequences import expect_sequence, time_mask
+from jaxdl.sparse_rows import SparseRows
 
 _SMALL_UNIFORM = 0.05
 
@@ -18,14 +18,6 @@ _SMALL_UNIFORM = 0.05
 def _small_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     # Small, so that a rarely seen id adds little noise.
     return jax.random.uniform(key, shape, dtype, -_SMALL_UNIFORM, _SMALL_UNIFORM)
-
-
-@struct.dataclass
-class TouchedRows:
-    """Stands in for a sparse table during a training step: its `rows` at the sorted `ids`."""
-
-    ids: jax.Array
-    rows: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +63,7 @@ class Embedding(options.Weighted):
         ids = masking.fill(wide, ctx.mask)
         valid = (ids >= 0) & (ids < self.size)
         table = params["embedding"]
-        if isinstance(table, TouchedRows):
+        if isinstance(table, SparseRows):
             places = jnp.searchsorted(table.ids, ids.astype(jnp.int32))
             found = jnp.take(table.ids, places, mode="clip") == ids
             valid &= found if ctx.mask is None else found | ~masking.along(ctx.mask, ids.ndim)

@@ -1,6 +1,7 @@
 """Batch, layer and group normalisation, computed in at least float32."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,8 +42,13 @@ class BatchNorm(_Norm):
         }
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        result = kernels.batch_norm(
-            ctx.cast(xs[0]),
+        return self._normalize(kernels.batch_norm, params, state, ctx, ctx.cast(xs[0]))
+
+    def _normalize(
+        self, kernel: Callable[..., Any], params: Params, state: State, ctx: Context, x: jax.Array
+    ) -> Result:
+        result = kernel(
+            x,
             params["scale"],
             params["bias"],
             state["mean"],

@@ -17,6 +17,7 @@ from jaxdl.layers import Context, Layer, Result
 from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
 from jaxdl.network import fusion
 from jaxdl.network.plan import Plan, Step
+from jaxdl.sparse_rows import is_sparse
 from jaxdl.text import listing
 
 
@@ -59,7 +60,8 @@ def blame(path: str, layer: Layer, *xs: Any) -> Iterator[None]:
         yield
     except Exception as error:
         shapes = f", given {' and '.join(str(tuple(x.shape)) for x in xs)}" if xs else ""
-        where = f"Layer {path!r} ({type(layer).__name__}){shapes}"
+        name, kind = path.partition(".")[0], type(getattr(layer, "original", layer)).__name__
+        where = f"Layer {name!r} ({kind}){shapes}"
         if type(error) in (ValueError, TypeError):
             raise type(error)(f"{where}: {error}") from error
         error.add_note(f"In {where}.")
@@ -100,14 +102,16 @@ def run(
     state: State,
     inputs: Mapping[str, Value],
     key: jax.Array | None,
-    wanted: Sequence[str] | None = None,
+    wanted: Sequence[str],
+    keep_all: bool = False,
 ) -> Run:
-    """Runs `steps`. The result holds at least the `wanted` values; by default, all."""
+    """Runs `steps`. The result holds at least the `wanted` values, or with `keep_all` all."""
     for name, tree in (("params", params), ("state", state)):
         if not isinstance(tree, Mapping):
             raise TypeError(f"{name} must be the dict that init() gave, got {type(tree).__name__}.")
     current = Run(dict(inputs), dict(state))
-    for block, group in itertools.groupby(fusion.rewrite(steps, wanted), lambda step: step.block):
+    fused = [step for step in fusion.rewrite(steps, wanted) if keep_all or not step.for_show]
+    for block, group in itertools.groupby(fused, lambda step: step.block):
         run_group = functools.partial(_run_steps, list(group), mode)
         current = (jax.checkpoint(run_group) if block else run_group)(params, current, key)
     return current
@@ -117,11 +121,11 @@ def _run_steps(steps: Sequence[Step], mode: Mode, params: Params, start: Run, ke
     values, state, loss = dict(start.values), start.state, start.loss
     for step in steps:
         inputs = [values[name] for name in step.inputs]
-        own_params, own_state = paths.get(params, step.owner), paths.get(state, step.owner)
+        own_state = paths.get(state, step.owner)
         with blame(step.path, step.layer, *(value.y for value in inputs)):
             with jax.named_scope(step.path):
-                value, result = _apply(step, mode, own_params, own_state, inputs, key)
-            if result.state is not None and not step.frozen:
+                value, result = _apply(step, mode, params, own_state, inputs, key)
+            if result.state is not None and not step.frozen and not step.for_show:
                 new_state = _checked_state(own_state, result.state)
                 state = paths.put(state, step.owner, new_state) if new_state else state
             if result.loss is not None:
@@ -131,9 +135,9 @@ def _run_steps(steps: Sequence[Step], mode: Mode, params: Params, start: Run, ke
 
 
 def _apply(
-    step: Step, mode: Mode, params: Params, state: State, inputs: Sequence[Value], key: Any
+    step: Step, mode: Mode, all_params: Params, state: State, inputs: Sequence[Value], key: Any
 ) -> tuple[Value, Result]:
-    layer = step.layer
+    layer, params = step.layer, _params_of(step, all_params)
     dtype = step.dtype or mode.dtype
     xs = [v.y.astype(dtype) if jnp.issubdtype(v.y.dtype, jnp.floating) else v.y for v in inputs]
     if isinstance(layer, BuiltIn):
@@ -153,11 +157,18 @@ def _apply(
         row_mask=inputs[0].rows.mask,
         row_ids=inputs[0].rows.ids,
     )
-    result = layer.apply(jax.lax.stop_gradient(params) if step.frozen else params, state, ctx, *xs)
+    if step.lender is not None:
+        params = {**params, fusion.LENT: _params_of(step.lender, all_params)["bias"]}
+    result = layer.apply(params, state, ctx, *xs)
     value = Value(_checked_output(result, rows), _output_mask(result, xs, ctx.masks), rows)
     if not isinstance(layer, BuiltIn):
         value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
     return value, result
+
+
+def _params_of(step: Step, params: Params) -> Params:
+    own = paths.get(params, step.owner)
+    return jax.lax.stop_gradient(own) if step.frozen else own
 
 
 def _harmless(x: jax.Array, value: Value) -> jax.Array:
@@ -185,14 +196,13 @@ def _for_init(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, jnp.float32 if floating else x.dtype)
 
 
-def _variable_shapes(layer: Layer, xs: Sequence[jax.ShapeDtypeStruct]) -> Any:
-    return jax.eval_shape(lambda: layer.init(jax.random.key(0), *xs))
-
-
 def _check_variables(layer: Layer, params: Params, state: State, xs: Sequence[Any]) -> None:
     if type(layer).init is Layer.init:
         return
-    expected = _variable_shapes(layer, [_for_init(x) for x in xs])
+    expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), *map(_for_init, xs)))
+    # A sparse table is checked when the trainer starts; in a step only some of its rows are here.
+    if any(map(is_sparse, params.values())):
+        return
     for name, wanted, given in zip(("params", "state"), expected, (params, state), strict=True):
         if differences := paths.shape_differences(wanted, given):
             raise ValueError(

@@ -1,43 +1,143 @@
-"""Rewrites runs of steps into cheaper ones with the same result."""
+"""Rewrites runs of steps into ones that give the same result with fewer passes over memory.
+
+- A bias before a batch norm only shifts its mean, so it is never added to the activations.
+- A batch norm and a ReLU before a max pool are applied after it, to a fraction of the data.
+
+A step that is bypassed stays, marked `for_show`, so the network computes the same numbers whether
+or not anyone looks at its activations. New steps have a dot in their path, as no layer's can.
+"""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
-from jaxdl.layers import Activation, MaxPool2D
+from jaxdl import kernels
+from jaxdl import layers as L
+from jaxdl.layers.base import BuiltIn, Params, State
+from jaxdl.layers.images import as_images
 from jaxdl.layers.options import activation_function
 from jaxdl.network.plan import Step
 
+LENT = "lent_bias"
+_BIASED = (L.Conv2D, L.DepthwiseConv2D, L.SeparableConv2D, L.Conv2DTranspose, L.Conv1D, L.Dense)
 
-def rewrite(steps: Sequence[Step], wanted: Sequence[str] | None) -> list[Step]:
-    """Moves a ReLU behind the max pool that reads it, where it sees a fraction of the data.
 
-    The ReLU's own step stays if anything else reads it or it is `wanted` (None wants all), and the
-    pool's value is computed in the same way whoever is watching.
-    """
-    by_path = {step.path: step for step in steps}
-    rewritten: list[Step] = []
-    bypassed = set()
+@dataclasses.dataclass(frozen=True)
+class _Variant(BuiltIn):
+    """Has the variables of `original`, which errors name."""
+
+    original: Any
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        return self.original.init(key, *xs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutBias(_Variant):
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
+        rest = {name: value for name, value in params.items() if name != "bias"}
+        return dataclasses.replace(self.original, use_bias=False).apply(rest, state, ctx, *xs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FusedNorm(_Variant):
+    pool: L.MaxPool2D | None
+
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
+        kernel: Any = kernels.batch_norm
+        x = ctx.cast(xs[0])
+        if self.pool is not None:
+            x = as_images(ctx, x)
+            options = {name: getattr(self.pool, name) for name in ("window", "stride", "padding")}
+            kernel = functools.partial(kernels.batch_norm_max_pool, **options)
+        if LENT not in params:
+            return self.original._normalize(kernel, params, state, ctx, x)
+        unbiased = state["mean"] - params[LENT]
+        result = self.original._normalize(kernel, params, {**state, "mean": unbiased}, ctx, x)
+        # As a difference, so that a mean that did not move stays the same to the bit.
+        mean = state["mean"] + (result.state["mean"] - unbiased)
+        return dataclasses.replace(result, state={**result.state, "mean": mean})
+
+
+def rewrite(steps: Sequence[Step], wanted: Sequence[str]) -> list[Step]:
+    """Steps that give the same `wanted` values."""
+    readers = collections.defaultdict(list)
     for step in steps:
-        before = by_path.get(step.inputs[0])
-        if type(step.layer) is MaxPool2D and before and _is_relu(before, step):
-            pooled = f"{step.path}.pooled"  # no layer's name holds a dot
-            rewritten.append(dataclasses.replace(step, path=pooled, inputs=before.inputs))
-            rewritten.append(dataclasses.replace(step, layer=before.layer, inputs=(pooled,)))
-            bypassed.add(before.path)
-        else:
-            rewritten.append(step)
-    if wanted is None:
-        return rewritten
-    readers = collections.Counter(name for step in rewritten for name in step.inputs)
-    return [s for s in rewritten if s.path not in bypassed or readers[s.path] or s.path in wanted]
+        for name in step.inputs:
+            readers[name].append(step)
+
+    def chain_from(step: Step, *kinds: Any) -> list[Step]:
+        """`step` and its successors, if they match `kinds` and nothing else needs their insides."""
+        chain = [step]
+        while len(chain) < len(kinds) and len(readers[chain[-1].path]) == 1:
+            chain += readers[chain[-1].path]
+        fits = len(chain) == len(kinds) and all(
+            kind(part.layer) and (part.dtype, part.block) == (step.dtype, step.block)
+            for kind, part in zip(kinds, chain, strict=True)
+        )
+        return chain if fits and not any(part.path in wanted for part in chain[:-1]) else []
+
+    replacements: dict[str, list[Step]] = {}
+    for step in steps:
+        chains = (chain_from(step, *pattern) for pattern in _PATTERNS)
+        if step.path not in replacements and (chain := next(filter(None, chains), None)):
+            replacements |= _fuse(chain)
+    return [new for step in steps for new in replacements.get(step.path, [step])]
 
 
-def _is_relu(step: Step, reader: Step) -> bool:
-    return (
-        type(step.layer) is Activation
-        and activation_function(step.layer.function) is jax.nn.relu
-        and (step.dtype, step.block) == (reader.dtype, reader.block)
+def _fuse(chain: list[Step]) -> dict[str, list[Step]]:
+    """What takes the place of each step of the chain."""
+    biased, norm, relu, pool = (
+        next((step for step in chain if kind(step.layer)), None)
+        for kind in (_is_biased, _is_norm, _is_relu, _is_pool)
     )
+    replacements = {step.path: [dataclasses.replace(step, for_show=True)] for step in chain[:-1]}
+    replacements[chain[-1].path] = []
+    source = chain[0].inputs
+
+    def add(step: Step, place: Step, last: bool, **changes: Any) -> tuple[str]:
+        path = chain[-1].path if last else f"{step.path}.fused"
+        replacements[place.path].append(dataclasses.replace(step, path=path, **changes))
+        return (path,)
+
+    if biased is not None:
+        source = add(biased, biased, False, layer=_WithoutBias(biased.layer))
+    if norm is not None:
+        layer = _FusedNorm(norm.layer, pool and pool.layer)  # type: ignore[arg-type]
+        source = add(norm, norm, relu is None, layer=layer, inputs=source, lender=biased)
+    elif pool is not None:
+        source = add(pool, pool, False, inputs=source)
+    if relu is not None:
+        add(relu, chain[-1], True, inputs=source)
+    return replacements
+
+
+def _is_biased(layer: Any) -> bool:
+    linear = type(layer) in _BIASED and activation_function(layer.activation) is jax.nn.identity
+    return linear and layer.use_bias
+
+
+def _is_norm(layer: Any) -> bool:
+    return type(layer) is L.BatchNorm
+
+
+def _is_relu(layer: Any) -> bool:
+    return type(layer) is L.Activation and activation_function(layer.function) is jax.nn.relu
+
+
+def _is_pool(layer: Any) -> bool:
+    return type(layer) is L.MaxPool2D
+
+
+_PATTERNS = (
+    (_is_biased, _is_norm, _is_relu, _is_pool),
+    (_is_biased, _is_norm, _is_pool),
+    (_is_biased, _is_norm),
+    (_is_norm, _is_relu, _is_pool),
+    (_is_norm, _is_pool),
+    (_is_relu, _is_pool),
+)

@@ -56,8 +56,8 @@ def forward(
 ) -> Run:
     inputs = feeding.entry_values(plan, batch, axis_name)
     mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs))
-    wanted = None if keep_all else list(plan.outputs.values())
-    return executor.run(plan.steps, mode, params, state, inputs, key, wanted)
+    wanted = list(plan.outputs.values())
+    return executor.run(plan.steps, mode, params, state, inputs, key, wanted, keep_all)
 
 
 def outputs(plan: Plan, run: Run) -> Any:

@@ -23,6 +23,8 @@ class Step:
       inputs: the network's inputs or the paths of earlier steps.
       dtype: to compute in; None for that of the params and inputs.
       block: consecutive steps with the same block are rematerialised together.
+      lender: after fusion, the step whose bias this one applies.
+      for_show: after fusion, it only supplies an activation to whoever asked for it.
     """
 
     path: str
@@ -32,6 +34,8 @@ class Step:
     dtype: Any = None
     frozen: bool = False
     block: str | None = None
+    lender: "Step | None" = None
+    for_show: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -73,7 +73,7 @@ def _check_rearranged_ids(plan: Plan, step: Step, data: MultiDataSet) -> None:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _rearranged(plan: Plan, path: str, data: MultiDataSet) -> tuple[jax.Array, Any]:
     inputs = feeding.entry_values(plan, data, None)
-    run = executor.run(plan.leading_to([path]), executor.Mode(), {}, {}, inputs, None)
+    run = executor.run(plan.leading_to([path]), executor.Mode(), {}, {}, inputs, None, [path])
     return run.values[path].y, run.values[path].real
 
 
