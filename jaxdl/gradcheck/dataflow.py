@@ -1,0 +1,67 @@
+"""What a traced function does with the values that depend on the checked leaves."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, source_info_util
+
+from jaxdl.gradcheck.report import PrecisionDrop
+
+_LOOPS = ("scan", "while")
+
+
+def bytes_per_evaluation(jaxpr: Any, slot: int) -> int:
+    """The size of all values that depend on one input, as if none were ever fused or freed."""
+    made = (var for eqn, *_ in _dependent(jaxpr, {slot}) for var in eqn.outvars)
+    return sum(_bytes(var) for var in (jaxpr.invars[slot], *made))
+
+
+def precision_drops(jaxpr: Any, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:
+    """Where a value that depends on these inputs is rounded to a type coarser than `dtype`."""
+    drops = []
+    for eqn, operands, scope in _dependent(jaxpr, slots):
+        if any(True for _ in core.jaxprs_in_params(eqn.params)):
+            continue  # the equations inside tell where
+        before = max(_epsilon(var.aval.dtype) for var in operands)
+        for result in filter(_is_float, eqn.outvars):
+            if _epsilon(result.aval.dtype) > max(before, _epsilon(dtype)):
+                source = source_info_util.summarize(eqn.source_info)
+                drops.append(PrecisionDrop(result.aval.dtype.name, source, scope))
+    return drops
+
+
+def _dependent(
+    jaxpr: Any, inputs: Container[int], scope: str = ""
+) -> Iterator[tuple[Any, list[Any], str]]:
+    """Each equation that reads a float derived from `inputs`, those floats, and its named scope."""
+    derived = {var for n, var in enumerate(jaxpr.invars) if n in inputs and _is_float(var)}
+    for eqn in jaxpr.eqns:
+        reads = {
+            n: var
+            for n, var in enumerate(eqn.invars)
+            if not isinstance(var, core.Literal) and var in derived
+        }
+        if not reads:
+            continue
+        derived.update(filter(_is_float, eqn.outvars))
+        here = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
+        yield eqn, list(reads.values()), here
+        for inner in core.jaxprs_in_params(eqn.params):
+            # A loop's carry can pass a dependence on to any operand.
+            aligned = len(inner.invars) == len(eqn.invars) and eqn.primitive.name not in _LOOPS
+            yield from _dependent(inner, reads if aligned else range(len(inner.invars)), here)
+
+
+def _is_float(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def _bytes(var: Any) -> int:
+    return math.prod(var.aval.shape) * var.aval.dtype.itemsize if hasattr(var.aval, "dtype") else 0

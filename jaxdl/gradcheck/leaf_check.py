@@ -1,0 +1,135 @@
+"""Checks one leaf: chooses its lines, has them judged and sums up."""
+
+import math
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxdl.gradcheck import patterns
+from jaxdl.gradcheck.judge import Judge, Verdict
+from jaxdl.gradcheck.lines import Directions, Entries, random_signed
+from jaxdl.gradcheck.options import Options, relative_error
+from jaxdl.gradcheck.problem import Leaf
+from jaxdl.gradcheck.report import Failure, LeafReport
+
+_BLOCK = 2048
+# Unresolved entries are harmless while they are within this many tolerances of their leaf's scale.
+_HARMLESS = 10
+
+
+def line_count(leaf: Leaf, options: Options) -> int:
+    size = math.prod(leaf.shape)
+    return min(size, options.directions or options.max_per_param or size)
+
+
+class LeafCheck:
+    def __init__(self, judge: Judge, leaf: Leaf, slot: int) -> None:
+        self._judge, self._leaf, self._slot = judge, leaf, slot
+        self._objective, self._options = judge.objective, judge.options
+        self._size = math.prod(leaf.shape)
+        self._lines = self._choose_lines()
+
+    def run(self, advance: Callable[[int, str], None]) -> tuple[LeafReport, list[Failure]]:
+        found = self._judge_in_blocks(advance)
+        failed = found["verdict"] == Verdict.FAILED
+        errors = relative_error(found["analytic"], found["numeric"])
+        index_of = self._locator(found, failed)
+
+        def record(row: int) -> Failure:
+            slopes = float(found["analytic"][row]), float(found["numeric"][row])
+            direction = int(row) if isinstance(self._lines, Directions) else None
+            return Failure(self._leaf.path, index_of(row), *slopes, float(errors[row]), direction)
+
+        if self._options.verbose:
+            for row, verdict in enumerate(found["verdict"]):
+                print(f"{Verdict(verdict).name.lower():<10} {record(row)}")
+        # An entry that passed as being near 0 has a relative error that means nothing.
+        ranked = np.flatnonzero(failed if failed.any() else errors <= self._options.max_rel_error)
+        worst = record(ranked[errors[ranked].argmax()]) if len(ranked) else None
+        return self._sum_up(found, worst), [record(row) for row in np.flatnonzero(failed)]
+
+    def _choose_lines(self) -> Entries | Directions:
+        count = line_count(self._leaf, self._options)
+        if count == self._size:
+            return Entries(self._objective, self._slot, np.arange(count))
+        # By name, so that a leaf's sample does not depend on the other leaves.
+        rng = np.random.default_rng([self._options.seed, zlib.crc32(self._leaf.path.encode())])
+        if self._options.directions:
+            return Directions(self._objective, self._slot, random_signed(rng, (count, self._size)))
+        sample = np.sort(rng.choice(self._size, count, replace=False))
+        return Entries(self._objective, self._slot, sample)
+
+    def _judge_in_blocks(self, advance: Callable[[int, str], None]) -> np.ndarray:
+        rows, blocks = np.arange(len(self._lines.analytic)), []
+        for first in range(0, len(rows), _BLOCK):
+            found = self._judge(self._lines, rows[first : first + _BLOCK])
+            advance(len(found), self._leaf.path)
+            failed = found["verdict"] == Verdict.FAILED
+            if self._options.exit_on_first_error and failed.any():
+                return np.concatenate([*blocks, found[: failed.argmax() + 1]])
+            blocks.append(found)
+        return np.concatenate(blocks)
+
+    def _locator(self, found: np.ndarray, failed: np.ndarray) -> Callable[[int], tuple[int, ...]]:
+        """A function from a row to the index in the leaf that it stands for."""
+        lines = self._lines
+        if isinstance(lines, Entries):
+            return lambda row: self._unravel(lines.indices[row])
+        culprit = self._bisect(lines.vectors[failed.argmax()]) if failed.any() else ()
+        return lambda row: culprit if failed[row] else ()
+
+    def _bisect(self, vector: np.ndarray) -> tuple[int, ...]:
+        """Follows a failed direction into the half that disagrees more, down to one entry."""
+        gradient = self._objective.gradient[self._slot].ravel()
+        start, stop, both = 0, self._size, np.arange(2)
+        if not np.isfinite(gradient).all():
+            return self._unravel(np.isfinite(gradient).argmin())
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            vectors = np.zeros((2, self._size))
+            vectors[0, start:middle] = vector[start:middle]
+            vectors[1, middle:stop] = vector[middle:stop]
+            halves = Directions(self._objective, self._slot, vectors)
+            step = np.full(2, self._options.epsilon / math.sqrt(stop - middle))
+            ahead, behind = halves.values(self._objective.point, both, np.stack([step, -step], 1)).T
+            first, second = abs((ahead - behind) / (2 * step) - halves.analytic)
+            start, stop = (start, middle) if first >= second else (middle, stop)
+        found = self._judge(Entries(self._objective, self._slot, np.array([start])), both[:1])
+        return self._unravel(start) if found["verdict"][0] == Verdict.FAILED else ()
+
+    def _unravel(self, flat: int | np.integer) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(flat, self._leaf.shape)))
+
+    def _sum_up(self, found: np.ndarray, worst: Failure | None) -> LeafReport:
+        lines = self._lines
+        indices = lines.indices[: len(found)] if isinstance(lines, Entries) else None
+        skipped = 0 if indices is None else self._size - len(found)
+        stopped = len(found) < len(lines.analytic)
+        counts = np.bincount(found["verdict"], minlength=len(Verdict)).tolist()
+        return LeafReport(
+            self._leaf.path,
+            self._leaf.shape,
+            checked=len(found),
+            failed=counts[Verdict.FAILED],
+            kinks=counts[Verdict.KINK],
+            unresolved=counts[Verdict.UNRESOLVED],
+            skipped=skipped,
+            skip_reason=("stopped early" if stopped else "not sampled") if skipped else None,
+            worst_error=None if worst is None else worst.error,
+            worst_index=None if worst is None else worst.index,
+            pattern=patterns.describe(found, indices, self._leaf.shape, self._options),
+            conclusive=self._conclusive(found[found["verdict"] == Verdict.UNRESOLVED]),
+        )
+
+    def _conclusive(self, unresolved: np.ndarray) -> bool:
+        if not len(unresolved):
+            return True
+        share = min(_HARMLESS * self._options.max_rel_error, 0.1)
+        scale, blur = abs(self._lines.analytic).max(), unresolved["uncertainty"].max()
+        if scale > blur:
+            return bool(abs(unresolved["analytic"] - unresolved["numeric"]).max() <= share * scale)
+        # The whole leaf is lost in round-off, as a bias before batch norm is. That is fine if
+        # the round-off is small beside the other leaves' gradients.
+        largest = max(abs(gradient).max() for gradient in self._objective.gradient)
+        return bool(blur <= min(_HARMLESS * share, 0.5) * largest)

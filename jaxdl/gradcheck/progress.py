@@ -1,0 +1,43 @@
+"""Shows how far a long check is, on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BEFORE_BAR = 2.0
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class ProgressDisplay:
+    """Silent until the check has run for a while."""
+
+    def __init__(self, total: int, *, enabled: bool) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, quiet=not enabled)
+        self._interactive = enabled and (self._console.is_terminal or self._console.is_jupyter)
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total)
+        self._total, self._done = total, 0
+        self._quiet_since = time.monotonic()
+
+    def advance(self, count: int, path: str) -> None:
+        self._done += count
+        self._bar.update(self._task, completed=self._done, description=path)
+        waited = time.monotonic() - self._quiet_since
+        if self._interactive and waited >= _SECONDS_BEFORE_BAR:
+            self._bar.start()
+        elif waited >= _SECONDS_BETWEEN_LINES:
+            self._console.print(f"Checking gradients: {self._done:,} of {self._total:,}, at {path}")
+            self._quiet_since = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

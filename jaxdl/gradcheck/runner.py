@@ -1,0 +1,119 @@
+"""Runs a check from start to finish."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdl.gradcheck.judge import Judge
+from jaxdl.gradcheck.leaf_check import LeafCheck, line_count
+from jaxdl.gradcheck.objective import Objective
+from jaxdl.gradcheck.options import Options, parse
+from jaxdl.gradcheck.problem import Problem, Subject
+from jaxdl.gradcheck.progress import ProgressDisplay
+from jaxdl.gradcheck.report import Failure, LeafReport, Report
+from jaxdl.text import listing
+
+_HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
+
+
+def run(subject: Subject, given: Mapping[str, Any]) -> Report:
+    options, notes = parse(given), []
+    try:
+        problem, objective = _prepare(subject, options)
+    except TypeError as error:
+        if given.get("dtype") is not None:
+            raise
+        # `lax.conv` and `lax.scan` refuse float64 params beside float32 arrays from a closure.
+        options = parse({**given, "dtype": np.float32})
+        try:
+            problem, objective = _prepare(subject, options)
+        except TypeError:
+            raise error from error.__cause__
+        notes.append(
+            "This is only a float32 check, because the function does not run in float64: "
+            f"{str(error).splitlines()[0]} If it closes over float32 data, pass that in args=."
+        )
+
+    judge = Judge(objective, options)
+    with _scope(options), np.errstate(all="ignore"):
+        leaves, failures = _check_leaves(problem, judge)
+    notes += _notes(judge, leaves)
+    report = Report(
+        tuple(leaves),
+        tuple(failures),
+        objective.value,
+        options.dtype.name,
+        objective.drops,
+        tuple(notes),
+    )
+    if options.verbose:
+        print(report)
+    return report
+
+
+def _prepare(subject: Subject, options: Options) -> tuple[Problem, Objective]:
+    with _scope(options):
+        problem = Problem(subject, options)
+        return problem, Objective(problem, options)
+
+
+@contextlib.contextmanager
+def _scope(options: Options) -> Iterator[None]:
+    """JAX's settings for the check. They hold in this thread only, and only until it ends."""
+    wide = options.dtype == np.float64
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(wide))
+        if not wide:  # accelerators would multiply float32 matrices with a 10-bit mantissa
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        elif jax.default_backend() not in _HAS_FLOAT64:
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        yield
+
+
+def _check_leaves(problem: Problem, judge: Judge) -> tuple[list[LeafReport], list[Failure]]:
+    options = judge.options
+    total = sum(line_count(leaf, options) for leaf in problem.leaves if leaf.slot is not None)
+    leaves: list[LeafReport] = []
+    failures: list[Failure] = []
+    with contextlib.closing(ProgressDisplay(total, enabled=options.progress)) as progress:
+        for leaf in problem.leaves:
+            if leaf.slot is None or (failures and options.exit_on_first_error):
+                size, reason = math.prod(leaf.shape), leaf.skip_reason or "stopped early"
+                leaves.append(LeafReport(leaf.path, leaf.shape, skipped=size, skip_reason=reason))
+            else:
+                report, wrong = LeafCheck(judge, leaf, leaf.slot).run(progress.advance)
+                leaves.append(report)
+                failures += wrong
+    return leaves, failures
+
+
+def _notes(judge: Judge, leaves: list[LeafReport]) -> Iterator[str]:
+    objective, options = judge.objective, judge.options
+    if not math.isfinite(objective.value):
+        yield f"The function's value is {objective.value}, so no gradient can be right."
+    if objective.drops:
+        coarsest = max((drop.dtype for drop in objective.drops), key=_coarseness)
+        yield (
+            f"The function drops to {listing(objective.drops, 3)}. If that is meant, pass "
+            f"dtype={coarsest!r} for a step and tolerances that suit it."
+        )
+    if not all(leaf.conclusive for leaf in leaves):
+        yield (
+            f"Round-off of up to {judge.noise:.1e} in a value of {objective.value:.6g} could hide "
+            "a wrong gradient. Remove large constant terms, check a smaller part, or raise "
+            "max_rel_error."
+        )
+    largest = max(abs(gradient).max() for gradient in objective.gradient)
+    if largest < options.min_abs_error and not any(leaf.failed for leaf in leaves):
+        yield (
+            f"No gradient exceeds {largest:.1e}, and any below min_abs_error="
+            f"{options.min_abs_error:g} passes. Lower that, or check at another point."
+        )
+
+
+def _coarseness(dtype: str) -> float:
+    return float(jax.numpy.finfo(dtype).eps)
