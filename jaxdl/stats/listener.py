@@ -1,0 +1,161 @@
+"""StatsListener: a Recorder attached to `fit`."""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdl.stats.config import StatsConfig, as_config
+from jaxdl.stats.recorder import Recorder, checked_sinks, scalar_fields
+from jaxdl.stats.storage import Location, check_location
+from jaxdl.stats.writer import Sink
+
+_WATCHED_STEPS = 10
+_ALARMING_RISE = 10
+
+
+class StatsListener:
+    """Records a run of `fit`, as in `listeners=[StatsListener("runs/a")]`.
+
+    Reporting steps run a second compiled variant of the step, so the others cost nothing. So that
+    the first layer to go non-finite can be named, that variant also runs, unreported, for the
+    first ten steps and for ten steps after the loss has risen tenfold.
+
+    Args:
+      run, config, sinks: as for `Recorder`.
+      learning_rate: the number or schedule that the optimiser was given, or a mapping from globs
+        of paths to these. It is not needed with `optax.inject_hyperparams`.
+      watch_every_step: also names the layer when a NaN comes with no warning between reports.
+        Every step then holds a host callback.
+    """
+
+    def __init__(
+        self,
+        run: Location,
+        config: StatsConfig | None = None,
+        *,
+        sinks: Sequence[Sink] = (),
+        learning_rate: Any = None,
+        watch_every_step: bool = False,
+    ) -> None:
+        check_location(run)
+        self.config = as_config(config)
+        self._location, self._sinks = run, checked_sinks(sinks)
+        self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
+        self._opened: Recorder | None = None
+        self._finished = False
+
+    @property
+    def _recorder(self) -> Recorder:
+        if self._opened is None:
+            raise RuntimeError("A StatsListener works within fit. In your own loop use a Recorder.")
+        return self._opened
+
+    def on_fit_start(self, run: Any) -> None:
+        self._opened = Recorder(self._location, self.config, sinks=self._sinks, writes=run.is_chief)
+        self._finished = False
+        self._model = _describe(run.trainer)
+        self._watch_until = run.step + _WATCHED_STEPS
+        self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
+        strategy = run.trainer.strategy
+        # Processes must agree on which variant runs, so they cannot go by losses of their own.
+        self._heeds_loss = strategy is None or strategy.synchronous or jax.process_count() == 1
+        examples = int(sum(run.history.steps.get("examples", ())))
+        self._recorder.start(step=run.step, examples=examples, model=self._model)
+
+    def observes(self, step: int) -> bool:
+        return self._recorder.due(step) or self._watch_every_step or step <= self._watch_until
+
+    def observe(self, trace: Any) -> None:
+        info, axis_name = trace.info, trace.axis_name
+        loss, examples = info.loss, info.examples
+        if trace.local and axis_name is not None:
+            loss, examples = lax.psum((loss * examples, examples), axis_name)
+            loss /= jnp.maximum(examples, 1)
+        sharing = None
+        if axis_name is not None:
+            sharing = {"bytes_sent": info.bytes_sent, **scalar_fields(info.sharing)}
+        order = [node["path"] for node in self._model["nodes"] if node["path"] in trace.activations]
+        self._recorder.record(
+            info.step,
+            loss,
+            params=trace.params,
+            grads=trace.grads,
+            updates=trace.updates,
+            activations={path: trace.activations[path] for path in order},
+            mask={path: trace.masks[path] for path in order},
+            axis_name=axis_name,
+            examples=examples,
+            opt_state=trace.opt_state,
+            learning_rate=_rate_at(self._learning_rate, info.step - 1),
+            sharing=sharing,
+            conditional=self._watch_every_step,
+        )
+
+    def on_step(self, run: Any) -> None:
+        self._recorder.note_step(run.step, run.info.loss, examples=run.info.examples)
+        if self._heeds_loss and run.recent_loss is not None:
+            size = abs(run.recent_loss)
+            if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
+                self._watch_until = run.step + _WATCHED_STEPS
+            self._losses.append(size)
+
+    def on_epoch_end(self, run: Any) -> None:
+        self._recorder.add_evaluation(run.step, run.metrics)
+
+    def on_fit_end(self, run: Any) -> None:
+        self._finished = True
+
+    def flush(self) -> None:
+        self._recorder.flush()
+
+    def close(self) -> None:
+        recorder, self._opened = self._opened, None
+        if recorder is not None:
+            recorder.close(failed=not self._finished)
+
+
+def _rate_at(learning_rate: Any, count: jax.Array) -> Any:
+    """Optax gives a schedule the number of updates before this one."""
+    if isinstance(learning_rate, Mapping):
+        return {glob: _rate_at(rate, count) for glob, rate in learning_rate.items()}
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def _describe(trainer: Any) -> dict[str, Any]:
+    plan = trainer.net.plan
+    inputs = [{"path": name, "layer": "input", "inputs": [], "options": {}} for name in plan.inputs]
+    layers = [
+        {
+            "path": step.path,
+            "layer": type(step.layer).__name__,
+            "inputs": list(step.inputs),
+            "options": _options(step.layer),
+            "frozen": step.frozen,
+            "shares": None if step.owner == step.path else step.owner,
+        }
+        for step in plan.steps
+    ]
+    return {
+        "name": trainer.net.name or type(trainer.net).__name__,
+        "strategy": trainer.strategy and type(trainer.strategy).__name__,
+        "nodes": inputs + layers,
+        "outputs": list(plan.outputs.values()),
+    }
+
+
+def _options(layer: Any) -> dict[str, str]:
+    """As text for people to read. Functions and modules go by their names."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, str | int | float | tuple):
+            return str(value)
+        return getattr(value, "__name__", type(value).__name__)
+
+    values = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+    return {name: text(v) for name, v in values.items() if v is not None and name != "name"}

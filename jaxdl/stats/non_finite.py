@@ -1,0 +1,58 @@
+"""Traces a NaN or an infinity back to the layer where it began."""
+
+import math
+from collections.abc import Sequence
+
+from jaxdl.stats.layout import LayerArrays
+from jaxdl.stats.records import Report
+
+_SLOW_DOWN = "Lower the learning rate, or clip gradients with optax.clip_by_global_norm."
+
+
+def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[str | None, str]:
+    """The layer, if the report tells, and a message, for the first report that is not finite."""
+
+    def spoilt(kind: str) -> list[str]:
+        summaries = getattr(report, kind)
+        return [
+            layer.name
+            for layer in layers
+            if any(path in summaries and summaries[path].non_finite for path in layer.paths[kind])
+        ]
+
+    at = f"At step {report.step}"
+    # Values flow forwards and gradients backwards, so the source is the first layer with bad
+    # outputs, but the last with bad gradients, or with bad parameters after their update.
+    if names := spoilt("parameters"):
+        return names[-1], (
+            f"{at} the parameters of {names[-1]!r} were already not finite, and no later layer's "
+            f"were: it was loaded so, or an earlier step's gradient or update was. {_SLOW_DOWN}"
+        )
+    if names := spoilt("activations"):
+        return names[0], (
+            f"{at}, {names[0]!r} is the first layer whose output is not finite. Check what it "
+            "reads for NaN, and what it computes for a log, a root or a division that can meet 0 "
+            "or less. If the loss was rising, lower the learning rate."
+        )
+    if report.activations and not math.isfinite(report.loss):
+        last = next(layer.name for layer in reversed(layers) if layer.paths["activations"])
+        return last, (
+            f"{at} the loss is {report.loss}, though every output up to {last!r} is finite. Check "
+            "the labels and the loss function; if the loss was rising, lower the learning rate."
+        )
+    if names := spoilt("gradients"):
+        return names[-1], (
+            f"{at} the gradient is first not finite at {names[-1]!r}, on its way back from the "
+            "loss. Look just after that layer for a root or a norm at 0, or a `where` that hides a "
+            "NaN."
+        )
+    if names := spoilt("updates"):
+        return names[0], (
+            f"{at} the update of {names[0]!r} is not finite. Check the optimiser's learning rate "
+            "and epsilon."
+        )
+    return None, (
+        f"{at} the loss is {report.loss}, and that step's layers were not measured. To name the "
+        "layer, repeat or resume the run with StatsListener(..., watch_every_step=True), or give "
+        "Recorder.record the activations."
+    )

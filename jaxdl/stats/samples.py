@@ -1,0 +1,131 @@
+"""From any pytree to the values that are to be summarised, without padding."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdl import masking, paths
+from jaxdl.sparse_rows import is_sparse
+from jaxdl.stats.config import Measures
+from jaxdl.text import listing
+
+_NNX_VALUE = jax.tree_util.GetAttrKey("value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Values of one array.
+
+    Attributes:
+      values: (entries, units), NaN where padded.
+      real: how many of them are not padding.
+      whole_non_finite: where `values` are a sample, the whole array's count if it was taken.
+    """
+
+    values: jax.Array
+    real: Any
+    shape: tuple[int, ...]
+    sampled: bool
+    measures: Measures
+    whole_non_finite: jax.Array | None = None
+
+
+def arrays_by_path(tree: Any) -> dict[str, Any]:
+    """The numeric leaves, in the order that the tree was written, which may be the model's."""
+
+    def is_dict(node: Any) -> bool:
+        return type(node) is dict
+
+    def in_order(node: Any) -> Any:
+        if not is_dict(node):
+            return node
+        return collections.OrderedDict((key, ordered(child)) for key, child in node.items())
+
+    def ordered(tree: Any) -> Any:
+        return jax.tree.map(in_order, tree, is_leaf=is_dict)
+
+    found = {}
+    for keys, leaf in jax.tree.leaves_with_path(ordered(tree), is_leaf=is_sparse):
+        if is_sparse(leaf) or _is_numeric(leaf):
+            path = paths.path_of(keys[:-1] if keys[-1:] == (_NNX_VALUE,) else keys)
+            if path in found:
+                raise ValueError(f"Two arrays have the path {path!r}; rename one of them.")
+            found[path] = leaf
+    return found
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return any(jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.number, jnp.bool))
+    return isinstance(leaf, float)
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    return (leaf.size, *leaf.rows.shape[1:]) if is_sparse(leaf) else jnp.shape(leaf)
+
+
+def samples_of(
+    arrays: Mapping[str, Any], measures: Measures, mask: Any = None, *, count_whole: bool = False
+) -> dict[str, Sample]:
+    """`mask` is one for all arrays, or a mapping by path; False marks padding."""
+    if isinstance(mask, Mapping) and (unknown := [path for path in mask if path not in arrays]):
+        raise ValueError(
+            f"There are masks for {listing(unknown)}, but the arrays are: {listing(arrays)}."
+        )
+    samples = {}
+    for path, leaf in arrays.items():
+        own = mask.get(path) if isinstance(mask, Mapping) else mask
+        shape = shape_of(leaf)
+        if is_sparse(leaf):
+            leaf, own = leaf.rows, leaf.ids < leaf.size
+        x = lax.stop_gradient(jnp.asarray(leaf))
+        own = None if own is None else _checked_mask(path, x, own)
+        samples[path] = _sample(x, own, shape, measures, count_whole)
+    return samples
+
+
+def _checked_mask(path: str, x: jax.Array, mask: Any) -> jax.Array:
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool or mask.shape != x.shape[: mask.ndim]:
+        raise ValueError(
+            f"The mask of {path!r} must be boolean and have the leading axes of its shape "
+            f"{x.shape}, got {mask.dtype} of shape {mask.shape}. Arrays that differ take a dict "
+            "of masks by path."
+        )
+    return mask
+
+
+def _sample(
+    x: jax.Array, mask: Any, shape: tuple[int, ...], measures: Measures, count_whole: bool
+) -> Sample:
+    limit = measures.max_values
+    assert limit is not None
+    has_units = x.ndim > max(1, 0 if mask is None else mask.ndim) and 0 < x.shape[-1] <= limit
+    leading, units = (x.shape[:-1], x.shape[-1]) if has_units else (x.shape, 1)
+    entries = math.prod(leading)
+    stride = _stride(entries, limit // units)
+    values = lax.slice_in_dim(x.reshape(entries, units), 0, entries, stride)
+    values = masking.at_least_float32(abs(values) if jnp.iscomplexobj(values) else values)
+    real: Any = values.size
+    if mask is not None:
+        kept = jnp.broadcast_to(masking.along(mask, len(leading)), leading).ravel()[::stride]
+        values, real = masking.fill(values, kept, jnp.nan), kept.sum(dtype="int32") * units
+    whole = None
+    if count_whole and stride > 1 and measures.non_finite:
+        whole = masking.fill(~jnp.isfinite(x), mask, False).sum(dtype="int32")
+    return Sample(values, real, shape, stride > 1, measures, whole)
+
+
+def _stride(entries: int, wanted: int) -> int:
+    """Coprime to every axis, so that a sample of images does not keep to a few columns."""
+    stride = max(1, -(-entries // wanted))
+    while math.gcd(stride, entries) > 1:
+        stride += 1
+    return stride

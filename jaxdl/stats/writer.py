@@ -1,0 +1,190 @@
+"""The thread that turns measurements into reports, stores them and runs the sinks."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdl.stats import host
+from jaxdl.stats.config import StatsConfig
+from jaxdl.stats.measuring import Packing, to_report
+from jaxdl.stats.records import Report, RunInfo
+from jaxdl.stats.storage import Location, Store
+
+Sink = Callable[[Report], Any]
+
+
+class Worker:
+    """Runs jobs in order on a thread. The first error is kept for the caller and ends the work."""
+
+    def __init__(self) -> None:
+        # Unbounded, so that a slow disk or sink never holds up the device.
+        self._jobs: queue.Queue[tuple[Any, ...] | None] = queue.Queue()
+        self._errors: list[BaseException] = []
+        self.failed = False
+        self._thread = threading.Thread(target=self._work, name="jaxdl.stats", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[..., None], *args: Any) -> None:
+        self._jobs.put((job, *args))
+
+    def _work(self) -> None:
+        while (item := self._jobs.get()) is not None:
+            try:
+                if not self.failed:
+                    item[0](*item[1:])
+            except BaseException as error:
+                self._errors.append(error)
+                self.failed = True
+            self._jobs.task_done()
+
+    def raise_error(self) -> None:
+        if self._errors:
+            raise self._errors.pop()
+
+    def wait(self) -> None:
+        self._jobs.join()
+        self.raise_error()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+
+class Writer:
+    """The host's side of a recorder. One thread at a time may call it, `count_step` excepted."""
+
+    def __init__(self, location: Location, config: StatsConfig, sinks: Sequence[Sink]) -> None:
+        self._store, self._config, self._sinks = Store(location), config, sinks
+        self._info = RunInfo(
+            started=time.time(),
+            config=dataclasses.asdict(config),
+            software=host.software(),
+            hardware=host.hardware(),
+        )
+        self._opened = time.perf_counter()
+        self._pace: host.Pace | None = None
+        self._steps: collections.deque[tuple[int, Any, Any]] = collections.deque()
+        self._seen_non_finite = False
+        self._collections = host.CollectionTimer() if config.garbage_collection else None
+
+    def start(self, step: int, examples: int | None, model: Mapping[str, Any]) -> None:
+        if self._pace is not None:
+            raise RuntimeError("start() must be called once, before anything is recorded.")
+        self._info = dataclasses.replace(self._info, model=dict(model))
+        with self._store.tables() as tables:
+            same_model = _wiring(tables.info().model) == _wiring(model)
+        self._begin(step if step and same_model else None, step, examples)
+
+    def _start_unannounced(self, first_step: int) -> None:
+        """Steps that go on from those stored, under the same config, are taken for a resume."""
+        if self._pace is not None:
+            return
+        with self._store.tables() as tables:
+            stored, earlier = tables.info(), tables.latest(before=first_step)
+        if earlier is not None and stored.config == self._info.config:
+            self._info = dataclasses.replace(self._info, model=stored.model)
+            self._begin(first_step - 1, None, None)
+        else:
+            self._begin(None, None, None)
+
+    def _begin(self, after_step: int | None, step: int | None, examples: int | None) -> None:
+        with self._store.tables() as tables:
+            if after_step is not None and tables.info().started:
+                stored = tables.info()
+                self._info = dataclasses.replace(
+                    self._info, started=stored.started, shapes=stored.shapes
+                )
+            self._store.begin(self._info, after_step)
+            latest, self._seen_non_finite = tables.latest(), bool(tables.first_non_finite())
+        so_far = latest and latest.performance
+        self._pace = host.Pace(self._opened, step, examples, so_far)
+        self._tell_sinks("start", self._info, after_step)
+
+    def count_step(self, step: int, loss: Any, examples: Any) -> None:
+        self._steps.append((step, loss, examples))
+
+    def read_steps(self, before: float = math.inf) -> None:
+        while self._steps and self._steps[0][0] < before:
+            step, loss, examples = self._steps.popleft()
+            self._start_unannounced(step)
+            assert self._pace is not None
+            self._pace.count(step, None if examples is None else int(examples))
+            if not math.isfinite(loss := float(loss)):
+                self._note_non_finite(Report(step=step, loss=loss, time=time.time()))
+
+    def receive(
+        self,
+        packing: Packing,
+        vectors: Mapping[str, np.ndarray],
+        shapes: dict[str, Any],
+        arrived: float,
+    ) -> None:
+        began = time.perf_counter()
+        measurement = packing.unpack(vectors)
+        self.read_steps(before=measurement.step)
+        self._start_unannounced(measurement.step)
+        assert self._pace is not None
+        self._pace.count(measurement.step, measurement.examples)
+        if shapes != self._info.shapes:
+            self._info = dataclasses.replace(self._info, shapes=shapes)
+            self._store.set("info", self._info)
+        report = to_report(self._config, measurement, time.time() - (began - arrived))
+        if not report.is_finite:
+            self._note_non_finite(report)
+        if report.step % self._config.reporting_frequency:
+            return
+        parts: dict[str, Any] = {}
+        if self._config.memory:
+            parts["memory"] = host.memory()
+        if self._collections is not None:
+            parts["garbage_collection"] = self._collections.report()
+        if self._config.performance:
+            parts["performance"] = dataclasses.replace(
+                self._pace.report(arrived, report.step),
+                collection_seconds=time.perf_counter() - began,
+            )
+        report = dataclasses.replace(report, **parts)
+        self._store.add_report(report)
+        for sink in self._sinks:
+            sink(report)
+
+    def _note_non_finite(self, report: Report) -> None:
+        if not self._seen_non_finite:
+            self._seen_non_finite = True
+            self._store.set("first_non_finite", report)
+
+    def add_evaluation(self, step: int, figures: Mapping[str, float]) -> None:
+        self.read_steps(before=step + 1)
+        self._start_unannounced(step + 1)
+        self._store.add_evaluation(step, figures)
+        self._tell_sinks("add_evaluation", step, figures)
+
+    def flush(self) -> None:
+        self.read_steps()
+        self._tell_sinks("flush")
+
+    def close(self, status: str) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._store.close)
+            if self._collections is not None:
+                stack.callback(self._collections.close)
+            stack.callback(self._tell_sinks, "close")
+            if self._pace is not None:
+                self._store.set("status", status)
+
+    def _tell_sinks(self, method: str, *args: Any) -> None:
+        for sink in self._sinks:
+            if hasattr(sink, method):
+                getattr(sink, method)(*args)
+
+
+def _wiring(model: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(node["path"], node["layer"]) for node in model.get("nodes", ())]
