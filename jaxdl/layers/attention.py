@@ -50,7 +50,7 @@ class SelfAttention(options.Weighted):
         return {n: self.new_affine(k, shapes[n]) for n, k in zip(shapes, keys, strict=True)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        params, x = ctx.cast((params, xs[0]))
+        x = ctx.cast(xs[0])
         real = time_mask(ctx.masks[0], x)
         x = masking.fill(x, real)
         batch, steps = x.shape[:2]

@@ -43,10 +43,8 @@ class _Convolution(options.Weighted):
             forward_mode=ctx.forward_mode,
         )
 
-    def _finish(self, params: Params, ctx: Context, y: jax.Array) -> jax.Array:
-        if self.use_bias:
-            y = y + options.trailing(ctx.cast(params["bias"]), y)
-        return options.activate(self.activation, y)
+    def _finish(self, params: Params, y: jax.Array) -> jax.Array:
+        return options.activate(self.activation, options.add_bias(params, y))
 
 
 def _per_group(channels: int, filters: int, groups: int) -> int:
@@ -73,7 +71,7 @@ class Conv2D(_Convolution):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["kernel"], self.groups)
-        return Result(self._finish(params, ctx, y))
+        return Result(self._finish(params, y))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +88,7 @@ class DepthwiseConv2D(_Convolution):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["kernel"], xs[0].shape[-1])
-        return Result(self._finish(params, ctx, y))
+        return Result(self._finish(params, y))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +111,7 @@ class SeparableConv2D(_Convolution):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["depthwise_kernel"], xs[0].shape[-1])
         y = kernels.conv2d(y, ctx.cast(params["kernel"]), forward_mode=ctx.forward_mode)
-        return Result(self._finish(params, ctx, y))
+        return Result(self._finish(params, y))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +142,7 @@ class Conv2DTranspose(_Convolution):
             dilation=dilation,
             forward_mode=ctx.forward_mode,
         )
-        return Result(self._finish(params, ctx, y))
+        return Result(self._finish(params, y))
 
     def _edges(self, axis: int, extent: int, stride: int) -> tuple[int, int]:
         mode = self.padding.upper() if isinstance(self.padding, str) else None
@@ -213,4 +211,4 @@ class Conv1D(_Convolution):
             mask = lax.reduce_window(
                 mask, True, lax.bitwise_and, (1, needed), (1, self.stride), "VALID"
             )
-        return Result(self._finish(params, ctx, y), mask=mask)
+        return Result(self._finish(params, y), mask=mask)

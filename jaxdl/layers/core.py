@@ -10,6 +10,7 @@ import numpy as np
 from jaxdl.layers import options
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.options import ActivationLike, Weighted
+from jaxdl.masking import at_least_float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Dense(Weighted):
         return self.new_affine(key, (options.feature_count(xs[0]), self.units), self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(options.activate(self.activation, options.affine(*ctx.cast((params, *xs)))))
+        return Result(options.activate(self.activation, options.affine(params, ctx.cast(xs[0]))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +61,8 @@ class PReLU(BuiltIn):
         return {"slope": slope}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        slope, x = ctx.cast((params["slope"], xs[0]))
-        return Result(jnp.where(x > 0, x, options.trailing(slope, x) * x))
+        x = at_least_float32(xs[0])
+        return Result(ctx.cast(jnp.where(x > 0, x, options.trailing(params["slope"], x) * x)))
 
 
 @dataclasses.dataclass(frozen=True)

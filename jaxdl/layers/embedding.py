@@ -87,10 +87,10 @@ class PositionEmbedding(options.Weighted):
         return {"embedding": self.new_kernel(key, shape, _small_uniform)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        table, x = ctx.cast((params["embedding"], xs[0]))
+        table, x = jnp.asarray(params["embedding"]), masking.at_least_float32(xs[0])
         if x.shape[1] > self.max_length:
             raise ValueError(f"its input has {x.shape[1]} steps, but max_length={self.max_length}.")
         real = time_mask(ctx.masks[0], x)
         if real is None:
-            return Result(x + table[None, : x.shape[1]])
-        return Result(x + table[jnp.maximum(real.cumsum(1) - 1, 0)])
+            return Result(ctx.cast(x + table[None, : x.shape[1]]))
+        return Result(ctx.cast(x + table[jnp.maximum(real.cumsum(1) - 1, 0)]))

@@ -77,6 +77,8 @@ class Flax(Layer):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         run = _run_linen if isinstance(self.module, linen.Module) else _run_nnx
         y, state = run(self.module, params, state, ctx, xs, self._mode(ctx.train))
+        if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating):
+            y = ctx.cast(y)
         if self.keeps_time:
             return Result(y, state=state)
         return Result(y, state=state, mask=combine(*map(without_time, ctx.masks)))
@@ -179,7 +181,7 @@ def _run_nnx(
     values = {**paths.flatten(params), **paths.flatten(state)}
     for path, variable in _nnx_leaves(module).items():
         if variable.get_value() is not None:
-            variable.set_value(values[path])
+            variable.set_value(jnp.asarray(values[path]))
     module.train() if ctx.train else module.eval()
     for _, part in nnx.iter_graph(module):
         if isinstance(part, nnx.RngKey) and ctx.key is not None:

@@ -12,6 +12,7 @@ from jax.nn import initializers
 
 from jaxdl import paths
 from jaxdl.layers.base import BuiltIn, Params
+from jaxdl.masking import at_least_float32
 from jaxdl.text import did_you_mean, listing
 
 ActivationLike = str | Callable[[jax.Array], jax.Array]
@@ -148,12 +149,15 @@ def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
 
 
 def affine(params: Params, x: jax.Array) -> jax.Array:
-    """`x @ kernel + bias` along the last axis."""
-    return add_bias(params, x @ params["kernel"])
+    """`x @ kernel + bias` along the last axis, in the dtype of `x`."""
+    return add_bias(params, x @ jnp.asarray(params["kernel"], x.dtype))
 
 
 def add_bias(params: Params, y: jax.Array) -> jax.Array:
-    return y + trailing(params["bias"], y) if "bias" in params else y
+    """In float32, or the bias's gradient would be summed in half precision and stall at 256."""
+    if "bias" not in params:
+        return y
+    return (at_least_float32(y) + trailing(params["bias"], y)).astype(y.dtype)
 
 
 def trailing(vector: jax.Array, like: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ class Output(Scored, options.Weighted):
         return self.new_affine(key, (options.feature_count(xs[0]), self.units), self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(options.affine(*ctx.cast((params, *xs))))
+        return Result(options.affine(params, ctx.cast(xs[0])))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,11 +67,13 @@ class AutoEncoder(_Pretrainable):
         return {**params, "visible_bias": jnp.zeros(features, jnp.float32)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(self._encode(*ctx.cast((params, *xs))))
+        return Result(self._encode(params, ctx.cast(xs[0])))
 
     def decode(self, params: Params, codes: Any) -> jax.Array:
         """The inputs that `codes` stand for."""
-        return losses.resolve(self.loss).predict(self._logits(params, jnp.asarray(codes)))
+        return losses.resolve(self.loss).predict(
+            self._logits(params, masking.at_least_float32(codes))
+        )
 
     def _encode(self, params: Params, x: jax.Array) -> jax.Array:
         return options.activate(self.activation or "sigmoid", options.affine(params, x))
@@ -141,12 +143,12 @@ class VariationalAutoencoder(_Pretrainable):
         }, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(self._encode(*ctx.cast((params, *xs)))[0])
+        return Result(self._encode(params, ctx.cast(xs[0]))[0])
 
     def decode(self, params: Params, codes: Any) -> jax.Array:
         """The mean of the inputs that `codes` stand for; standard normal codes generate data."""
         mean = _DISTRIBUTIONS[self.distribution][2]
-        return mean(self._stack(params["decoder"], jnp.asarray(codes)))
+        return mean(self._stack(params["decoder"], masking.at_least_float32(codes)))
 
     def _stack(self, layers: Params, x: jax.Array) -> jax.Array:
         for n in range(len(layers) - 1):

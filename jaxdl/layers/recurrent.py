@@ -39,8 +39,10 @@ class Recurrent(options.Weighted):
         super().__post_init__()
         options.check_sizes(self, "units")
 
-    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
-        """The next carry, hidden state first, given `x @ kernel + bias` of this step."""
+    def cell(
+        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
+    ) -> Carry:
+        """The next carry, `h` first, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
         raise NotImplementedError
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
@@ -51,7 +53,7 @@ class Recurrent(options.Weighted):
         return {**params, "recurrent_kernel": jnp.concatenate(blocks, axis=1)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        params, (x, *initial) = ctx.cast((params, xs))
+        x, *initial = ctx.cast(xs)
         real = time_mask(ctx.masks[0], x)
         # One large product for all steps; only the recurrent one has to stay in the loop.
         projected = options.affine(params, masking.fill(x, real).swapaxes(0, 1))
@@ -62,7 +64,9 @@ class Recurrent(options.Weighted):
 
         def step(carry: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, jax.Array]:
             projected, real = inputs
-            new = self.cell(params, carry, projected)
+            # Cast within the loop, so that the weights' gradients add up over time in float32.
+            recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
+            new = self.cell(params, carry, projected, recurrent)
             held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
             return held, masking.fill(new[0], real)
 
@@ -85,9 +89,10 @@ class SimpleRNN(Recurrent):
         super().__post_init__()
         options.activation_function(self.nonlinearity)
 
-    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
-        total = projected + carry[0] @ params["recurrent_kernel"]
-        return (options.activate(self.nonlinearity, total),)
+    def cell(
+        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
+    ) -> Carry:
+        return (options.activate(self.nonlinearity, projected + recurrent),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +113,11 @@ class LSTM(Recurrent):
         bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
         return {**params, "bias": bias}, state
 
-    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
-        hidden, memory = carry
-        i, f, g, o = jnp.split(projected + hidden @ params["recurrent_kernel"], 4, axis=1)
-        memory = jax.nn.sigmoid(f) * memory + jax.nn.sigmoid(i) * jnp.tanh(g)
+    def cell(
+        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
+    ) -> Carry:
+        i, f, g, o = jnp.split(projected + recurrent, 4, axis=1)
+        memory = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
 
 
@@ -128,12 +134,14 @@ class GRU(Recurrent):
         params, state = super().init(key, *xs)
         return {**params, "recurrent_bias": jnp.zeros(self.units, jnp.float32)}, state
 
-    def cell(self, params: Params, carry: Carry, projected: jax.Array) -> Carry:
+    def cell(
+        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
+    ) -> Carry:
         (hidden,) = carry
         x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
-        h_reset, h_update, h_new = jnp.split(hidden @ params["recurrent_kernel"], 3, axis=1)
+        h_reset, h_update, h_new = jnp.split(recurrent, 3, axis=1)
         reset, update = jax.nn.sigmoid(x_reset + h_reset), jax.nn.sigmoid(x_update + h_update)
-        new = jnp.tanh(x_new + reset * (h_new + params["recurrent_bias"][None]))
+        new = jnp.tanh(x_new + reset * options.add_bias({"bias": params["recurrent_bias"]}, h_new))
         return ((1 - update) * new + update * hidden,)
 
 

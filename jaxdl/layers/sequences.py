@@ -58,4 +58,7 @@ class RepeatOverTime(BuiltIn):
         if (self.steps is None) != (len(xs) == 2) or (len(xs) == 2 and xs[1].ndim < 2):
             raise ValueError("give it either steps= or, as a second input, a sequence to follow.")
         steps = self.steps or xs[1].shape[1]
-        return Result(jnp.broadcast_to(x[:, None], (x.shape[0], steps, x.shape[1])))
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return Result(jnp.repeat(x[:, None], steps, axis=1))
+        # Repeated in float32, so that the gradient is summed in it.
+        return Result(ctx.cast(jnp.repeat(masking.at_least_float32(x)[:, None], steps, axis=1)))

@@ -44,8 +44,8 @@ class ElementWise(BuiltIn):
             raise ValueError(f"its inputs must have the same shape, but have {shapes}.")
         if self.op == "subtract" and len(xs) != 2:
             raise ValueError(f"'subtract' takes two inputs, got {len(xs)}.")
-        y = functools.reduce(_COMBINATIONS[self.op], ctx.cast(xs))
-        return Result(y / len(xs) if self.op == "average" else y)
+        y = functools.reduce(_COMBINATIONS[self.op], map(masking.at_least_float32, xs))
+        return Result(ctx.cast(y / len(xs) if self.op == "average" else y))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -250,7 +250,7 @@ def _output_mask(result: Result, xs: Sequence[Any], masks: Sequence[Any]) -> jax
 def _checked_state(old: State, new: State) -> State:
     if differences := paths.shape_differences(old, new):
         raise ValueError(f"the state that it returned is unlike init()'s: {listing(differences)}.")
-    return jax.tree.map(lambda was, now: now.astype(was.dtype), old, new)
+    return jax.tree.map(lambda was, now: now.astype(jnp.result_type(was)), old, new)
 
 
 def _mean_of_term(term: Any, value: Value, mode: Mode) -> jax.Array:

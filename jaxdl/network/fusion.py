@@ -40,7 +40,7 @@ class _Variant(BuiltIn):
 class _WithoutBias(_Variant):
     def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
         rest = {name: value for name, value in params.items() if name != "bias"}
-        return dataclasses.replace(self.original, use_bias=False).apply(rest, state, ctx, *xs)
+        return self.original.apply(rest, state, ctx, *xs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,144 @@
+"""One list of all layers, each with inputs to try it on. Shared tests run through it."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxdl
+from jaxdl import layers as L
+from tests.helpers import normal
+
+ROWS, STEPS = 4, 5
+TIME_MASK = np.arange(STEPS) < np.array([[5], [3], [1], [4]])
+SHAPES = {"vector": (3,), "sequence": (STEPS, 4), "image": (5, 4, 2)}
+
+
+class LinenBlock(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(3, use_bias=False)(x))
+        return nn.Dropout(0.3, deterministic=not train)(jnp.tanh(x))
+
+
+class NnxBlock(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.List(
+            [nnx.Linear(3, 3, use_bias=False, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)]
+        )
+        self.dropout = nnx.Dropout(0.3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(jnp.tanh(self.layers[1](self.layers[0](x))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A node named "it" that reads one input of each kind, and any other nodes that it needs."""
+
+    layer: L.Layer
+    kinds: tuple[str, ...]
+    others: dict
+    output: str
+    fixed_length: bool  # the number of time steps is part of its result
+
+    @property
+    def names(self):
+        return [f"x{n}" for n in range(len(self.kinds))]
+
+    def net(self, **options):
+        nodes = {"it": (self.layer, *self.names), **self.others}
+        return jaxdl.Graph(self.names, nodes, [self.output], **options)
+
+    def batch(self, seed=0):
+        def sample(kind, seed):
+            if kind in ("id", "ids"):
+                shape = (ROWS,) if kind == "id" else (ROWS, STEPS)
+                return np.random.default_rng(seed).integers(0, 6, shape)
+            return normal(ROWS, *SHAPES[kind], seed=seed)
+
+        masks = [TIME_MASK if kind in ("sequence", "ids") else None for kind in self.kinds]
+        features = [sample(kind, seed + 10 * n) for n, kind in enumerate(self.kinds)]
+        return jaxdl.MultiDataSet(features, feature_masks=masks)
+
+    def variables(self):
+        """Away from their initial values, which are often 0 or 1 and so hide mistakes."""
+        variables = self.net().init(jax.random.key(0), self.batch())
+        return jax.tree.map(lambda a: np.asarray(a) + 0.1 * abs(normal(*a.shape)), variables)
+
+
+def entry(layer, *kinds, output="it", fixed_length=False, **others):
+    return Entry(layer, kinds, others, output, fixed_length)
+
+
+def stacked(output):
+    """Layers between Stack and Unstack that need the rows' masks and ids."""
+    return {
+        "norm": (L.BatchNorm(), "it"),
+        "drop": (L.Dropout(0.3), "norm"),
+        "second": (output, "drop"),
+        "output": "second",
+    }
+
+
+CATALOG = [
+    entry(L.Activation("gelu"), "vector"),
+    entry(L.AutoEncoder(2), "vector"),
+    entry(L.AvgPool2D(2, padding="SAME", count_padding=False), "image"),
+    entry(L.BatchNorm(), "image"),
+    entry(L.BatchNorm(), "sequence"),
+    entry(L.Bidirectional(L.GRU(2, return_sequences=False)), "sequence"),
+    entry(L.Conv1D(3, 3, stride=2), "sequence"),
+    entry(L.Conv1D(2, 2, padding="VALID", groups=2), "sequence"),
+    entry(L.Conv2D(3, 3, stride=2, activation="tanh"), "image"),
+    entry(L.Conv2DTranspose(3, 3, stride=2), "image"),
+    entry(L.Cropping2D(((1, 0), (0, 2))), "image"),
+    entry(L.Dense(2, activation="tanh"), "sequence"),
+    entry(L.DepthwiseConv2D(2, multiplier=2), "image"),
+    entry(L.Dropout(0.4), "sequence"),
+    entry(L.ElementWise("max"), "sequence", "sequence"),
+    entry(L.Embedding(6, 3), "id"),
+    entry(L.Embedding(6, 3), "ids"),
+    entry(L.Flatten(), "sequence", fixed_length=True),
+    entry(L.Flax(LinenBlock()), "sequence"),
+    entry(L.Flax(NnxBlock()), "vector"),
+    entry(L.GRU(3, reverse=True), "sequence", "vector"),
+    entry(L.GlobalAvgPool(), "sequence"),
+    entry(L.GlobalMaxPool(), "sequence"),
+    entry(L.GroupNorm(2), "sequence"),
+    entry(L.L2Distance(), "sequence", "sequence"),
+    entry(L.L2Normalize(), "vector"),
+    entry(L.LSTM(3), "sequence"),
+    entry(L.Lambda(lambda x: jnp.log(jnp.abs(x))), "sequence"),
+    entry(L.LastTimeStep(), "sequence"),
+    entry(L.LayerNorm(), "sequence"),
+    entry(L.Loss("mse"), "vector"),
+    entry(L.MaxPool2D(3, stride=2, padding=1), "image"),
+    entry(L.Merge(), "sequence", "sequence"),
+    entry(L.Output(3), "sequence"),
+    entry(L.PReLU(), "image"),
+    entry(L.PositionEmbedding(9), "sequence"),
+    entry(L.RepeatOverTime(), "vector", "sequence"),
+    entry(L.Reshape((-1, 2, 2)), "sequence"),
+    entry(L.Scale(2.5), "vector"),
+    entry(L.SelfAttention(2), "sequence"),
+    entry(L.SelfAttention(3, head_size=2, units=3, causal=True), "sequence"),
+    entry(L.SeparableConv2D(3, 3, multiplier=2), "image"),
+    entry(L.Dense(3), "vector", again=(L.Shared("it"), "it"), output="again"),
+    entry(L.Shift(-1.5), "vector"),
+    entry(L.SimpleRNN(3), "sequence"),
+    entry(L.Stack(), "vector", "vector", **stacked(L.Unstack(1, 2))),
+    entry(L.Subset(1, 3), "sequence"),
+    entry(L.Upsampling2D((2, 3), method="bilinear"), "image"),
+    entry(L.VariationalAutoencoder(2, encoder=[3], decoder=[3]), "vector"),
+    entry(L.ZeroPadding2D(((1, 0), (0, 2))), "image"),
+]
+
+every_layer = pytest.mark.parametrize(
+    "entry", CATALOG, ids=lambda entry: f"{type(entry.layer).__name__}-{entry.kinds[0]}"
+)

@@ -1,0 +1,62 @@
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxdl
+from jaxdl import layers as L
+from tests.helpers import assert_close, normal
+
+X = normal(10, 3)
+
+
+def test_rows_in_order_as_probabilities_rates_or_as_they_are():
+    heads = {
+        "classes": "cross_entropy",
+        "yes": "binary_cross_entropy",
+        "count": "poisson",
+        "real": "mse",
+    }
+    net = jaxdl.Graph(
+        ["x"], {name: (L.Loss(loss), "x") for name, loss in heads.items()}, list(heads)
+    )
+    found = jaxdl.predict(net, {}, {}, X, batch_size=4)
+    assert all(type(array) is np.ndarray for array in found.values())
+    assert_close(
+        found,
+        {"classes": special.softmax(X, 1), "yes": special.expit(X), "count": np.exp(X), "real": X},
+    )
+
+
+@pytest.mark.parametrize("strategy", [None, jaxdl.parallel.AllReduce()])
+def test_one_compile_serves_any_number_of_rows(strategy):
+    traces = []
+    net = jaxdl.Sequential([L.Lambda(lambda x: traces.append(x.shape) or 2 * x)])
+    for rows in (10, 1, 8, 3):
+        assert_close(
+            jaxdl.predict(net, {}, {}, X[:rows], batch_size=8, strategy=strategy), 2 * X[:rows]
+        )
+    assert len(traces) == 1
+
+
+def test_batches_masks_and_no_rows():
+    net = jaxdl.Sequential([L.GlobalAvgPool()])
+    data = jaxdl.MultiDataSet(X[..., None], feature_masks=np.arange(3) < np.full((10, 1), 2))
+    expected = X[:, :2].mean(1, keepdims=True)
+    assert_close(jaxdl.predict(net, {}, {}, data.features, masks=data.feature_masks), expected)
+    assert_close(jaxdl.predict(net, {}, {}, data.batches(4)), expected)
+    assert jaxdl.predict(net, {}, {}, data[:0]).shape == (0, 1)
+
+
+def test_large_rows_are_not_padded_to_a_full_batch():
+    shapes = []
+    net = jaxdl.Sequential([L.Lambda(lambda x: shapes.append(x.shape) or x[:, :1])])
+    assert len(jaxdl.predict(net, {}, {}, np.zeros((3, 100_000), "f4"))) == 3
+    assert shapes == [(4, 100_000)]
+
+
+def test_bfloat16_networks_predict_in_float32():
+    net = jaxdl.Sequential([L.Output(3)], compute_dtype="bfloat16")
+    found = jaxdl.predict(net, *net.init(jax.random.key(0), X), X)
+    assert found.dtype == np.float32
+    assert_close(found.sum(1), np.ones(10))
