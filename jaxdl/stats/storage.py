@@ -79,6 +79,12 @@ class Tables:
     def status(self) -> str:
         return self.value("status") or "running"
 
+    def revision(self) -> str:
+        """A text that changes whenever anything is written."""
+        query = """SELECT (SELECT max(step) FROM reports), (SELECT max(step) FROM evaluations),
+                   (SELECT sum(length(value)) FROM run)"""
+        return f"{self.value('writer')} {self.status()} {self._execute(query).fetchone()}"
+
     def first_non_finite(self) -> Report | None:
         text = self.value("first_non_finite")
         return report_from_json(text) if text else None

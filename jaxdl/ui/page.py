@@ -1,0 +1,77 @@
+"""The dashboard as one HTML page, which either asks a server for its data or holds it."""
+
+import base64
+import functools
+import hashlib
+import importlib.resources
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxdl.extras import require
+from jaxdl.stats.layout import layers_of
+from jaxdl.ui import views
+
+_SCRIPTS = ("elements.js", "charts.js", "graph.js", "model.js", "pages.js", "app.js")
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>jaxdl</title>
+<link rel="icon" href="data:,">
+<style>{style}</style>
+</head>
+<body>
+<header></header>
+<main></main>
+<script type="application/json" id="stored">{stored}</script>
+{plotly}
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+@functools.cache
+def plotly_bundle() -> str:
+    return require("plotly.offline", "ui").get_plotlyjs()
+
+
+def live_page() -> str:
+    """Plotly comes apart from the page, so that the browser can keep it compiled."""
+    return _page(None, '<script src="plotly.js"></script>', "'self'")
+
+
+def report_page(runs: Mapping[str, Path]) -> str:
+    """A page that needs no server and no network."""
+    stored: dict[str, Any] = {"runs": [], "views": [], "layers": []}
+    for name, folder in runs.items():
+        snapshot = views.Snapshot.of(folder)
+        stored["runs"].append(views.entry(name, folder))
+        stored["views"].append(views.run_view(snapshot))
+        stored["layers"].append([views.layer_view(snapshot, x) for x in layers_of(snapshot.run)])
+    return _page(stored, f"<script>{plotly_bundle()}</script>", _digest(plotly_bundle()))
+
+
+def _page(stored: Any, plotly: str, plotly_source: str) -> str:
+    static = importlib.resources.files("jaxdl.ui") / "static"
+    script = "\n".join(['"use strict";', *((static / n).read_text("utf-8") for n in _SCRIPTS)])
+    # No script runs but these two, and nothing is fetched from elsewhere, whatever a run holds.
+    policy = (
+        f"default-src 'none'; script-src {plotly_source} {_digest(script)}; "
+        "style-src 'unsafe-inline'; img-src data: blob:; connect-src 'self'"
+    )
+    return _PAGE.format(
+        policy=policy,
+        style=(static / "style.css").read_text("utf-8"),
+        stored=views.to_json(stored),
+        plotly=plotly,
+        script=script,
+    )
+
+
+def _digest(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
