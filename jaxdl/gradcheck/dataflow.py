@@ -1,6 +1,9 @@
 """What a traced function does with the values that depend on the checked leaves."""
 
+import itertools
 import math
+import os
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -11,6 +14,8 @@ from jax.extend import core, source_info_util
 from jaxdl.gradcheck.report import PrecisionDrop
 
 _LOOPS = ("scan", "while")
+_TRANSFORMS = re.compile(r"\b(?:vmap|jvp|transpose)\(|\)")
+_CHECKER = os.path.dirname(__file__)
 
 
 def bytes_per_evaluation(jaxpr: Any, slot: int) -> int:
@@ -28,8 +33,7 @@ def precision_drops(jaxpr: Any, slots: Container[int], dtype: np.dtype) -> list[
         before = max(_epsilon(var.aval.dtype) for var in operands)
         for result in filter(_is_float, eqn.outvars):
             if _epsilon(result.aval.dtype) > max(before, _epsilon(dtype)):
-                source = source_info_util.summarize(eqn.source_info)
-                drops.append(PrecisionDrop(result.aval.dtype.name, source, scope))
+                drops.append(PrecisionDrop(result.aval.dtype.name, _source(eqn), scope))
     return drops
 
 
@@ -47,12 +51,23 @@ def _dependent(
         if not reads:
             continue
         derived.update(filter(_is_float, eqn.outvars))
-        here = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
+        own_scope = _TRANSFORMS.sub("", str(eqn.source_info.name_stack))
+        here = "/".join(filter(None, (scope, own_scope)))
         yield eqn, list(reads.values()), here
         for inner in core.jaxprs_in_params(eqn.params):
             # A loop's carry can pass a dependence on to any operand.
             aligned = len(inner.invars) == len(eqn.invars) and eqn.primitive.name not in _LOOPS
             yield from _dependent(inner, reads if aligned else range(len(inner.invars)), here)
+
+
+def _source(eqn: Any) -> str:
+    """The user's line; or JAX's own, if the checked op is one of JAX's functions."""
+    line = source_info_util.summarize(eqn.source_info)
+    if not line.startswith(_CHECKER):
+        return line or "an unknown line"
+    frames = eqn.source_info.traceback.frames  # the innermost comes first
+    *_, op = itertools.takewhile(lambda frame: not frame.file_name.startswith(_CHECKER), frames)
+    return f"{op.file_name}:{op.line_num} ({op.function_name})"
 
 
 def _is_float(var: Any) -> bool:

@@ -11,8 +11,8 @@ import functools
 import numpy as np
 
 from jaxdl.gradcheck.lines import Lines
-from jaxdl.gradcheck.neighbours import slope_range_nearby
-from jaxdl.gradcheck.noise import least_noise, measure_noise
+from jaxdl.gradcheck.neighbours import neighbour, slope_range_nearby
+from jaxdl.gradcheck.noise import least_noise, measure_noise, noise_along
 from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.options import Options
 from jaxdl.gradcheck.slopes import Ladder
@@ -21,8 +21,6 @@ from jaxdl.gradcheck.slopes import Ladder
 _BLIND = 100
 # A second derivative above this suggests a kink.
 _SHARP = 1e3
-# Once this many lines of a block have failed a second look, the plain rule judges the rest.
-_ENOUGH_FAILURES = 128
 
 
 class Verdict(enum.IntEnum):
@@ -42,13 +40,21 @@ FINDING = np.dtype(
 class Judge:
     objective: Objective
     options: Options
+    looks_beside: bool = True
 
     @functools.cached_property
     def noise(self) -> float:
         return measure_noise(self.objective, np.random.default_rng(self.options.seed))
 
-    def __call__(self, lines: Lines, rows: np.ndarray) -> np.ndarray:
-        """A `FINDING` for each row."""
+    @functools.cached_property
+    def _beside(self) -> "Judge":
+        """The judge of a point that is close by, but clear of this one's kinks."""
+        distances = np.full(len(self.objective.point), min(300 * self.options.epsilon, 0.03))
+        point = neighbour(self.objective, distances, np.random.default_rng(self.options.seed))
+        return Judge(self.objective.at(point), self.options, looks_beside=False)
+
+    def __call__(self, lines: Lines, rows: np.ndarray, *, hurry: bool = False) -> np.ndarray:
+        """A `FINDING` for each row. In a `hurry`, glaring mistakes get no second look."""
         objective, options = self.objective, self.options
         step = lines.step(rows, options.epsilon)
         ahead, behind = lines.values(objective.point, rows, np.stack([step, -step], 1)).T
@@ -65,45 +71,42 @@ class Judge:
         certain = agreed & (noise / step <= _BLIND * options.tolerance(analytic))
         bend = (ahead + behind - 2 * objective.value) / step
         sharp = abs(bend) > np.maximum(_SHARP * step, abs(numeric) / 100)
-        doubtful = np.flatnonzero(finite & (~certain | sharp))
-        failures = 0
-        for first in range(0, len(doubtful), _ENOUGH_FAILURES):
-            some = doubtful[first : first + _ENOUGH_FAILURES]
-            second = self._second_look(lines, rows[some], step[some], bend[some])
-            news = ~certain[some] | (second["verdict"] == Verdict.KINK)
-            found[some[news]] = second[news]
-            failures += np.count_nonzero(found["verdict"][some] == Verdict.FAILED)
-            if failures >= _ENOUGH_FAILURES:
-                break
+        doubtful = finite & (~certain | sharp)
+        if hurry:
+            doubtful &= agreed | ~(abs(analytic - numeric) > 4 * (abs(bend) + self.noise / step))
+        if doubtful.any():
+            second = self._second_look(lines, rows[doubtful], step[doubtful], bend[doubtful])
+            overrules = ~certain[doubtful] | (second["verdict"] == Verdict.KINK)
+            found[doubtful] = np.where(overrules, second, found[doubtful])
         return found
 
     def _second_look(
         self, lines: Lines, rows: np.ndarray, step: np.ndarray, bend: np.ndarray
     ) -> np.ndarray:
-        analytic = lines.analytic[rows]
-        tolerance = self.options.tolerance(analytic)
+        options, analytic = self.options, lines.analytic[rows]
+        tolerance = options.tolerance(analytic)
         ladder = self._climb(lines, rows)
         left, central, right = slopes = ladder.left(), ladder.central(), ladder.right()
+        defined = np.isfinite(ladder.ahead[:, 0] + ladder.behind[:, 0])
+        agreed = options.agree(analytic, central.value) & (central.error <= _BLIND * tolerance)
+
+        gap = abs(right.value - left.value)
+        on_kink = defined & ~(gap <= left.error + right.error + tolerance)
+        bent = abs(bend) > 8 * self.noise / step + tolerance
+        # A kink beyond the step still blurs the slope, by cutting one side's ladder short.
+        lopsided = np.fmax(left.error, right.error) > 8 * np.fmin(left.error, right.error)
+        near_kink = (bent & ladder.kinked_within(step, bend)) | (lopsided & ~agreed)
+
         # fmin and fmax pass over a side that diverges, as it does across a jump.
         low = np.fmin.reduce([slope.value - slope.error for slope in slopes])
         high = np.fmax.reduce([slope.value + slope.error for slope in slopes])
-        defined = np.isfinite(ladder.ahead[:, 0] + ladder.behind[:, 0])
-        gap = abs(right.value - left.value)
-        on_kink = defined & ~(gap <= left.error + right.error + tolerance)
-        near_kink = (abs(bend) > 8 * self.noise / step + tolerance) & ladder.kinked_within(
-            step, bend
-        )
-
-        def allows(low: np.ndarray, high: np.ndarray, slope: np.ndarray) -> np.ndarray:
-            return self.options.agree(slope, np.clip(slope, low, high))
-
-        possible = defined & allows(low, high, analytic)
+        possible = defined & options.agree(analytic, np.clip(analytic, low, high))
         if (tangled := on_kink & ~possible).any():
             nearby = slope_range_nearby(
-                self.objective, self.options, lines, rows[tangled], self.noise, gap[tangled]
+                self.objective, options, lines, rows[tangled], self.noise, gap[tangled]
             )
-            possible[tangled] = allows(*nearby, analytic[tangled])
-        agreed = self.options.agree(analytic, central.value) & (central.error <= _BLIND * tolerance)
+            slope = analytic[tangled]
+            possible[tangled] = options.agree(slope, np.clip(slope, *nearby))
 
         found = np.zeros(len(rows), FINDING)
         found["verdict"] = np.select(
@@ -115,9 +118,22 @@ class Judge:
         sides = np.fmin(left.value, right.value), np.fmax(left.value, right.value)
         side = np.where(abs(analytic - sides[0]) < abs(analytic - sides[1]), *sides)
         found["analytic"] = analytic
-        found["numeric"] = np.where(on_kink, side, central.value)
-        found["uncertainty"] = central.error
+        found["numeric"] = np.where(on_kink | np.isnan(central.value), side, central.value)
+        found["uncertainty"] = np.where(np.isnan(central.error), high - low, central.error)
+
+        # A kink allows a range of slopes, in which a mistake could hide. A kink or jump within
+        # even the finest step leaves no slope to measure. Beside the kinks neither is so.
+        excused = possible & (on_kink | (near_kink & ~agreed))
+        hemmed_in = defined & np.isnan(gap)
+        if self.looks_beside and (unsure := excused | hemmed_in).any():
+            found[unsure] = self._look_beside(lines, rows[unsure], found[unsure])
         return found
+
+    def _look_beside(self, lines: Lines, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
+        beside = self._beside(lines.through(self._beside.objective), rows)
+        found["verdict"][beside["verdict"] == Verdict.AGREED] = Verdict.KINK
+        wrong = (beside["verdict"] == Verdict.FAILED) & np.isfinite(beside["numeric"])
+        return np.where(wrong, beside, found)
 
     def _climb(self, lines: Lines, rows: np.ndarray) -> Ladder:
         objective = self.objective
@@ -126,4 +142,7 @@ class Judge:
         ahead, behind = np.hsplit(values - objective.value, 2)
         # Round-off grows with the value, and is all there is where the point's own value is 0.
         rise = np.nan_to_num(np.fmax(abs(ahead), abs(behind)), posinf=0)
-        return Ladder(steps, ahead, behind, self.noise + 8 * least_noise(rise, objective.dtype))
+        noise = np.full(len(rows), self.noise)
+        if objective.coarsest != np.float64:
+            noise = noise_along(objective, lines, rows, self.noise)
+        return Ladder(steps, ahead, behind, noise[:, None] + 4 * least_noise(rise, objective.dtype))

@@ -13,8 +13,10 @@ from jaxdl.gradcheck.options import Options, relative_error
 from jaxdl.gradcheck.problem import Leaf
 from jaxdl.gradcheck.report import Failure, LeafReport
 
-_BLOCK = 2048
-# Unresolved entries are harmless while they are within this many tolerances of their leaf's scale.
+_BLOCK = 256
+# A second look costs 17 times the first, which a leaf that is plainly wrong is not worth.
+_FAILURES_BEFORE_HURRY = 100
+# Unresolved entries are harmless while the leaf as a whole agrees within this many tolerances.
 _HARMLESS = 10
 
 
@@ -38,7 +40,7 @@ class LeafCheck:
 
         def record(row: int) -> Failure:
             slopes = float(found["analytic"][row]), float(found["numeric"][row])
-            direction = int(row) if isinstance(self._lines, Directions) else None
+            direction = row if isinstance(self._lines, Directions) else None
             return Failure(self._leaf.path, index_of(row), *slopes, float(errors[row]), direction)
 
         if self._options.verbose:
@@ -46,8 +48,8 @@ class LeafCheck:
                 print(f"{Verdict(verdict).name.lower():<10} {record(row)}")
         # An entry that passed as being near 0 has a relative error that means nothing.
         ranked = np.flatnonzero(failed if failed.any() else errors <= self._options.max_rel_error)
-        worst = record(ranked[errors[ranked].argmax()]) if len(ranked) else None
-        return self._sum_up(found, worst), [record(row) for row in np.flatnonzero(failed)]
+        worst = record(int(ranked[errors[ranked].argmax()])) if len(ranked) else None
+        return self._sum_up(found, worst), list(map(record, np.flatnonzero(failed).tolist()))
 
     def _choose_lines(self) -> Entries | Directions:
         count = line_count(self._leaf, self._options)
@@ -61,14 +63,17 @@ class LeafCheck:
         return Entries(self._objective, self._slot, sample)
 
     def _judge_in_blocks(self, advance: Callable[[int, str], None]) -> np.ndarray:
-        rows, blocks = np.arange(len(self._lines.analytic)), []
+        rows, failures = np.arange(len(self._lines.analytic)), 0
+        blocks: list[np.ndarray] = []
         for first in range(0, len(rows), _BLOCK):
-            found = self._judge(self._lines, rows[first : first + _BLOCK])
+            hurry = failures >= _FAILURES_BEFORE_HURRY
+            found = self._judge(self._lines, rows[first : first + _BLOCK], hurry=hurry)
             advance(len(found), self._leaf.path)
             failed = found["verdict"] == Verdict.FAILED
             if self._options.exit_on_first_error and failed.any():
                 return np.concatenate([*blocks, found[: failed.argmax() + 1]])
             blocks.append(found)
+            failures += int(failed.sum())
         return np.concatenate(blocks)
 
     def _locator(self, found: np.ndarray, failed: np.ndarray) -> Callable[[int], tuple[int, ...]]:
@@ -119,16 +124,18 @@ class LeafCheck:
             worst_error=None if worst is None else worst.error,
             worst_index=None if worst is None else worst.index,
             pattern=patterns.describe(found, indices, self._leaf.shape, self._options),
-            conclusive=self._conclusive(found[found["verdict"] == Verdict.UNRESOLVED]),
+            conclusive=self._conclusive(found),
         )
 
-    def _conclusive(self, unresolved: np.ndarray) -> bool:
+    def _conclusive(self, found: np.ndarray) -> bool:
+        unresolved = found[found["verdict"] == Verdict.UNRESOLVED]
         if not len(unresolved):
             return True
         share = min(_HARMLESS * self._options.max_rel_error, 0.1)
-        scale, blur = abs(self._lines.analytic).max(), unresolved["uncertainty"].max()
-        if scale > blur:
-            return bool(abs(unresolved["analytic"] - unresolved["numeric"]).max() <= share * scale)
+        blur = np.median(unresolved["uncertainty"])
+        if abs(found["analytic"]).max() > blur:
+            distance = np.linalg.norm(unresolved["analytic"] - unresolved["numeric"])
+            return bool(distance <= share * np.linalg.norm(found["analytic"]))
         # The whole leaf is lost in round-off, as a bias before batch norm is. That is fine if
         # the round-off is small beside the other leaves' gradients.
         largest = max(abs(gradient).max() for gradient in self._objective.gradient)

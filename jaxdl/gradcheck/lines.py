@@ -18,6 +18,9 @@ class Lines(Protocol):
 
     analytic: np.ndarray
 
+    def through(self, objective: Objective) -> "Lines":
+        """The parallel lines through the point of another objective."""
+
     def step(self, rows: np.ndarray, size: float) -> np.ndarray:
         """For each row, the step to take when `size` is asked for."""
 
@@ -36,6 +39,9 @@ class Entries:
         self._sizes = magnitudes(objective.point[slot]).ravel()[indices]
         self.indices = indices
         self.analytic = objective.gradient[slot].ravel()[indices]
+
+    def through(self, objective: Objective) -> "Entries":
+        return Entries(objective, self._slot, self.indices)
 
     def step(self, rows: np.ndarray, size: float) -> np.ndarray:
         return self._exact(self._sizes[rows], size)
@@ -68,6 +74,9 @@ class Directions:
         self._unit = 1 / math.sqrt(vectors.shape[1])
         self.vectors = vectors
         self.analytic = vectors @ objective.gradient[slot].ravel()
+
+    def through(self, objective: Objective) -> "Directions":
+        return Directions(objective, self._slot, self.vectors)
 
     def step(self, rows: np.ndarray, size: float) -> np.ndarray:
         return np.full(len(rows), size * self._unit)

@@ -8,11 +8,19 @@ but it does lie among the slopes at points nearby.
 import numpy as np
 
 from jaxdl.gradcheck.lines import Lines
-from jaxdl.gradcheck.objective import Objective
+from jaxdl.gradcheck.objective import Objective, Point
 from jaxdl.gradcheck.options import Options
 
 _NEIGHBOURS = 32
 _DISTANCE_IN_STEPS = 30
+
+
+def neighbour(objective: Objective, distances: np.ndarray, rng: np.random.Generator) -> Point:
+    """A random point, with each leaf's entries about that leaf's distance away."""
+    return [
+        objective.place(np.asarray(leaf, np.float64) + distance * rng.standard_normal(leaf.shape))
+        for leaf, distance in zip(objective.point, distances, strict=True)
+    ]
 
 
 def slope_range_nearby(
@@ -29,16 +37,12 @@ def slope_range_nearby(
     typical_gap = np.median(np.nan_to_num(gaps, nan=np.inf))
     size = min(max(options.epsilon / _DISTANCE_IN_STEPS, 1e3 * noise / typical_gap), 1e-3)
     step = lines.step(rows, size)
-    start = [np.asarray(leaf, np.float64) for leaf in objective.point]
 
     slopes, bends = np.empty((2, _NEIGHBOURS, len(rows)))
     for n in range(_NEIGHBOURS):
         # Each leaf at its own distance, so that any of them can outweigh the others.
-        distances = _DISTANCE_IN_STEPS * size * 10 ** rng.random(len(start))
-        point = [
-            objective.place(x + distance * rng.standard_normal(x.shape))
-            for x, distance in zip(start, distances, strict=True)
-        ]
+        distances = _DISTANCE_IN_STEPS * size * 10 ** rng.random(len(objective.point))
+        point = neighbour(objective, distances, rng)
         ahead, behind = lines.values(point, rows, np.stack([step, -step], 1)).T
         slopes[n] = (ahead - behind) / (2 * step)
         bends[n] = abs(ahead + behind - 2 * objective(point)) / step

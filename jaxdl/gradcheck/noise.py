@@ -2,12 +2,16 @@
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxdl.gradcheck.lines import fine_steps, magnitudes, random_signed
+from jaxdl.gradcheck.lines import Lines, fine_steps, magnitudes, random_signed
 from jaxdl.gradcheck.objective import Objective
 
-_POINTS = 16
-_WIDENING = 256
+# Uneven, since even spacing can fall into step with the rounding.
+_PLACES = np.cumsum(np.random.default_rng(0).uniform(0.5, 1.5, 16))
+# In fine steps.
+_LONGER = (16**2, 16**3, 16**4, 16**5)
+_CLEAR_OF_KINKS = 1e5
 # From the median size of an error to a bound on it; this is 7 standard deviations.
 _MEDIAN_TO_BOUND = 10
 
@@ -23,31 +27,58 @@ def measure_noise(objective: Objective, rng: np.random.Generator) -> float:
     Along a very short random ray the function is a parabola, so whatever is left over is
     round-off (the idea of More and Wild's ECnoise).
     """
-    types = [objective.dtype, *(jnp.dtype(drop.dtype) for drop in objective.drops)]
-    coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
+    coarsest = objective.coarsest
     start = [np.asarray(leaf, np.float64) for leaf in objective.point]
     ray = [fine_steps(magnitudes(x), coarsest) * random_signed(rng, x.shape) for x in start]
-    # Uneven, since even spacing can fall into step with the rounding.
-    places = np.cumsum(rng.uniform(0.5, 1.5, _POINTS))
 
-    noise = float(least_noise(objective.value, objective.dtype))
-    for attempt in range(4 if coarsest == np.float64 else 1):
+    def probe(length: float, offset: float = 0) -> tuple[float, bool]:
+        """The scatter on a stretch of the ray, and whether the value moved at every point."""
         points = (
             [objective.place(x + t * v) for x, v in zip(start, ray, strict=True)]
-            for t in places * _WIDENING**attempt
+            for t in offset + length * _PLACES
         )
         values = np.array([objective(point) for point in points])
         if not np.isfinite(values).all():
+            return 0.0, True
+        return float(_scatter(values)), bool(np.diff(values).all())
+
+    noise = max(float(least_noise(objective.value, objective.dtype)), probe(1)[0])
+    if coarsest != np.float64:
+        return noise
+    # A large term that cancels shows its rounding only on a stretch long enough to move it.
+    for length in _LONGER:
+        scatter, moved = probe(length, _CLEAR_OF_KINKS)
+        if moved:
             break
-        noise = max(noise, _MEDIAN_TO_BOUND * _scatter(places, values - values[0]))
-        # A large term that cancels shows its rounding only on a ray long enough to move it.
-        if attempt and np.diff(values).all():
-            break
-    return noise
+    # What curvature and kinks leave over grows with the stretch. Round-off does not.
+    if scatter > 2 * noise and probe(16 * length, _CLEAR_OF_KINKS)[0] > 5 * scatter:
+        return noise
+    return max(noise, scatter)
 
 
-def _scatter(places: np.ndarray, values: np.ndarray) -> float:
-    """The median of the normalised third differences; the odd kink does not move a median."""
-    t, y = (np.lib.stride_tricks.sliding_window_view(a, 4) for a in (places, values))
+def noise_along(objective: Objective, lines: Lines, rows: np.ndarray, overall: float) -> np.ndarray:
+    """A bound for each line, at most `overall`. Narrow floats need this tighter one.
+
+    Moving one entry leaves most of an op's outputs, and so their round-off, just as they were.
+    """
+    spacing = lines.step(rows, float(fine_steps(np.ones(()), objective.coarsest)))
+    values = lines.values(objective.point, rows, np.outer(spacing, _PLACES))
+    own = _scatter(values)
+    # On a line where the value seldom moves, rounding may be what holds it still.
+    moving = np.isfinite(own) & (np.mean(np.diff(values) != 0, axis=1) > 0.5)
+    if not moving.any():
+        return np.full(len(rows), overall)
+    # One line's few points can be smooth by luck.
+    pooled = np.maximum(own, np.quantile(own[moving], 0.75))
+    return np.where(moving, np.minimum(pooled, overall), overall)
+
+
+def _scatter(values: np.ndarray) -> np.ndarray:
+    """A bound on the noise in values at `_PLACES`, from the median third difference.
+
+    The odd kink does not move a median.
+    """
+    t, y = (sliding_window_view(a, 4, axis=-1) for a in (_PLACES, values - values[..., :1]))
     weights = 1 / (t[:, :, None] - t[:, None, :] + np.eye(4)).prod(2)
-    return float(np.median(abs((weights * y).sum(1)) / np.linalg.norm(weights, axis=1)))
+    differences = (weights * y).sum(-1) / np.linalg.norm(weights, axis=1)
+    return _MEDIAN_TO_BOUND * np.median(abs(differences), axis=-1)

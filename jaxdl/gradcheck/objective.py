@@ -1,5 +1,6 @@
 """Evaluates the function under test: its gradient once, and its value at very many points."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.gradcheck import dataflow, programs
+from jaxdl.gradcheck import dataflow, programs, widening
 from jaxdl.gradcheck.options import Options
 from jaxdl.gradcheck.problem import Problem
 from jaxdl.gradcheck.report import PrecisionDrop
@@ -24,7 +25,9 @@ _NEEDS_VALUES = (
 )
 # Fewer evaluations than this take less time in a loop than a vmapped program takes to compile.
 _WORTH_COMPILING = 256
-_MAX_CHUNK = 512
+# A chunk that stays in cache is three times as fast; see experiments/benchmarks/gradcheck.py.
+_CACHE_BYTES = 16 << 20
+_MIN_CHUNK, _MAX_CHUNK = 16, 512
 
 
 class Objective:
@@ -33,6 +36,7 @@ class Objective:
     Attributes:
       point: the checked leaves.
       value, gradient: there; the gradient is one float64 NumPy array per leaf.
+      replayed: whether it had to be traced in float32; see `widening`.
       drops: where the function rounds to a coarser type than the check's.
     """
 
@@ -43,13 +47,27 @@ class Objective:
         self._budget = options.memory_budget
         self._batched: dict[int, tuple[Any, int] | None] = {}
 
-        self._forward = _Program(self._fresh(), problem)
-        backward = _Program(jax.value_and_grad(self._fresh()), problem)
+        self.replayed = False
+        try:
+            self._forward, self._backward = self._trace(), self._trace(jax.value_and_grad)
+        except TypeError as error:
+            self._replay_or_raise(error)
         self.value = self(self.point)
-        differentiated_value, gradient = backward(self.point)
-        self.gradient = [np.asarray(leaf, np.float64) for leaf in gradient]
-        self._check_deterministic(float(differentiated_value))
-        self.drops = self._find_drops(self._forward) or self._find_drops(backward)
+        differentiated_value, self.gradient = self._differentiate(self.point)
+        self._check_deterministic(differentiated_value)
+        self.drops = self._find_drops(self._forward) or self._find_drops(self._backward)
+
+    @property
+    def coarsest(self) -> np.dtype:
+        """The least precise type that the checked values pass through."""
+        types = self.dtype, *(jnp.dtype(drop.dtype) for drop in self.drops)
+        return max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
+
+    def at(self, point: Point) -> "Objective":
+        """The same function, with the same compiled programs, around another point."""
+        moved = copy.copy(self)
+        moved.point, moved.value, moved.gradient = point, self(point), self._differentiate(point)[1]
+        return moved
 
     def __call__(self, point: Point) -> float:
         return float(self._forward(point))
@@ -95,10 +113,13 @@ class Objective:
         forward = self._forward
         if forward.jaxpr is None:
             return None
-        fitting = self._budget // dataflow.bytes_per_evaluation(forward.jaxpr, slot)
+        each = dataflow.bytes_per_evaluation(forward.jaxpr, slot)
+        on_cpu = all(device.platform == "cpu" for device in self.point[slot].devices())
+        fastest = max(_CACHE_BYTES // each, _MIN_CHUNK) if on_cpu else _MAX_CHUNK
+        fitting = min(fastest, self._budget // each, _MAX_CHUNK)
         if fitting < 2:
             return None
-        chunk = min(1 << (fitting.bit_length() - 1), _MAX_CHUNK)
+        chunk = 1 << (fitting.bit_length() - 1)
 
         def moved(point: Point, constants: Point, index: jax.Array, offset: jax.Array) -> Any:
             leaf = point[slot]
@@ -114,19 +135,33 @@ class Objective:
         except (NotImplementedError, ValueError):  # it calls something that has no vmap rule
             return None
 
-    def _fresh(self) -> Callable[[Point, Point], jax.Array]:
-        """A function that JAX has never traced."""
-
-        def objective(point: Point, constants: Point) -> jax.Array:
+    def _trace(self, transform: Callable[[Any], Any] = lambda f: f) -> "_Program":
+        def objective(
+            point: Point, constants: Point
+        ) -> jax.Array:  # new, so JAX has no trace of it
             return self._problem(point, constants)
 
-        return objective
+        function = transform(objective)
+        return _Program(widening.widened(function) if self.replayed else function, self._problem)
+
+    def _replay_or_raise(self, error: TypeError) -> None:
+        if self.dtype != np.float64:
+            raise error
+        self.replayed = True
+        try:
+            self._forward, self._backward = self._trace(), self._trace(jax.value_and_grad)
+        except TypeError:  # float64 was not the cause
+            raise error from error.__cause__
+
+    def _differentiate(self, point: Point) -> tuple[float, list[np.ndarray]]:
+        value, gradient = self._backward(point)
+        return float(value), [np.asarray(leaf, np.float64) for leaf in gradient]
 
     def _check_deterministic(self, differentiated_value: float) -> None:
         again = self(self.point)
         if self._same(again) and not self._same(differentiated_value):
             # Either Python drew other numbers in the second trace, or it only rounds differently.
-            again = float(_Program(self._fresh(), self._problem)(self.point))
+            again = float(self._trace()(self.point))
         if not self._same(again):
             raise ValueError(
                 f"The function is not deterministic: it gave {self.value!r} and then {again!r} "

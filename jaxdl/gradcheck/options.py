@@ -34,7 +34,7 @@ class Options:
     exit_on_first_error: bool = False
     verbose: bool = False
     progress: bool = True
-    memory_budget: int = 128 << 20
+    memory_budget: int = 256 << 20
 
     def __post_init__(self) -> None:
         for name, limit in (("epsilon", 0.1), ("max_rel_error", 0.25)):

@@ -84,7 +84,7 @@ def _place(leaf: Any, dtype: np.dtype) -> jax.Array:
     if isinstance(leaf, float) or is_real_array(leaf):
         return jax.device_put(np.asarray(leaf).astype(dtype))
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        bits = np.asarray(jax.random.key_data(leaf))
+        bits = jax.device_put(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
     return jax.device_put(np.asarray(leaf))
 

@@ -16,7 +16,8 @@ class Failure:
 
     Attributes:
       path, index: the leaf, and the place in it.
-      analytic, numeric: the slope by differentiation, and by differences.
+      analytic, numeric: the slope by differentiation, and by differences. If a kink hid the
+        mistake, they are those just beside it.
       error: `|analytic - numeric| / (|analytic| + |numeric|)`.
       direction: with `directions=`, the number of the direction that the slopes are along. `index`
         is then one wrong entry, or `()` if no single entry is wrong enough to fail.

@@ -21,44 +21,25 @@ _HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
 
 
 def run(subject: Subject, given: Mapping[str, Any]) -> Report:
-    options, notes = parse(given), []
-    try:
-        problem, objective = _prepare(subject, options)
-    except TypeError as error:
-        if given.get("dtype") is not None:
-            raise
-        # `lax.conv` and `lax.scan` refuse float64 params beside float32 arrays from a closure.
-        options = parse({**given, "dtype": np.float32})
-        try:
-            problem, objective = _prepare(subject, options)
-        except TypeError:
-            raise error from error.__cause__
-        notes.append(
-            "This is only a float32 check, because the function does not run in float64: "
-            f"{str(error).splitlines()[0]} If it closes over float32 data, pass that in args=."
-        )
-
-    judge = Judge(objective, options)
-    with _scope(options), np.errstate(all="ignore"):
-        leaves, failures = _check_leaves(problem, judge)
-    notes += _notes(judge, leaves)
+    options = parse(given)
+    with _scope(options):
+        problem = Problem(subject, options)
+        judge = Judge(Objective(problem, options), options)
+        with np.errstate(all="ignore"):  # NaN and infinity are findings here
+            leaves, failures = _check_leaves(problem, judge)
+            notes = tuple(_notes(judge, leaves))
+    objective = judge.objective
     report = Report(
         tuple(leaves),
         tuple(failures),
         objective.value,
         options.dtype.name,
         objective.drops,
-        tuple(notes),
+        notes,
     )
     if options.verbose:
         print(report)
     return report
-
-
-def _prepare(subject: Subject, options: Options) -> tuple[Problem, Objective]:
-    with _scope(options):
-        problem = Problem(subject, options)
-        return problem, Objective(problem, options)
 
 
 @contextlib.contextmanager
@@ -95,11 +76,15 @@ def _notes(judge: Judge, leaves: list[LeafReport]) -> Iterator[str]:
     objective, options = judge.objective, judge.options
     if not math.isfinite(objective.value):
         yield f"The function's value is {objective.value}, so no gradient can be right."
+    if objective.replayed and any(leaf.failed for leaf in leaves):
+        yield (
+            "The function cannot be traced in float64, so its float32 trace was run in float64. "
+            "Its constants are then rounded to float32, which explains errors near 1e-7."
+        )
     if objective.drops:
-        coarsest = max((drop.dtype for drop in objective.drops), key=_coarseness)
         yield (
             f"The function drops to {listing(objective.drops, 3)}. If that is meant, pass "
-            f"dtype={coarsest!r} for a step and tolerances that suit it."
+            f"dtype={objective.coarsest.name!r} for a step and tolerances that suit it."
         )
     if not all(leaf.conclusive for leaf in leaves):
         yield (
@@ -113,7 +98,3 @@ def _notes(judge: Judge, leaves: list[LeafReport]) -> Iterator[str]:
             f"No gradient exceeds {largest:.1e}, and any below min_abs_error="
             f"{options.min_abs_error:g} passes. Lower that, or check at another point."
         )
-
-
-def _coarseness(dtype: str) -> float:
-    return float(jax.numpy.finfo(dtype).eps)
