@@ -33,9 +33,16 @@ class Measurement:
 
 
 def reduce_arrays(
-    config: StatsConfig, arrays: Mapping[str, Mapping[str, Any]], mask: Any, axis_name: Hashable
+    config: StatsConfig,
+    arrays: Mapping[str, Mapping[str, Any]],
+    mask: Any,
+    axis_name: Hashable,
+    search: Any,
 ) -> tuple[list[Stack], tuple[tuple[str, str], ...]]:
-    """The summaries of `arrays[kind][path]`, and their order. Only activations are pooled."""
+    """The summaries of `arrays[kind][path]`, and their order. Only activations are pooled.
+
+    `search` is as for `samples_of`.
+    """
     own: dict[tuple[str, str], Sample] = {}
     pooled: dict[tuple[str, str], Sample] = {}
     for kind in KINDS:
@@ -43,7 +50,7 @@ def reduce_arrays(
         if not measures_anything(measures):
             continue
         if kind == "activations":
-            samples = samples_of(arrays[kind], measures, mask, count_whole=True)
+            samples = samples_of(arrays[kind], measures, mask, search=search)
             pooled = {(kind, path): sample for path, sample in samples.items()}
         else:
             samples = samples_of(arrays[kind], measures)

@@ -33,6 +33,7 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
             f"{at}, {names[0]!r} is the first layer whose output is not finite. Check what it "
             "reads for NaN, and what it computes for a log, a root or a division that can meet 0 "
             "or less. If the loss was rising, lower the learning rate."
+            + _doubt(report, layers, names[0])
         )
     if report.activations and not math.isfinite(report.loss):
         last = next(layer.name for layer in reversed(layers) if layer.paths["activations"])
@@ -56,3 +57,17 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
         "layer, repeat or resume the run with StatsListener(..., watch_every_step=True), or give "
         "Recorder.record the activations."
     )
+
+
+def _doubt(report: Report, layers: Sequence[LayerArrays], name: str) -> str:
+    """A sentence on earlier layers whose samples could have missed a few bad values."""
+    for layer in layers:
+        if layer.name == name:
+            break
+        summaries = (report.activations.get(path) for path in layer.paths["activations"])
+        if any(summary and summary.sampled for summary in summaries):
+            return (
+                f" Earlier layers such as {layer.name!r} were sampled; unless every step was "
+                "watched, a few bad values there could have been missed."
+            )
+    return ""

@@ -1,6 +1,7 @@
 """Recorder: statistics from inside anyone's compiled step."""
 
 import dataclasses
+import logging
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,12 @@ from jaxdl.stats.measuring import Measurement, Packing, as_scalars, reduce_array
 from jaxdl.stats.samples import arrays_by_path, shape_of
 from jaxdl.stats.storage import Location, check_location
 from jaxdl.stats.writer import Sink, Worker, Writer
+
+_log = logging.getLogger(__name__)
+_STALE_STEP = (
+    "A report is dropped: this step was compiled with a Recorder that is now closed. "
+    "Define and jit the step anew for each Recorder."
+)
 
 
 class Recorder:
@@ -113,10 +120,12 @@ class Recorder:
         if examples is not None:
             as_scalars("record", {"examples": examples})
             examples = jnp.asarray(examples, "int32")
-        wanted = (self.due(step) | ~jnp.isfinite(loss)) if conditional else True
+        # Without a `cond`, most of a sampled activation need never be computed, so it is not read.
+        is_broken = ~jnp.isfinite(loss) if conditional else None
+        wanted = (self.due(step) | is_broken) if conditional else True
 
         def measure() -> None:
-            stacks, order = reduce_arrays(self.config, arrays, mask, axis_name)
+            stacks, order = reduce_arrays(self.config, arrays, mask, axis_name, is_broken)
             found = Measurement(step, loss, examples, stacks, figures, order, tuple(groups.items()))
             is_first = axis_name is None or lax.axis_index(axis_name) == 0
             self._send(found, arrays, wanted & is_first)
@@ -145,7 +154,9 @@ class Recorder:
 
         # It only queues: an error in a callback would lose its type and could spoil later steps.
         def arrive(vectors: Mapping[str, Any]) -> None:
-            if self._writer is not None and not self._closed:
+            if self._closed:
+                _log.warning(_STALE_STEP)
+            elif self._writer is not None:
                 copies = {dtype: np.array(vector) for dtype, vector in vectors.items()}
                 now = time.perf_counter()
                 self._worker.submit(self._writer.receive, packing, copies, shapes, now)

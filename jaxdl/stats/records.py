@@ -18,7 +18,7 @@ class Summary:
       shape: of the whole array; of one device's part if it is split among devices.
       sampled: whether the figures describe a sample of its rows.
       count: how many finite values the figures describe. If it is 0, they are NaN.
-      non_finite: how many values are NaN or infinite. Activations are counted in full.
+      non_finite: how many values are NaN or infinite.
       zeros: a share of `count`.
       histogram: the counts in equal bins from `min` to `max`; see `edges`.
       dead_units: the share of the last axis's units that are 0 in every row.

@@ -26,7 +26,7 @@ class Sample:
     Attributes:
       values: (entries, units), NaN where padded.
       real: how many of them are not padding.
-      whole_non_finite: where `values` are a sample, the whole array's count if it was taken.
+      unsampled_non_finite: how many values outside the sample were found not to be finite.
     """
 
     values: jax.Array
@@ -34,7 +34,7 @@ class Sample:
     shape: tuple[int, ...]
     sampled: bool
     measures: Measures
-    whole_non_finite: jax.Array | None = None
+    unsampled_non_finite: Any = 0
 
 
 def arrays_by_path(tree: Any) -> dict[str, Any]:
@@ -72,9 +72,12 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 
 
 def samples_of(
-    arrays: Mapping[str, Any], measures: Measures, mask: Any = None, *, count_whole: bool = False
+    arrays: Mapping[str, Any], measures: Measures, mask: Any = None, *, search: Any = None
 ) -> dict[str, Sample]:
-    """`mask` is one for all arrays, or a mapping by path; False marks padding."""
+    """`mask` is one for all arrays, or a mapping by path; False marks padding.
+
+    If `search` is given and true, non-finite values are counted outside the samples too.
+    """
     if isinstance(mask, Mapping) and (unknown := [path for path in mask if path not in arrays]):
         raise ValueError(
             f"There are masks for {listing(unknown)}, but the arrays are: {listing(arrays)}."
@@ -87,7 +90,7 @@ def samples_of(
             leaf, own = leaf.rows, leaf.ids < leaf.size
         x = lax.stop_gradient(jnp.asarray(leaf))
         own = None if own is None else _checked_mask(path, x, own)
-        samples[path] = _sample(x, own, shape, measures, count_whole)
+        samples[path] = _sample(x, own, shape, measures, search)
     return samples
 
 
@@ -103,7 +106,7 @@ def _checked_mask(path: str, x: jax.Array, mask: Any) -> jax.Array:
 
 
 def _sample(
-    x: jax.Array, mask: Any, shape: tuple[int, ...], measures: Measures, count_whole: bool
+    x: jax.Array, mask: Any, shape: tuple[int, ...], measures: Measures, search: Any
 ) -> Sample:
     limit = measures.max_values
     assert limit is not None
@@ -117,10 +120,15 @@ def _sample(
     if mask is not None:
         kept = jnp.broadcast_to(masking.along(mask, len(leading)), leading).ravel()[::stride]
         values, real = masking.fill(values, kept, jnp.nan), kept.sum(dtype="int32") * units
-    whole = None
-    if count_whole and stride > 1 and measures.non_finite:
-        whole = masking.fill(~jnp.isfinite(x), mask, False).sum(dtype="int32")
-    return Sample(values, real, shape, stride > 1, measures, whole)
+    if search is None or stride == 1 or not measures.non_finite:
+        return Sample(values, real, shape, stride > 1, measures)
+    in_sample = real - jnp.isfinite(values).sum(dtype="int32")
+    in_all = lax.cond(
+        search,
+        lambda: masking.fill(~jnp.isfinite(x), mask, False).sum(dtype="int32"),
+        lambda: in_sample,
+    )
+    return Sample(values, real, shape, True, measures, in_all - in_sample)
 
 
 def _stride(entries: int, wanted: int) -> int:

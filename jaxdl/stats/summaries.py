@@ -1,12 +1,14 @@
 """Reduces arrays to a few figures each, on the device."""
 
 import collections
-import dataclasses
+import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 
@@ -15,6 +17,21 @@ from jaxdl.stats.records import Summary
 from jaxdl.stats.samples import Sample, arrays_by_path, samples_of
 
 _SATURATION_MARGIN = 0.01
+_BLOCK = 256
+
+
+class _Reduction(NamedTuple):
+    start: float
+    pair: Callable[..., Any]
+    over_blocks: Callable[..., Any]
+    over_devices: Callable[..., Any]
+
+
+_SUM = _Reduction(0, lax.add, functools.partial(jnp.sum, promote_integers=False), lax.psum)
+_EXTREMES = {
+    "low": _Reduction(math.inf, lambda a, b: lax.select(a < b, a, b), jnp.min, lax.pmin),
+    "high": _Reduction(-math.inf, lambda a, b: lax.select(a > b, a, b), jnp.max, lax.pmax),
+}
 
 
 @struct.dataclass
@@ -48,18 +65,18 @@ def summarize(
     measures = measures_for(as_config(config), kind)
     if not measures_anything(measures):
         return {}
-    samples = samples_of(arrays_by_path(tree), measures, mask, count_whole=kind == "activations")
+    samples = samples_of(arrays_by_path(tree), measures, mask)
     found = unstack(reduce_samples(samples, axis_name))
     return {path: found[path] for path in samples}
 
 
 def reduce_samples(samples: Mapping[Any, Sample], axis_name: Hashable | None) -> list[Stack]:
-    groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    groups: dict[Any, dict[Any, Sample]] = collections.defaultdict(dict)
     for key, sample in samples.items():
         groups[sample.measures, sample.values.dtype, _size_class(sample.values.size)][key] = sample
     return [
         Stack(
-            _figures(list(group.values()), measures, _Pool(axis_name)),
+            _figures(list(group.values()), measures, axis_name),
             tuple((key, sample.shape, sample.sampled) for key, sample in group.items()),
         )
         for (measures, _, _), group in groups.items()
@@ -79,71 +96,99 @@ def _size_class(size: int) -> int:
     return max(size - 1, 4095).bit_length()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pool:
-    """Combines a figure over the devices of an axis, if there is one."""
-
-    axis_name: Hashable | None
-
-    def __call__(self, collective: Callable[..., Any], value: Any) -> Any:
-        return value if self.axis_name is None else collective(value, self.axis_name)
-
-
-def _figures(samples: Sequence[Sample], measures: Measures, pool: _Pool) -> dict[str, Any]:
-    width = max(1, *(sample.values.size for sample in samples))
-    x = jnp.stack(
-        [
-            jnp.pad(s.values.ravel(), (0, width - s.values.size), constant_values=jnp.nan)
-            for s in samples
-        ]
-    )
+def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> dict[str, Any]:
+    x = _stacked([sample.values for sample in samples])
     finite = jnp.isfinite(x)
-    own_count = finite.sum(1, dtype="int32")
-    count = pool(lax.psum, own_count)
-
-    def mean(values: jax.Array) -> jax.Array:
-        return pool(lax.psum, jnp.where(finite, values, 0).sum(1, dtype=x.dtype)) / count
-
-    figures = {"count": count}
-    if measures.non_finite:
-        bad = [
-            sample.real - own_count[n]
-            if sample.whole_non_finite is None
-            else sample.whole_non_finite
-            for n, sample in enumerate(samples)
-        ]
-        figures["non_finite"] = pool(lax.psum, jnp.stack(bad))
+    width = x.shape[1]
+    terms = {"count": finite, "low": jnp.where(finite, x, jnp.inf)}
+    terms["high"] = jnp.where(finite, x, -jnp.inf)
     if measures.zeros:
-        figures["zeros"] = mean(x == 0)
+        terms["zeros"] = x == 0
+    if measures.mean or measures.std:
+        terms["rough"] = jnp.where(finite, x / width, 0)  # divided first, so it cannot overflow
+    first = _totals(terms, axis_name)
+    count, low, high = first["count"], first["low"], first["high"]
 
-    low = pool(lax.pmin, jnp.where(finite, x, jnp.inf).min(1))
-    high = pool(lax.pmax, jnp.where(finite, x, -jnp.inf).max(1))
     # Exploding and vanishing values matter most, and their squares leave float32's range.
     # A power of two brings them back with no rounding.
     peak = jnp.maximum(-low, high)
     scale = jnp.where(peak > 2.0**40, 2.0**-80, jnp.where(peak < 2.0**-40, 2.0**80, 1.0))
     scale = scale.astype(x.dtype)
     scaled = x * scale[:, None]
+    terms = {}
     if measures.mean or measures.std:
-        centre = mean(scaled)
-    if measures.mean:
-        figures["mean"] = centre / scale
+        centre = first["rough"] * scale * (width / count)
+        terms["offset"] = jnp.where(finite, scaled - centre[:, None], 0)
     if measures.std:
-        figures["std"] = jnp.sqrt(mean(jnp.square(scaled - centre[:, None]))) / scale
+        terms["square"] = jnp.square(terms["offset"])
     if measures.mean_magnitude:
-        figures["mean_magnitude"] = mean(abs(scaled)) / scale
-    if measures.histogram:
-        counts = _bin_counts(scaled, finite, low * scale, high * scale, measures.bins)
-        figures["histogram"] = pool(lax.psum, counts)
-        figures["min"], figures["max"] = (jnp.where(count > 0, v, jnp.nan) for v in (low, high))
+        terms["magnitude"] = jnp.where(finite, abs(scaled), 0)
     if measures.units:
         # An exact 0 is left out: it comes from a ReLU or from dropout, not from a sigmoid.
         near_zero = (low >= 0)[:, None] & (x > 0) & (x < _SATURATION_MARGIN)
-        at_an_end = near_zero | (abs(x) > 1 - _SATURATION_MARGIN)
-        figures["saturated"] = jnp.where(peak <= 1, mean(at_an_end), 0)
-        dead = jnp.stack([_dead_share(sample, pool) for sample in samples])
-        figures["dead_units"] = jnp.where(count > 0, dead, jnp.nan)
+        terms["at_an_end"] = finite & (near_zero | (abs(x) > 1 - _SATURATION_MARGIN))
+    means = {name: total / count for name, total in _totals(terms, axis_name).items()}
+
+    figures = {"count": count}
+    if measures.non_finite:
+        real = jnp.stack([sample.real for sample in samples], dtype="int32")
+        unsampled = jnp.stack([sample.unsampled_non_finite for sample in samples], dtype="int32")
+        figures["non_finite"] = _pooled(lax.psum, real + unsampled, axis_name) - count
+    if measures.zeros:
+        figures["zeros"] = first["zeros"] / count
+    if measures.mean:
+        figures["mean"] = (centre + means["offset"]) / scale
+    if measures.std:
+        variance = means["square"] - jnp.square(means["offset"])
+        figures["std"] = jnp.sqrt(jnp.maximum(variance, 0)) / scale
+    if measures.mean_magnitude:
+        figures["mean_magnitude"] = means["magnitude"] / scale
+    if measures.histogram:
+        counts = _bin_counts(scaled, finite, low * scale, high * scale, measures.bins)
+        figures["histogram"] = _pooled(lax.psum, counts, axis_name)
+        figures["min"], figures["max"] = (jnp.where(count > 0, v, jnp.nan) for v in (low, high))
+    if measures.units:
+        figures["saturated"] = jnp.where(peak <= 1, means["at_an_end"], 0)
+        figures["dead_units"] = jnp.where(count > 0, _dead_shares(samples, axis_name), jnp.nan)
     return figures
+
+
+def _stacked(arrays: Sequence[jax.Array]) -> jax.Array:
+    """A row for each, padded with NaN to whole blocks."""
+    width = _BLOCK * math.ceil(max(1, *(array.size for array in arrays)) / _BLOCK)
+    return jnp.stack(
+        [jnp.pad(a.ravel(), (0, width - a.size), constant_values=jnp.nan) for a in arrays]
+    )
+
+
+def _totals(terms: Mapping[str, jax.Array], axis_name: Any) -> dict[str, jax.Array]:
+    """Each row's sum, or for "low" and "high" its extreme.
+
+    One reduction of all terms stores none of them, as separate ones would on the CPU. It goes block
+    by block, since one long running sum would lose digits. It is timed by
+    experiments/benchmarks/statistics.py.
+    """
+    if not terms:
+        return {}
+    rules = [_EXTREMES.get(name, _SUM) for name in terms]
+    blocks = [
+        term.reshape(len(term), -1, _BLOCK).astype("int32" if term.dtype == bool else term.dtype)
+        for term in terms.values()
+    ]
+    partials = lax.reduce(
+        blocks,
+        [np.array(rule.start, block.dtype) for rule, block in zip(rules, blocks, strict=True)],
+        lambda xs, ys: [rule.pair(x, y) for rule, x, y in zip(rules, xs, ys, strict=True)],
+        (2,),
+    )
+    return {
+        name: _pooled(rule.over_devices, rule.over_blocks(partial, 1), axis_name)
+        for name, rule, partial in zip(terms, rules, partials, strict=True)
+    }
+
+
+def _pooled(collective: Callable[..., Any], value: Any, axis_name: Any) -> Any:
+    return value if axis_name is None else collective(value, axis_name)
 
 
 def _bin_counts(
@@ -159,6 +204,7 @@ def _bin_counts(
     return counts.reshape(len(x), bins + 1)[:, :bins]
 
 
-def _dead_share(sample: Sample, pool: _Pool) -> jax.Array:
-    alive = (abs(sample.values) > 0).any(0).astype("int32")
-    return (pool(lax.pmax, alive) == 0).mean(dtype="float32")
+def _dead_shares(samples: Sequence[Sample], axis_name: Any) -> jax.Array:
+    alive = [(abs(sample.values) > 0).any(0).astype("int32") for sample in samples]
+    pooled = _pooled(lax.pmax, alive, axis_name)
+    return jnp.stack([(units == 0).mean(dtype="float32") for units in pooled])

@@ -177,7 +177,11 @@ class Writer:
             if self._collections is not None:
                 stack.callback(self._collections.close)
             stack.callback(self._tell_sinks, "close")
-            if self._pace is not None:
+            with self._store.tables() as tables:
+                is_unused = tables.value("info") is None
+            if is_unused:
+                self._start_unannounced(0)
+            if self._pace is not None:  # otherwise what is stored is an earlier run's
                 self._store.set("status", status)
 
     def _tell_sinks(self, method: str, *args: Any) -> None:

@@ -70,7 +70,7 @@ function statusBadge({ status, idle }) {
   return html("span", { class: `status ${isSilent ? "silent" : status}` }, text);
 }
 
-// The list of runs is replaced only when it changes, since that would close it under the pointer.
+// The list of runs is replaced only when it changes, so that it keeps the focus.
 function drawHeader(entry) {
   const header = document.querySelector("header");
   const names = JSON.stringify(entries.map(({ name }) => name));
@@ -149,8 +149,9 @@ let isPointerDown = false;
 
 async function poll() {
   const began = performance.now();
-  // Drawing in the middle of a click or a zoom would end it.
-  if (drawnRevisions === null || !(document.hidden || isPointerDown)) {
+  // Drawing in the middle of a click, a zoom or a choice would end it.
+  const isInUse = isPointerDown || (CSS.supports("selector(:open)") && document.querySelector("select:open"));
+  if (drawnRevisions === null || !(document.hidden || isInUse)) {
     const fetched = await source.runs().catch(() => null);
     [entries, isConnected] = [fetched ?? entries, fetched !== null];
     if (shownRevisions() === drawnRevisions) drawHeader(entries.find(({ name }) => name === place.run));

@@ -31,7 +31,7 @@ async function drawPlots() {
       plots.delete(key);
     }
   }
-  const axis = { gridcolor: cssColour("--line"), zeroline: false, exponentformat: "e" };
+  const axis = { gridcolor: cssColour("--line"), zeroline: false, exponentformat: "e", ticklabelstandoff: 3 };
   const look = {
     margin: { l: 52, r: 10, t: 6, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -82,8 +82,16 @@ function legend(key, series) {
   return html("div", { class: "legend" }, series.map(item));
 }
 
+// Plotly's own choice crowds a short axis with ticks: this takes 1, 2, 5 or whole decades.
+function logAxis(values) {
+  const logs = values.filter((value) => value > 0).map(Math.log10);
+  const decades = logs.reduce((a, b) => Math.max(a, b), -Infinity) - logs.reduce((a, b) => Math.min(a, b), Infinity);
+  const dtick = decades > 2.2 ? Math.ceil(decades / 6) : decades > 0.7 ? "D2" : undefined;
+  return { type: "log", dtick, minorloglabels: "complete" };
+}
+
 // A card with lines over the steps; nothing if there is no value to draw.
-function lineChart(title, allSeries, { hint, log = false, healthy, yaxis = {} } = {}) {
+function lineChart(title, allSeries, { hint, log = false, healthy, yaxis = {}, picker } = {}) {
   const series = allSeries
     .filter((each) => each.y?.some((value) => value != null))
     .map((each, n, { length }) => ({ color: depthColour(n, length), ...each }));
@@ -98,8 +106,8 @@ function lineChart(title, allSeries, { hint, log = false, healthy, yaxis = {} } 
   const layout = {
     shapes,
     hovermode: shown.length > 12 ? "closest" : "x unified",
-    uirevision: JSON.stringify([place, isLog]),
-    yaxis: isLog ? { type: "log", nticks: 6, minorloglabels: "complete" } : { type: "linear", ...yaxis },
+    uirevision: JSON.stringify([place, isLog, picker?.value]),
+    yaxis: isLog ? logAxis([...shown.flatMap(({ y }) => y), ...(healthy ?? [])]) : { type: "linear", ...yaxis },
   };
   const switchScale = () => {
     logScales.set(key, !isLog);
@@ -107,7 +115,7 @@ function lineChart(title, allSeries, { hint, log = false, healthy, yaxis = {} } 
   };
   const scale = html("button", { class: "scale", "aria-pressed": String(isLog), onclick: switchScale }, "log");
   const drawn = plot(key, shown.flatMap(tracesOf), layout);
-  return card(title, hint, scale, drawn, (series.length > 1 || series[0].name !== title) && legend(key, series));
+  return card(title, picker ?? hint, scale, drawn, (series.length > 1 || series[0].name !== title) && legend(key, series));
 }
 
 const seriesOf = (columns, x, names = Object.keys(columns)) =>
@@ -116,6 +124,7 @@ const seriesOf = (columns, x, names = Object.keys(columns)) =>
 const oneLine = (title, x, y, options) => lineChart(title, [{ name: title, x, y }], options);
 
 const IN_BYTES = { yaxis: { tickformat: "~s", ticksuffix: "B", rangemode: "tozero" } };
+const AS_COUNT = { yaxis: { exponentformat: "SI", rangemode: "tozero" } };
 const FROM_ZERO = { yaxis: { rangemode: "tozero" } };
 const AS_SHARE = { yaxis: { tickformat: "~%", rangemode: "tozero" } };
 

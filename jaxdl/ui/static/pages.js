@@ -1,10 +1,9 @@
 // The overview, system, communication and comparison pages.
 
-const RATIO_OPTIONS = { hint: "mean |update| / mean |parameter|; aim for the band", log: true, healthy: [1e-4, 1e-2] };
+const RATIO_OPTIONS = { hint: "|update| / |parameter|", log: true, healthy: [1e-4, 1e-2] };
 const FORMATS = ["indices", "bitmap", "dense"];
 
 const totalParameters = (view) => sum(Object.values(view.info.shapes.parameters ?? {}).map(sizeOf)) || null;
-const isValidationLoss = (name) => name === "val_loss";
 const evaluationNames = (view) =>
   Object.keys(view.evaluations).filter((name) => !["step", "epoch", "loss"].includes(name) && !(name in view.sharing));
 
@@ -12,7 +11,7 @@ const lossSeries = ({ loss }, name, color) =>
   ({ name, color, x: loss.step, y: loss.mean, ...(loss.merged > 1 && { low: loss.low, high: loss.high }) });
 
 const evaluationSeries = (view, figure, name, color) =>
-  ({ name, x: view.evaluations.step, y: view.evaluations[figure], markers: true, ...(color && { color }) });
+  ({ name, x: view.evaluations.step, y: view.evaluations[figure], markers: true, color });
 
 function findingList(findings) {
   const item = ({ kind, layer, message }) => html(
@@ -29,7 +28,6 @@ function overviewPage(view) {
   const { steps, performance, evaluations } = view;
   const weights = view.layers.flatMap((layer) => layer.weights);
   const outputs = view.layers.flatMap((layer) => layer.paths.activations);
-  const others = evaluationNames(view).filter((name) => !isValidationLoss(name));
   const losses = [
     lossSeries(view, "training", colour(0)),
     evaluationSeries(view, "val_loss", "validation", colour(1)),
@@ -51,7 +49,7 @@ function overviewPage(view) {
     !steps.length && note(`No report yet: there is one every ${view.info.config.reporting_frequency ?? "few"} steps.`),
     grid(
       lineChart("Loss", losses, { hint: merged }),
-      lineChart("Validation", others.map((name) => evaluationSeries(view, name, name))),
+      validationChart([[view, null, colour(1)]]),
       lineChart("Update ratios", seriesOf(view.ratios, steps, weights), RATIO_OPTIONS),
       throughputChart([[view, "Throughput"]]),
       lineChart("Activations", seriesOf(view.spread.activations, steps, outputs), { ...deviation, healthy: [0.5, 2] }),
@@ -63,12 +61,28 @@ function overviewPage(view) {
   ];
 }
 
+let pickedFigure = null;
+
+// The figures differ in scale, so one is shown at a time.
+function validationChart(runs) {
+  const figures = [...new Set(runs.flatMap(([view]) => evaluationNames(view)))];
+  const figure = figures.includes(pickedFigure) ? pickedFigure : (figures.find((name) => name !== "val_loss") ?? figures[0]);
+  const pick = ({ target }) => {
+    pickedFigure = target.value;
+    render();
+  };
+  const options = figures.map((name) => html("option", { value: name, selected: name === figure }, name));
+  const picker = html("select", { "aria-label": "Figure", onchange: pick }, options);
+  const series = runs.map(([view, name, color]) => evaluationSeries(view, figure, name ?? "Validation", color));
+  return lineChart("Validation", series, { picker });
+}
+
 // In examples if every run counts them, and otherwise in batches.
 function throughputChart(runs) {
   const unit = runs.every(([view]) => view.performance.examples_per_second) ? "examples" : "batches";
   const series = runs.map(([view, name, color = colour(0)]) =>
     ({ name, color, x: view.steps, y: view.performance[`${unit}_per_second`] }));
-  return lineChart("Throughput", series, { ...FROM_ZERO, hint: `${unit} per second` });
+  return lineChart("Throughput", series, { ...AS_COUNT, hint: `${unit} per second` });
 }
 
 function systemPage(view) {
@@ -163,21 +177,21 @@ async function comparePage(_, entries) {
       statusBadge(entry),
       whole(entry.step),
       view?.lastLoss,
-      ...figures.slice(0, 3).map((name) => number(last(view?.evaluations[name]))),
+      ...figures.slice(0, 2).map((name) => number(last(view?.evaluations[name]))),
       duration(last(view?.performance.total_seconds)),
       view && ([...new Set(view.findings.map(({ kind }) => spaced(kind)))].join(", ") || "none"),
     ];
   };
-  const header = ["run", "status", "step", "loss", ...figures.slice(0, 3), "time", "findings"];
+  const header = ["run", "status", "step", "loss", ...figures.slice(0, 2), "time", "findings"];
   const each = (values) => runs.map(([view, name, color]) => ({ name, color, x: view.steps, y: values(view) }));
   return [
     card("Runs", null, table(header, readable.map(row))),
     grid(
       lineChart("Loss", runs.map((run) => lossSeries(...run))),
-      figures.map((figure) => lineChart(figure, runs.map(([view, name, color]) => evaluationSeries(view, figure, name, color)))),
+      validationChart(runs),
       lineChart("Update ratio", each(medianRatios), { ...RATIO_OPTIONS, hint: "median of the weights" }),
       throughputChart(runs),
-      lineChart("Learning rate", each((view) => Object.values(view.rates)[0]), { ...FROM_ZERO, hint: "first group" }),
+      lineChart("Learning rate", each((view) => Object.values(view.rates)[0]), { hint: "first group" }),
       lineChart("Message size", each((view) => view.sharing.bytes_sent), { ...IN_BYTES, hint: "bytes per device", log: true }),
     ),
   ];
