@@ -16,6 +16,22 @@ MAX_CONFUSION_CLASSES = 4096
 _MAX_PRINTED_CLASSES = 20
 
 
+_LOWER_IS_BETTER = ("loss", "mse", "mae")
+_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1", "auc", "r2")
+
+
+def improves_upwards(name: str, mode: str | None) -> bool:
+    """Whether more of the figure `name`, such as "val_auc", is better."""
+    if mode is None and name.endswith(_LOWER_IS_BETTER + _HIGHER_IS_BETTER):
+        return name.endswith(_HIGHER_IS_BETTER)
+    if mode not in ("min", "max"):
+        raise ValueError(
+            f"Is more {name!r} better? Give mode='max' or mode='min', or name one of jaxdl's "
+            f"figures, such as 'val_loss' or 'val_accuracy'. Got mode={mode!r}."
+        )
+    return mode == "max"
+
+
 class Evaluation(Mapping[str, Any]):
     """Metrics by name. It prints as a table.
 

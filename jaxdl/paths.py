@@ -58,6 +58,19 @@ def put(tree: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
     return {**tree, key: put(tree.get(key, {}), rest, value) if rest else value}
 
 
+def drop(tree: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """A copy of nested dicts without `path`, nor the dicts that this leaves empty."""
+    key, _, rest = path.partition("/")
+    remaining = drop(tree[key], rest) if rest else {}
+    return {**tree, key: remaining} if remaining else {k: v for k, v in tree.items() if k != key}
+
+
+def merge(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The union of nested dicts that have no leaf in common."""
+    both = {key: merge(first[key], second[key]) for key in first if key in second}
+    return {**first, **second, **both}
+
+
 def shape_differences(expected: Any, given: Any) -> list[str]:
     """One phrase for each leaf of `given` that is missing, misshapen or extra."""
     wanted, found = flatten(expected), flatten(given)

@@ -1,10 +1,13 @@
 """Some rows of a table, standing in for its params, gradient or update in a pytree."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+
+from jaxdl import paths
 
 
 @struct.dataclass
@@ -21,8 +24,7 @@ class SparseRows:
     @classmethod
     def of(cls, table: jax.Array, ids: jax.Array) -> "SparseRows":
         """The table's rows at `ids`, which `distinct` gave."""
-        rows = table.at[ids].get(mode="fill", fill_value=0, indices_are_sorted=True)
-        return cls(ids, rows, table.shape[0])
+        return cls(ids, gather(table, ids), table.shape[0])
 
     @classmethod
     def summed(cls, ids: jax.Array, rows: jax.Array, size: int) -> "SparseRows":
@@ -34,8 +36,12 @@ class SparseRows:
     def added_to(self, table: jax.Array) -> jax.Array:
         return table.at[self.ids].add(self.rows.astype(table.dtype), mode="drop")
 
-    def written_to(self, table: jax.Array) -> jax.Array:
-        return table.at[self.ids].set(self.rows.astype(table.dtype), mode="drop")
+
+class SplitState(NamedTuple):
+    """An optimiser's state for the dense params, and one for each sparse table, by its path."""
+
+    dense: Any
+    tables: dict[str, Any]
 
 
 def distinct(ids: jax.Array, size: int) -> jax.Array:
@@ -47,3 +53,37 @@ def distinct(ids: jax.Array, size: int) -> jax.Array:
 
 def is_sparse(node: Any) -> bool:
     return isinstance(node, SparseRows)
+
+
+def gather(tree: Any, ids: jax.Array) -> Any:
+    """The rows at `ids` of each table in `tree`; zeros for padding. Scalars pass through."""
+
+    def rows(leaf: jax.Array) -> jax.Array:
+        return jnp.take(leaf, ids, axis=0, mode="fill", fill_value=0) if leaf.ndim else leaf
+
+    return jax.tree.map(rows, tree)
+
+
+def scatter(tree: Any, ids: jax.Array, rows: Any, *, scalars: bool = True) -> Any:
+    """The inverse of `gather`. With `scalars=False`, those of `tree` are kept."""
+
+    def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
+        if leaf.ndim:
+            return jnp.asarray(leaf).at[ids].set(new.astype(leaf.dtype), mode="drop")
+        return new if scalars else leaf
+
+    return jax.tree.map(write, tree, rows)
+
+
+def split(tree: dict[str, Any], tables: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Nested dicts as two: without the `tables`, and with them alone."""
+    found: dict[str, Any] = {}
+    for path in tables:
+        found = paths.put(found, path, paths.get(tree, path))
+    return without(tree, tables), found
+
+
+def without(tree: dict[str, Any], tables: Iterable[str]) -> dict[str, Any]:
+    for path in tables:
+        tree = paths.drop(tree, path)
+    return tree

@@ -1,12 +1,13 @@
 """Layouts, dtypes and mesh types of the arrays that kernels take."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
+
+from jaxdl.meshes import vary_like
 
 Shape = tuple[int, ...]
 
@@ -106,20 +107,10 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def varying_axes(x: jax.Array) -> frozenset[Any]:
-    """The `shard_map` axes over which `x` differs between devices."""
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Marks the arrays as varying over the same `shard_map` axes.
 
     A `custom_vjp` must return cotangents typed like its operands. The transpose of this cast is
     the sum over devices that replicated operands need.
     """
-    axes = frozenset().union(*map(varying_axes, arrays))
-    missing = [tuple(sorted(axes - varying_axes(array), key=str)) for array in arrays]
-    return [
-        lax.pcast(array, names, to="varying") if names else array
-        for array, names in zip(arrays, missing, strict=True)
-    ]
+    return vary_like(list(arrays), *arrays)

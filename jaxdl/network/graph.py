@@ -1,10 +1,10 @@
 """Graph and Sequential."""
 
 import collections
-import copy
+import itertools
 import re
 import types
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,7 +15,7 @@ from jaxdl import paths
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers import options
 from jaxdl.layers.base import Params, State
-from jaxdl.network import executor, feeding, objective, plan, shapes, summary, wiring
+from jaxdl.network import executor, feeding, objective, plan, shapes, summary, surgery, wiring
 from jaxdl.text import listing
 
 
@@ -57,7 +57,7 @@ class Graph:
     outputs: tuple[str, ...]
     compute_dtype: Any
     remat: tuple[str, ...]
-    frozen: tuple[str, ...]
+    frozen: tuple[str, ...] = ()
     name: str | None
     plan: plan.Plan
     _nodes: dict[str, tuple[Any, ...]]
@@ -86,7 +86,6 @@ class Graph:
             outputs=paths.as_globs(outputs),
             compute_dtype=None if compute_dtype is None else jnp.dtype(compute_dtype),
             remat=paths.as_globs(remat),
-            frozen=(),
             name=name,
             _nodes={key: tuple(n) if isinstance(n, list) else n for key, n in nodes.items()},
             _defaults={key: value for key, value in defaults.items() if value is not None},
@@ -213,10 +212,39 @@ class Graph:
         if not globs:
             raise ValueError("freeze takes the layers to freeze; use '*' for all of them.")
         chosen = paths.select(self.plan.by_path, globs, "layer")
-        frozen = copy.copy(self)
-        vars(frozen)["frozen"] = tuple(p for p in self.plan.by_path if p in (*self.frozen, *chosen))
-        vars(frozen)["plan"] = plan.build(frozen, self.plan.any_key)
-        return frozen
+        return self._rebuilt(self.inputs, self.nodes, self.outputs, (*self.frozen, *chosen))
+
+    def cut(self, *nodes: str) -> Self:
+        """The part of this network that leads to `nodes`, which become its outputs.
+
+        Paths stay as they are, so the params and state of the whole network serve it.
+        """
+        if not nodes:
+            raise ValueError("cut takes the nodes that are to become the outputs.")
+        return self._rebuilt(*surgery.leading_to(self, nodes), nodes, self.frozen)
+
+    def extend(self, *layers: Any) -> Self:
+        """This network, which must have one output, followed by a chain of layers: a new head."""
+        if len(self.outputs) != 1:
+            raise ValueError("Only a network with one output can be extended; use cut() first.")
+        nodes = _chain(self.outputs[0], layers, self.nodes)
+        return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self.frozen)
+
+    def _rebuilt(self, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str]) -> Self:
+        settings = {"compute_dtype": self.compute_dtype, "name": self.name, **self.defaults}
+        kept = self._assemble(inputs, nodes, outputs, (), settings).plan.by_path
+        remat = [glob for glob in self.remat if any(paths.matches(path, glob) for path in kept)]
+        frozen = [path for path in kept if path in frozen]
+        return self._assemble(inputs, nodes, outputs, frozen, {**settings, "remat": remat})
+
+    @classmethod
+    def _assemble(
+        cls, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str], settings: dict[str, Any]
+    ) -> Self:
+        graph = object.__new__(cls)
+        vars(graph)["frozen"] = tuple(frozen)
+        Graph.__init__(graph, inputs, nodes, outputs, **settings)
+        return graph
 
     @property
     def frozen_paths(self) -> tuple[str, ...]:
@@ -237,7 +265,17 @@ class Graph:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph) or type(other) is not type(self):
             return NotImplemented
-        return all(value == vars(other)[key] for key, value in vars(self).items() if key != "plan")
+        fields = (
+            "inputs",
+            "_nodes",
+            "outputs",
+            "compute_dtype",
+            "remat",
+            "frozen",
+            "_defaults",
+            "name",
+        )
+        return all(getattr(self, field) == getattr(other, field) for field in fields)
 
     def __hash__(self) -> int:
         return hash((self.inputs, frozenset(self.nodes), self.outputs, frozenset(self.frozen)))
@@ -256,26 +294,32 @@ class Sequential(Graph):
     """
 
     def __init__(self, layers: Sequence[Any], **options: Any) -> None:
-        counts: collections.Counter[str] = collections.Counter()
-        names = ["input"]
-        for layer in layers:
-            kind = _snake_case(layer.__name__ if isinstance(layer, type) else type(layer).__name__)
-            name = getattr(layer, "name", None)
-            names.append(f"{kind}_{counts[kind]}" if name is None else name)
-            counts[kind] += name is None
-        problems = [
-            f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
-            for name, count in collections.Counter(names[1:]).items()
-            if count > 1
-        ]
-        if problems or not layers:
-            raise wiring.GraphError(problems or ["A Sequential needs at least one layer."])
-        nodes = dict(zip(names[1:], zip(layers, names, strict=False), strict=True))
-        super().__init__(names[:1], nodes, names[-1:], **options)
+        nodes = _chain("input", layers, {})
+        super().__init__(["input"], nodes, list(nodes)[-1:], **options)
 
     @property
     def layers(self) -> tuple[Any, ...]:
         return tuple(layer for layer, _ in self.nodes.values())
+
+
+def _chain(source: str, layers: Sequence[Any], taken: Iterable[str]) -> dict[str, tuple[Any, str]]:
+    """Nodes that each read the one before, under names that are not `taken`."""
+    taken = list(taken)
+    counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    names = []
+    for layer in layers:
+        kind = _snake_case(layer.__name__ if isinstance(layer, type) else type(layer).__name__)
+        numbered = (f"{kind}_{number}" for number in counts[kind])
+        name = getattr(layer, "name", None)
+        names.append(next(n for n in numbered if n not in taken) if name is None else name)
+    problems = [
+        f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
+        for name, count in collections.Counter(taken + names).items()
+        if count > 1
+    ]
+    if problems or not layers:
+        raise wiring.GraphError(problems or ["A chain needs at least one layer."])
+    return dict(zip(names, zip(layers, [source, *names], strict=False), strict=True))
 
 
 def _snake_case(name: str) -> str:

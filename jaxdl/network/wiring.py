@@ -78,7 +78,11 @@ def _names(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Itera
 
 
 def _malformed(name: str, node: Any) -> str:
-    if not isinstance(node, tuple) or len(node) < 2 or not all(type(s) is str for s in node[1:]):
+    if (
+        not isinstance(node, tuple)
+        or len(node) < 2
+        or not all(isinstance(s, str) for s in node[1:])
+    ):
         return f"Graph node {name!r} must be (layer, 'input name', ...), got {node!r}."
     layer = node[0]
     if isinstance(layer, Layer) or is_network(layer):

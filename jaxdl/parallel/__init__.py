@@ -1,5 +1,38 @@
-"""Data parallelism: strategies that share a training step between devices."""
+"""Data parallelism: strategies that share a training step between devices, and their parts."""
 
+from jaxdl.parallel.averaging import ParameterAveraging
+from jaxdl.parallel.exchange import Codec
+from jaxdl.parallel.messages import Message, decode, encode
+from jaxdl.parallel.processes import initialize
+from jaxdl.parallel.sharing import SharingFigures, lookahead, sharing_figures, threshold_sharing
 from jaxdl.parallel.strategy import AllReduce
+from jaxdl.parallel.threshold_strategy import ThresholdSharing
+from jaxdl.parallel.thresholds import (
+    Adaptive,
+    Clipping,
+    Fixed,
+    Quantile,
+    TargetSparsity,
+    average_threshold,
+)
 
-__all__ = ["AllReduce"]
+__all__ = [
+    "Adaptive",
+    "AllReduce",
+    "Clipping",
+    "Codec",
+    "Fixed",
+    "Message",
+    "ParameterAveraging",
+    "Quantile",
+    "SharingFigures",
+    "TargetSparsity",
+    "ThresholdSharing",
+    "average_threshold",
+    "decode",
+    "encode",
+    "initialize",
+    "lookahead",
+    "sharing_figures",
+    "threshold_sharing",
+]

@@ -1,13 +1,17 @@
 """What a strategy is, and the plainest one: averaging gradients."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
+
+from jaxdl.sparse_rows import SparseRows, is_sparse
 
 
 @struct.dataclass
@@ -48,6 +52,16 @@ class Task(Protocol):
         """How many steps came before this one."""
         ...
 
+    @property
+    def rows(self) -> jax.Array:
+        """How many of this device's rows are not padding."""
+        ...
+
+    @property
+    def tables(self) -> Collection[str]:
+        """The paths of the params whose gradients and updates are `SparseRows`."""
+        ...
+
     def gradients(self, params: Any, state: Any, *, local: bool = False) -> Gradients:
         """This device's gradients, whose mean over the devices is the global batch's gradient.
 
@@ -68,15 +82,24 @@ class Strategy:
 
     Attributes:
       devices: how many devices to use, or which. By default all, of all processes.
+      timeout: with several processes, `fit` ends this one if no step finishes in so many seconds.
     """
 
     devices: int | Sequence[Any] | None = None
+    timeout: float = 1800.0
 
     # Whether the devices meet in every step, and so hold the same loss and params.
     synchronous: ClassVar[bool] = True
+    # The fields of a replica that may differ between devices.
+    per_device: ClassVar[tuple[str, ...]] = ()
 
-    def init(self, params: Any, task_shapes: Any) -> Any:
-        """The `memory` of a new replica."""
+    @property
+    def period(self) -> int:
+        """The steps from one communication to the next."""
+        return 1
+
+    def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
+        """The `memory` of a new replica. `touched` has the shape of each sparse table's ids."""
         return None
 
     def step(
@@ -87,6 +110,13 @@ class Strategy:
     def variables(self, replica: Replica, axis_name: Hashable | None) -> tuple[Any, Any]:
         """The `(params, state)` that the replicas stand for together."""
         return replica.params, replica.state
+
+    def regroup(self, stacked: Replica, count: int, fresh: Replica) -> Replica:
+        """A stored replica, whose `per_device` fields are stacks, for `count` devices.
+
+        `fresh` has the shapes of a new replica.
+        """
+        return stacked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,11 +129,28 @@ class AllReduce(Strategy):
         found, sent = task.gradients(replica.params, replica.state), 0
         if axis_name is not None:
             sent = byte_count(found.grads)
-            found = dataclasses.replace(found, grads=lax.pmean(found.grads, axis_name))
+            found = dataclasses.replace(found, grads=mean_of(found.grads, axis_name))
         updates, opt_state = task.updates(found, replica.opt_state, replica.params)
         new = Replica(task.apply(replica.params, updates), found.state, opt_state)
         return new, Outcome(found, updates, jnp.float32(sent))
 
 
+def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
+    """The mean over the devices. Of a sparse table only the touched rows travel."""
+
+    def mean(leaf: Any) -> Any:
+        if not is_sparse(leaf):
+            return lax.pmean(leaf, axis_name)
+        ids, rows = lax.all_gather((leaf.ids, leaf.rows), axis_name, tiled=True, to="invarying")
+        return SparseRows.summed(ids, rows / lax.axis_size(axis_name), leaf.size)
+
+    return jax.tree.map(mean, grads, is_leaf=is_sparse)
+
+
+def spread(stacked: Any, count: int) -> Any:
+    """A stack for `count` devices, each of which takes over from an old one in turn."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[np.arange(count) % len(leaf)], stacked)
+
+
 def byte_count(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,30 +1,38 @@
-"""fit: the training loop."""
+"""fit: puts a training run together."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from jaxdl.data import batching
-from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
 from jaxdl.network.value_checks import check_values
+from jaxdl.parallel import processes
 from jaxdl.parallel.strategy import Strategy
+from jaxdl.training import identity
+from jaxdl.training.checkpoints import Checkpoints
 from jaxdl.training.evaluation import Evaluator
 from jaxdl.training.history import History
+from jaxdl.training.loop import Loop
 from jaxdl.training.progress import ProgressDisplay
-from jaxdl.training.reports import Reports
-from jaxdl.training.run import Audience, Run
+from jaxdl.training.resuming import Saver
+from jaxdl.training.run import Audience, Run, check_counts
 from jaxdl.training.step import Augment, LossFn
+from jaxdl.training.team import Team
 from jaxdl.training.trainer import Trainer
 
 _DEFAULT_EPOCHS = 3
+_SAME_CALL = (
+    "All must pass the same options and in-memory data, and see the same checkpoint folder. "
+    "For data of each process's own, pass an iterable of batches."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +62,8 @@ def fit(
     strategy: Strategy | None = None,
     loss_fn: LossFn | None = None,
     augment: Augment | None = None,
+    sparse_optimizer: optax.GradientTransformation | None = None,
+    checkpoint_dir: str | os.PathLike[str] | Checkpoints | None = None,
     shuffle: bool = True,
     progress: bool = True,
 ) -> FitResult:
@@ -71,23 +81,33 @@ def fit(
       validation: data that is evaluated after each epoch, into the history's "val_" figures.
       listeners: objects that are told of the run's progress; see `jaxdl.listeners`.
       strategy: from `jaxdl.parallel`; None trains on one device.
-      loss_fn, augment: as for `Trainer`.
+      loss_fn, augment, sparse_optimizer: as for `Trainer`.
+      checkpoint_dir: a folder, or `Checkpoints` to say how often to save. If it holds a checkpoint
+        of this run, the run goes on from there; `epochs` and `steps` count from its beginning.
       shuffle: False keeps the rows in order.
       progress: show a bar on a terminal, and plain lines elsewhere.
 
     Raises:
       NonFiniteError: with the step's number, when the loss is NaN or infinite.
     """
-    for name, limit in (("epochs", epochs), ("steps", steps)):
-        if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
-            raise ValueError(f"{name} must be a positive int, got {limit!r}.")
-    trainer = Trainer(net, optimizer, strategy=strategy, loss_fn=loss_fn, augment=augment)
+    check_counts(epochs=epochs, steps=steps)
+    trainer = Trainer(
+        net,
+        optimizer,
+        strategy=strategy,
+        loss_fn=loss_fn,
+        augment=augment,
+        sparse_optimizer=sparse_optimizer,
+    )
     replicas = trainer._replicas
+    process, count = (0, 1) if replicas is None else (replicas.process, replicas.processes)
+    if count > 1:
+        processes.exit_at_once_on_error()
     batches = batching.Batches(
         data,
         batch_size,
         functools.partial(check_values, net.plan, labels=loss_fn is None, augment=augment),
-        share=(0, 1) if replicas is None else (replicas.process, replicas.processes),
+        share=(process, count),
         devices=1 if replicas is None else len(replicas.local),
         shrink=True,
     )
@@ -95,88 +115,39 @@ def fit(
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)
-    is_chief = replicas is None or replicas.process == 0
-    audience = Audience(listeners, [ProgressDisplay()] if progress and is_chief else [])
-    validator = (
-        None if validation is None else Evaluator(net, validation, batch_size, loss_fn=loss_fn)
+    audience = Audience(listeners, [ProgressDisplay()] if progress and process == 0 else [])
+    settings = identity.of_data(batches, seed, shuffle, count)
+    if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
+        checkpoint_dir = Checkpoints(checkpoint_dir)
+    loop = Loop(
+        batches=batches,
+        audience=audience,
+        validator=None
+        if validation is None
+        else Evaluator(net, validation, batch_size, loss_fn=loss_fn),
+        saver=None if checkpoint_dir is None else Saver(checkpoint_dir, audience, settings),
+        epochs=epochs,
+        steps=steps,
+        shuffle_seed=seed if shuffle else None,
     )
 
-    loop = _Loop(batches, audience, validator, epochs, steps, seed if shuffle else None)
-    with audience.closing():
-        sample = loop.first_batch()
-        run = Run(trainer=trainer, sample=sample, total_steps=loop.total_steps, is_chief=is_chief)
-        run._ts = trainer.init(jax.random.key(seed), sample, params=params, state=state)
-        loop.train(run)
-        return FitResult(*run.variables(), run.history, run.step, run.stop_reason)
-
-
-@dataclasses.dataclass
-class _Loop:
-    batches: batching.Batches
-    audience: Audience
-    validator: Evaluator | None
-    epochs: int | None
-    steps: int | None
-    shuffle_seed: int | None
-    epoch: int = 1
-    position: int = 0  # batches done in this epoch
-    _opened: Iterator[MultiDataSet] | None = None
-
-    @property
-    def total_steps(self) -> int | None:
-        per_epoch = self.batches.per_epoch
-        by_epochs = None if per_epoch is None or self.epochs is None else per_epoch * self.epochs
-        return min((n for n in (by_epochs, self.steps) if n is not None), default=None)
-
-    def first_batch(self) -> MultiDataSet:
-        first, self._opened = batching.peek(self._open())
-        if first is None:
-            raise ValueError("The data has no rows.")
-        return first
-
-    def train(self, run: Run) -> None:
-        reports = Reports(run)
-        self.audience.tell("on_fit_start", run)
-        while not self._done(run) and (self.epochs is None or self.epoch <= self.epochs):
-            run.epoch = self.epoch
-            if not self._train_epoch(run, reports):
-                break
-            if self.position == 0:
-                raise ValueError(f"The data gave no batches in epoch {self.epoch}.")
-            self._end_epoch(run, reports)
-            self.epoch, self.position = self.epoch + 1, 0
-        reports.check_params()
-        if self.position:
-            self._end_epoch(run, reports)
-        self.audience.tell("on_fit_end", run)
-
-    def _done(self, run: Run) -> bool:
-        return run.stop_reason is not None or (self.steps is not None and run.step >= self.steps)
-
-    def _open(self) -> Iterator[MultiDataSet]:
-        opened, self._opened = self._opened, None
-        seed = None if self.shuffle_seed is None else (self.shuffle_seed % 2**63, self.epoch)
-        return opened or self.batches.epoch(seed, self.position)
-
-    def _train_epoch(self, run: Run, reports: Reports) -> bool:
-        """Whether it reached the epoch's end."""
-        with contextlib.closing(batching.prefetch(self._open())) as batches:
-            for batch in batches:
-                if self._done(run):
-                    return False
-                observers = self.audience.observers(run.step + 1)
-                run._ts, run.info = run.trainer.step(run._ts, batch, observers=observers)
-                run.step += 1
-                self.position += 1
-                reports.add(run.info, batch)
-                self.audience.tell("on_step", run)
-        return True
-
-    def _end_epoch(self, run: Run, reports: Reports) -> None:
-        reports.drain()
-        run.metrics = {"epoch": self.epoch, "step": run.step, **run.history._means(self.position)}
-        if self.validator is not None:
-            figures = self.validator(*run.variables()).scalars()
-            run.metrics |= {f"val_{name}": value for name, value in figures.items()}
-        self.audience.tell("on_epoch_end", run)
-        run.history._add_epoch(run.metrics)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(audience.closing())
+        if strategy is not None and count > 1:
+            loop.beat = stack.enter_context(processes.watchdog(strategy.timeout))
+            loop.team = Team(strategy.period, loop.wishes)
+            stored = None if checkpoint_dir is None else checkpoint_dir.steps[-1:]
+            call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
+            processes.check_same(str(call), "their call of fit", _SAME_CALL)
+        run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
+        run._ts = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
+        loop.prepare(run)
+        if checkpoint_dir is not None:
+            stack.enter_context(loop.interruption.held())
+            if run.step and run.is_chief:
+                print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
+        if not (signal := loop.train()):
+            return FitResult(*run.variables(), run.history, run.step, run.stop_reason)
+    if run.is_chief:
+        print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
+    loop.interruption.deliver(signal)

@@ -48,12 +48,21 @@ class History(Mapping[str, list[float]]):
     def _add_epoch(self, figures: Mapping[str, float]) -> None:
         self._epochs.append(dict(figures))
 
+    def _step_rows(self, start: int) -> list[dict[str, float]]:
+        columns = zip(*(values[start:] for values in self._steps.values()), strict=True)
+        rows = (dict(zip(self._steps, values, strict=True)) for values in columns)
+        return [{"step": step, **row} for step, row in enumerate(rows, start + 1)]
+
     def _means(self, count: int) -> dict[str, float]:
-        """The figures of the last `count` steps, averaged; the loss by rows."""
+        """The figures of the last `count` steps, averaged (the loss by rows), and their rows."""
         recent = {name: np.array(values[-count:]) for name, values in self._steps.items()}
         examples = recent.pop("examples")
         loss = (recent.pop("loss") * examples).sum() / max(examples.sum(), 1)
-        return {"loss": float(loss), **{name: float(v.mean()) for name, v in recent.items()}}
+        return {
+            "loss": float(loss),
+            "examples": float(examples.sum()),
+            **{name: float(v.mean()) for name, v in recent.items()},
+        }
 
     @classmethod
     def _join(cls, parts: Sequence["History"], counter: str) -> "History":

@@ -1,8 +1,9 @@
 """Reads steps' reports a little late, so that the device always has work queued."""
 
 import collections
-import dataclasses
+import logging
 import math
+import time
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jaxdl import masking, paths
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.network import feeding
+from jaxdl.parallel import ThresholdSharing
 from jaxdl.training.run import Run
 from jaxdl.training.step import StepInfo
 from jaxdl.training.trainer import STEPS_IN_FLIGHT
@@ -29,6 +31,7 @@ class Reports:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._logged = -math.inf
         self._waiting: collections.deque[tuple[int, StepInfo, MultiDataSet]] = collections.deque()
 
     def add(self, info: StepInfo, batch: MultiDataSet) -> None:
@@ -58,13 +61,25 @@ class Reports:
         if not math.isfinite(loss):
             raise NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
         figures = {"loss": loss, "examples": float(info.examples)}
+        if info.sharing is not None:
+            figures |= {name: float(v) for name, v in vars(info.sharing).items() if v is not None}
+            if count := figures.pop("non_finite"):
+                raise NonFiniteError(
+                    f"{count:.0f} updates are not finite at step {step}. {_ADVICE}", step
+                )
         if self._run.trainer.strategy is not None:
             figures["bytes_sent"] = float(info.bytes_sent)
-        if info.sharing is not None:
-            for field in dataclasses.fields(info.sharing):
-                figures |= _scalar(field.name, getattr(info.sharing, field.name))
+            self._log(step, figures)
         self._run.history._add_step(figures)
         self._run.recent_loss = loss
+
+    def _log(self, step: int, figures: dict[str, float]) -> None:
+        strategy, now = self._run.trainer.strategy, time.monotonic()
+        if not isinstance(strategy, ThresholdSharing) or not self._run.is_chief:
+            return
+        if now - self._logged >= strategy.log_seconds:
+            logging.getLogger("jaxdl").info("step %d: %s", step, strategy.describe(figures))
+            self._logged = now
 
     def _cause(self, batch: MultiDataSet) -> str:
         batch = jax.tree.map(np.asarray, batch)
@@ -75,10 +90,6 @@ class Reports:
 
 
 _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
-
-
-def _scalar(name: str, value: Any) -> dict[str, float]:
-    return {name: float(value)} if getattr(value, "shape", None) == () else {}
 
 
 @jax.jit

@@ -1,8 +1,11 @@
 """A run as its listeners see it, and the calls that they get."""
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl.data.dataset import MultiDataSet
@@ -46,6 +49,8 @@ class Run:
     is_chief: bool = True
     stop_reason: str | None = None
     _ts: Any = dataclasses.field(default=None, repr=False)
+    # Prefixes of figures that some epochs lack, because they are not evaluated after each.
+    _pending: set[str] = dataclasses.field(default_factory=set, repr=False)
     _returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)
 
     @property
@@ -66,14 +71,7 @@ class Run:
 
 
 class Audience:
-    """A run's listeners: any objects with some of these methods.
-
-    on_fit_start, on_step, on_epoch_end, on_fit_end: each takes the `Run`.
-    close(): called last, after an error too.
-    observes(step), observe(trace): where the first is true for a coming step (counted from 1),
-      that step runs a variant with the second traced into it.
-    state_dict(), load_state_dict(state): what a checkpoint keeps.
-    """
+    """A run's listeners. jaxdl/listeners.py lists the methods that they may have."""
 
     def __init__(self, listeners: Sequence[Any], own: Sequence[Any] = ()) -> None:
         self.listeners = [
@@ -95,12 +93,38 @@ class Audience:
     def observers(self, step: int) -> list[Any]:
         return [observer for observer in self._observers if observer.observes(step)]
 
+    def state(self) -> dict[str, Any]:
+        for flush in self._methods("flush"):
+            flush()
+        return {name: listener.state_dict() for name, listener in self._stateful().items()}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        for name, listener in self._stateful().items():
+            if name in state:
+                listener.load_state_dict(state[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        """Named by class and number, so that adding a listener does not disturb the others."""
+        counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        return {
+            f"{type(each).__name__} {next(counts[type(each).__name__])}": each
+            for each in self.listeners
+            if hasattr(each, "state_dict")
+        }
+
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for close in self._methods("close"):
                 stack.callback(close)
             yield
+
+
+def check_counts(**counts: Any) -> None:
+    """Raises unless each is None or a positive int."""
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
+            raise ValueError(f"{name} must be a positive int, got {count!r}.")
 
 
 def _check(listener: Any) -> None:
@@ -112,6 +136,11 @@ def _check(listener: Any) -> None:
             raise TypeError(
                 f"The listener {kind} has {name}(), which would never be called. The hooks are: "
                 f"{listing(HOOKS)}.{did_you_mean(name, HOOKS)}"
+            )
+    for pair in (("state_dict", "load_state_dict"), ("observes", "observe")):
+        if hasattr(listener, pair[0]) != hasattr(listener, pair[1]):
+            raise TypeError(
+                f"The listener {kind} needs both {pair[0]}() and {pair[1]}(), or neither."
             )
     if not any(hasattr(listener, name) for name in (*HOOKS, "observe")):
         raise TypeError(f"The listener {kind} has none of the methods {listing(HOOKS)}.")

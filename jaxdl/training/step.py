@@ -1,21 +1,23 @@
 """One training step, as a pure function of one device's state and rows."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 from jax import lax
 
-from jaxdl import paths
+from jaxdl import masking, paths, sparse_rows
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
-from jaxdl.network import objective
+from jaxdl.meshes import varying_axes
+from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
+from jaxdl.sparse_rows import SparseRows
+from jaxdl.training.updater import Updater
 
 LossFn = Callable[..., tuple[jax.Array, State]]
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
@@ -80,12 +82,32 @@ class Recipe:
     """All that is fixed for a run."""
 
     net: Graph
-    optimizer: optax.GradientTransformationExtraArgs
+    updater: Updater
     strategy: Strategy
     loss_fn: LossFn | None
     augment: Augment | None
 
-    def start(self, key: jax.Array, params: Params, state: State) -> TrainState:
+    def augmented(self, key: jax.Array, batch: MultiDataSet) -> MultiDataSet:
+        changed = batch if self.augment is None else self.augment(key, batch)
+        if not isinstance(changed, MultiDataSet):
+            raise TypeError(
+                "augment must return a MultiDataSet, such as batch.replace(features=...), "
+                f"got {type(changed).__name__}."
+            )
+        if changed.row_mask is not None or batch.row_mask is None:
+            return changed
+        if len(changed) != len(batch):
+            raise ValueError("augment changed the number of rows, so it must also give a row_mask.")
+        return changed.replace(row_mask=batch.row_mask)
+
+    def touched(self, sample: MultiDataSet) -> dict[str, jax.ShapeDtypeStruct]:
+        """For one device's batch like `sample`, the shape of each sparse table's distinct ids."""
+        if not self.updater.tables:
+            return {}
+        found = shapes.infer(self.net.plan, sample)
+        return jax.eval_shape(lambda p, v: _ids(self.updater, p, v), found.params, found.values)
+
+    def start(self, key: jax.Array, params: Params, state: State, touched: Any) -> TrainState:
         trainable: Params = {}
         frozen: Params = {}
         for owner, step in self.net.plan.owners.items():
@@ -97,7 +119,7 @@ class Recipe:
         if not trainable:
             raise ValueError("There is nothing to train: every layer is frozen or has no params.")
         replica = Replica(
-            trainable, state, self.optimizer.init(trainable), self.strategy.init(trainable, None)
+            trainable, state, self.updater.init(trainable), self.strategy.init(trainable, touched)
         )
         ts = TrainState(replica, frozen, jax.random.key_data(key), jnp.zeros((), jnp.int32))
         # A weakly typed leaf would come out of the first step changed, and be compiled again.
@@ -113,19 +135,15 @@ class Recipe:
         key, augment_key = jax.random.split(
             jax.random.fold_in(jax.random.wrap_key_data(ts.key), ts.step)
         )
-        if self.augment is not None:
-            batch = _augmented(self.augment, _per_device(augment_key, axis_name), batch)
+        batch = self.augmented(_per_device(augment_key, axis_name), batch)
         task = _Task(self, ts.frozen, batch, key, ts.step, axis_name, bool(observers))
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
 
-        rows = (
-            jnp.int32(len(batch)) if batch.row_mask is None else batch.row_mask.sum(dtype="int32")
-        )
         local = not self.strategy.synchronous
         info = StepInfo(
             loss=outcome.gradients.loss,
             step=ts.step + 1,
-            examples=rows if local or axis_name is None else lax.psum(rows, axis_name),
+            examples=task.rows if local or axis_name is None else lax.psum(task.rows, axis_name),
             bytes_sent=outcome.bytes_sent,
             sharing=outcome.sharing,
         )
@@ -133,7 +151,7 @@ class Recipe:
             observer.observe(
                 StepTrace(
                     info,
-                    merge(ts.replica.params, ts.frozen),
+                    paths.merge(ts.replica.params, ts.frozen),
                     outcome.gradients.grads,
                     outcome.updates,
                     replica.opt_state,
@@ -156,6 +174,15 @@ class _Task:
     axis_name: Hashable | None
     observed: bool
 
+    @property
+    def rows(self) -> jax.Array:
+        mask = self.batch.row_mask
+        return jnp.int32(len(self.batch)) if mask is None else mask.sum(dtype=jnp.int32)
+
+    @property
+    def tables(self) -> Collection[str]:
+        return self.recipe.updater.tables
+
     def gradients(self, params: Params, state: State, *, local: bool = False) -> Gradients:
         plan, loss_fn = self.recipe.net.plan, self.recipe.loss_fn
         # A device that trains alone numbers its rows from 0, so it needs a key of its own.
@@ -166,8 +193,22 @@ class _Task:
             "axis_name": None if local else self.axis_name,
         }
 
-        def loss_of(trainable: Params) -> tuple[jax.Array, Any]:
-            full, seen = merge(trainable, self.frozen), None
+        touched: dict[str, SparseRows] = {}
+        if self.tables:  # XLA keeps only the part of this pass that leads to the ids
+            everything = paths.merge(params, self.frozen)
+            values = objective.forward(
+                plan, everything, state, self.batch, keep_all=True, **mode
+            ).values
+            for path, ids in _ids(self.recipe.updater, params, values).items():
+                touched[path] = SparseRows.of(paths.get(params, path), ids)
+
+        def assemble(dense: Params, rows: dict[str, jax.Array]) -> Params:
+            for path, table in touched.items():
+                dense = paths.put(dense, path, dataclasses.replace(table, rows=rows[path]))
+            return dense
+
+        def loss_of(trainable: Any) -> tuple[jax.Array, Any]:
+            full, seen = paths.merge(assemble(*trainable), self.frozen), None
             if loss_fn is None or self.observed:
                 run = objective.forward(
                     plan, full, state, self.batch, keep_all=self.observed, **mode
@@ -181,41 +222,41 @@ class _Task:
             loss = objective.total_loss(plan, full, run, self.batch, mode["axis_name"])
             return loss, (run.state, seen)
 
-        (loss, (new_state, seen)), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+        trainable = sparse_rows.without(params, touched), {p: t.rows for p, t in touched.items()}
+        (loss, (new_state, seen)), grads = jax.value_and_grad(loss_of, has_aux=True)(trainable)
+        if (axis_name := mode["axis_name"]) is not None:
+            # In a default shard_map these are shares that add up; under pmap they average.
+            count = lax.axis_size(axis_name)
+            grads = jax.tree.map(lambda g: g * count if axis_name in varying_axes(g) else g, grads)
         if loss_fn is not None and mode["axis_name"] is not None:
             loss = lax.pmean(loss, self.axis_name)  # in case it returned this device's own
-        return Gradients(loss, new_state, grads, seen)
+        return Gradients(loss, new_state, assemble(*grads), seen)
 
     def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
-        optimizer = self.recipe.optimizer
-        return optimizer.update(gradients.grads, opt_state, params, value=gradients.loss)
+        return self.recipe.updater.update(gradients.grads, opt_state, params, gradients.loss)
 
     def apply(self, params: Params, updates: Params) -> Any:
-        return optax.apply_updates(params, updates)
+        return self.recipe.updater.apply(params, updates)
 
 
-def merge(first: Params, second: Params) -> Params:
-    """The union of nested dicts that have no leaf in common."""
-    both = {key: merge(first[key], second[key]) for key in first if key in second}
-    return {**first, **second, **both}
+def _ids(updater: Updater, params: Params, values: Any) -> dict[str, jax.Array]:
+    """Each sparse table's distinct ids, masked ones left out."""
+
+    def unmasked(value: Any, size: int) -> jax.Array:
+        wide = value.y if value.y.dtype.itemsize >= 4 else value.y.astype(jnp.int32)
+        return masking.fill(wide, value.real, size).ravel()
+
+    sizes = {path: paths.get(params, path).shape[0] for path in updater.tables}
+    return {
+        path: sparse_rows.distinct(
+            jnp.concatenate([unmasked(values[s], sizes[path]) for s in sources]), sizes[path]
+        )
+        for path, sources in updater.tables.items()
+    }
 
 
 def _per_device(key: jax.Array, axis_name: Hashable | None) -> jax.Array:
     return jax.random.fold_in(key, 0 if axis_name is None else lax.axis_index(axis_name))
-
-
-def _augmented(augment: Augment, key: jax.Array, batch: MultiDataSet) -> MultiDataSet:
-    changed = augment(key, batch)
-    if not isinstance(changed, MultiDataSet):
-        raise TypeError(
-            "augment must return a MultiDataSet, such as batch.replace(features=...), "
-            f"got {type(changed).__name__}."
-        )
-    if changed.row_mask is not None or batch.row_mask is None:
-        return changed
-    if len(changed) != len(batch):
-        raise ValueError("augment changed the number of rows, so it must also give a row_mask.")
-    return changed.replace(row_mask=batch.row_mask)
 
 
 def _checked(returned: Any) -> tuple[jax.Array, State]:

@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdl import paths
+from jaxdl import paths, trees
 from jaxdl.data.batching import round_up
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
 from jaxdl.network.graph import Graph
+from jaxdl.parallel import processes
 from jaxdl.parallel.replicas import AXIS, Replicas
 from jaxdl.parallel.strategy import AllReduce, Strategy
 from jaxdl.text import listing
-from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState, merge
+from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState
+from jaxdl.training.updater import Updater
 
 # On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
 STEPS_IN_FLIGHT = 2
@@ -35,6 +37,8 @@ class Trainer:
       loss_fn: replaces `net.loss`, with the same signature.
       augment: `augment(key, batch)` returns the batch to train on. It runs inside the step, on
         each device's rows with a key of that device's own.
+      sparse_optimizer: for `Embedding(sparse=True)` tables, if not `optimizer`. It must be
+        elementwise, as SGD, Adagrad, Adam and AdamW are.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Trainer:
         strategy: Strategy | None = None,
         loss_fn: LossFn | None = None,
         augment: Augment | None = None,
+        sparse_optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         if not isinstance(net, Graph):
             raise TypeError(f"net must be a Graph or a Sequential, got {type(net).__name__}.")
@@ -52,10 +57,9 @@ class Trainer:
             raise TypeError(f"optimizer must be one such as optax.adam(1e-3), got {optimizer!r}.")
         if strategy is not None and not isinstance(strategy, Strategy):
             raise TypeError(f"strategy must be one such as parallel.AllReduce(), got {strategy!r}.")
-        self.net, self.optimizer, self.strategy = net, optimizer, strategy
-        self._recipe = Recipe(
-            net, optax.with_extra_args_support(optimizer), strategy or AllReduce(), loss_fn, augment
-        )
+        self.net, self.optimizer, self.strategy, self.loss_fn = net, optimizer, strategy, loss_fn
+        updater = Updater.of(net.plan, optimizer, sparse_optimizer)
+        self._recipe = Recipe(net, updater, strategy or AllReduce(), loss_fn, augment)
         self._compiled: dict[tuple[int, ...], Callable[..., Any]] = {}
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
@@ -73,7 +77,9 @@ class Trainer:
     ) -> TrainState:
         """`init` for one device, neither compiled nor copying."""
         init_key, train_key = jax.random.split(key)
-        return self._recipe.start(train_key, *self._variables_for(init_key, batch, params, state))
+        sample = self._sample(batch, 1)
+        variables = self._variables_for(init_key, sample, params, state)
+        return self._recipe.start(train_key, *variables, self._recipe.touched(sample))
 
     def pure_step(
         self, ts: TrainState, batch: Any, *, axis_name: Hashable | None = None
@@ -96,11 +102,20 @@ class Trainer:
     ) -> TrainState:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
         init_key, train_key = jax.random.split(key)
-        variables = self._variables_for(init_key, batch, params, state)
+        replicas = self._replicas
+        sample = self._sample(batch, 1 if replicas is None else len(replicas.local))
+        variables = self._variables_for(init_key, sample, params, state)
         # Compiled, so that every leaf has a buffer of its own to donate.
-        start = jax.jit(self._recipe.start, donate_argnums=(1,) if params is None else ())
-        ts = start(train_key, *variables)
-        return ts if self._replicas is None else self._replicas.replicate(ts)
+        start = functools.partial(self._recipe.start, touched=self._recipe.touched(sample))
+        ts = jax.jit(start)(train_key, *variables)
+        del variables
+        if replicas is not None and replicas.processes > 1:
+            corners = [leaf.ravel()[:64] for leaf in jax.tree.leaves((ts.key, ts.replica.params))]
+            checksum = f"{sum(map(trees.checksum, jax.device_get(corners))):x}"
+            processes.check_same(
+                checksum, "their starting checksums", "Give all the same seed and params."
+            )
+        return ts if replicas is None else replicas.replicate(ts)
 
     def step(
         self, ts: TrainState, batch: Any, *, observers: Sequence[Any] = ()
@@ -135,9 +150,12 @@ class Trainer:
         _check_alive(ts)
         if self._replicas is None or ts.step.ndim == 0:
             params, state = jax.tree.map(jnp.copy, (ts.replica.params, ts.replica.state))
-            return merge(params, jax.tree.map(jnp.copy, ts.frozen)), state
-        params, state = self._replicas.first(self._joint_variables(ts.replica))
-        return merge(params, self._replicas.first(ts.frozen)), state
+            return paths.merge(params, jax.tree.map(jnp.copy, ts.frozen)), state
+        joint = ts.replica.params, ts.replica.state
+        if not self._recipe.strategy.synchronous:
+            joint = self._joint_variables(ts.replica)
+        params, state = self._replicas.first(joint)
+        return paths.merge(params, self._replicas.first(ts.frozen)), state
 
     @functools.cached_property
     def _joint_variables(self) -> Callable[..., Any]:
@@ -156,12 +174,17 @@ class Trainer:
             train_step, same=(False, recipe.strategy.synchronous), donate=True
         )
 
+    def _sample(self, batch: Any, devices: int) -> MultiDataSet:
+        """The shapes of what the network gets on one device."""
+        batch = as_dataset(batch)
+        sample = shapes.abstract(batch, rows=-(-len(batch) // devices))
+        if self._recipe.augment is None:
+            return sample
+        return jax.eval_shape(self._recipe.augmented, jax.random.key(0), sample)
+
     def _variables_for(
-        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+        self, key: jax.Array, sample: MultiDataSet, params: Params | None, state: State | None
     ) -> tuple[Params, State]:
-        sample = shapes.abstract(as_dataset(batch))
-        if self._recipe.augment is not None:
-            sample = jax.eval_shape(self._recipe.augment, key, sample)
         if params is None and state is None:
             return self.net.init(key, sample)
         expected = shapes.infer(self.net.plan, sample)

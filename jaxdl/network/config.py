@@ -1,0 +1,179 @@
+"""A network as readable JSON. Reading it imports nothing and runs no code but constructors."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdl import layers, losses
+from jaxdl.layers.options import ACTIVATIONS, INITIALIZERS
+from jaxdl.network.graph import Graph, Sequential
+from jaxdl.text import listing
+
+_BUILT_IN: dict[str, Any] = {
+    **{name: getattr(layers, name) for name in layers.__all__ if name not in ("Context", "Result")},
+    **{f"losses.{name}": getattr(losses, name) for name in losses.__all__},
+}
+_FUNCTIONS = {**INITIALIZERS, **ACTIVATIONS}
+
+
+def describe(net: Graph) -> dict[str, Any]:
+    """Every option is written, so a later change of a default cannot change a stored network."""
+    writer = _Writer()
+    described = writer.network(net, "")
+    for record in writer.customs:
+        if len(writer.claims[record["custom"]]) > 1:
+            record["custom"] = None  # the name would not tell them apart
+    return described
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.customs: list[dict[str, Any]] = []
+        self.claims: dict[str | None, set[int]] = collections.defaultdict(set)
+
+    def network(self, net: Graph, prefix: str) -> dict[str, Any]:
+        return {
+            "network": "Sequential" if isinstance(net, Sequential) else "Graph",
+            "name": net.name,
+            "inputs": list(net.inputs),
+            "nodes": {
+                name: {"reads": list(sources), "layer": self.value(layer, prefix + name)}
+                for name, (layer, *sources) in net.nodes.items()
+            },
+            "outputs": list(net.outputs),
+            "compute_dtype": None if net.compute_dtype is None else str(net.compute_dtype),
+            "remat": list(net.remat),
+            "frozen": list(net.frozen),
+            "defaults": {k: self.value(v, prefix + k) for k, v in net.defaults.items()},
+        }
+
+    def value(self, value: Any, place: str) -> Any:
+        value = value.item() if isinstance(value, np.number | np.bool_) else value
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, Graph):
+            return self.network(value, f"{place}/")
+        if type(value) in (tuple, list):
+            items = [self.value(item, f"{place}.{n}") for n, item in enumerate(value)]
+            return items if type(value) is tuple else {"list": items}
+        if type(value) is dict and all(isinstance(key, str) for key in value):
+            return {"dict": {k: self.value(item, f"{place}.{k}") for k, item in value.items()}}
+        if isinstance(value, layers.Layer | losses.Loss) and (fields := _fields(value)) is not None:
+            options = {name: self.value(v, f"{place}.{name}") for name, v in fields.items()}
+            known = next((name for name, cls in _BUILT_IN.items() if cls is type(value)), None)
+            return {"type": known or self.custom(type(value), place), "options": options}
+        known = next((name for name, f in _FUNCTIONS.items() if f is value), None)
+        return {"function": known} if known else self.custom(value, place)
+
+    def custom(self, value: Any, place: str) -> dict[str, Any]:
+        name = _name_of(value)
+        record = {"custom": name if name.isidentifier() else None, "place": place}
+        self.claims[record["custom"]].add(id(value))
+        self.customs.append(record)
+        return record
+
+
+def _name_of(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """What rebuilds a layer or a loss; None if it keeps more than its dataclass fields."""
+    fields = {field.name: field for field in dataclasses.fields(value)}
+    if set(vars(value)) - set(fields):
+        return None
+    # A Flax module's starting weights are superseded by the stored ones.
+    skipped = {"variables"} if isinstance(value, layers.Flax) else set()
+    return {n: getattr(value, n) for n, field in fields.items() if field.init and n not in skipped}
+
+
+def build(described: Mapping[str, Any], custom: Mapping[str, Any] | Iterable[Any] | None) -> Graph:
+    """The network that `describe` described. `custom` supplies users' classes and functions."""
+    given = dict(custom) if isinstance(custom, Mapping) else {_name_of(c): c for c in custom or ()}
+    missing = dict.fromkeys(
+        f"{record['custom'] or record['place']!r}: ..."
+        for record in _customs(described)
+        if record["place"] not in given and record["custom"] not in given
+    )
+    if missing:
+        raise MissingCustomError(
+            "This network uses layers or functions of your own, and loading imports nothing. "
+            f"Pass custom={{{listing(missing, limit=99)}}}."
+        )
+    return _read(described, given)
+
+
+class MissingCustomError(ValueError):
+    pass
+
+
+def _customs(node: Any) -> Iterator[Mapping[str, Any]]:
+    if (
+        isinstance(node, dict)
+        and isinstance(node.get("place"), str)
+        and set(node) == {"custom", "place"}
+    ):
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _customs(child)
+
+
+def _read(node: Any, given: Mapping[str, Any]) -> Any:
+    def read_all(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _read(item, given) for name, item in items.items()}
+
+    match node:
+        case list():
+            return tuple(_read(item, given) for item in node)
+        case {"list": items}:
+            return list(_read(items, given))
+        case {"dict": items}:
+            return read_all(items)
+        case {"float": text}:
+            return float(text)
+        case {"function": name}:
+            return _FUNCTIONS[name]
+        case {"custom": name, "place": place}:
+            return given[place] if place in given else given[name]
+        case {"type": kind, "options": options}:
+            made = _BUILT_IN[kind] if isinstance(kind, str) else _read(kind, given)
+            return made if isinstance(made, layers.Layer) else made(**read_all(options))
+        case {"network": kind}:
+            nodes = {n: (_read(v["layer"], given), *v["reads"]) for n, v in node["nodes"].items()}
+            settings = {name: node[name] for name in ("compute_dtype", "remat", "name")}
+            cls: Any = {"Graph": Graph, "Sequential": Sequential}[kind]
+            return cls._assemble(
+                node["inputs"],
+                nodes,
+                node["outputs"],
+                node["frozen"],
+                settings | read_all(node["defaults"]),
+            )
+    return node
+
+
+def differences(stored: Any, current: Any, place: str = "") -> list[str]:
+    """How two descriptions differ in what they compute. Options added since are passed over."""
+    if not (isinstance(stored, dict) and isinstance(current, dict)):
+        return [] if stored == current else [f"{place} was {stored!r} and is now {current!r}"]
+    if stored.get("type") != current.get("type") and "options" in stored and "options" in current:
+        return differences(stored["type"], current["type"], f"{place} type".strip())
+    found = []
+    for key in stored | current:
+        inner = place if key in ("nodes", "layer", "options") else f"{place} {key}".strip()
+        if key in stored and key in current:
+            found += [] if key == "remat" else differences(stored[key], current[key], inner)
+        elif key in stored or not _is_options(current):
+            found.append(f"{inner} is {'gone' if key in stored else 'new'}")
+    return found
+
+
+def _is_options(described: Mapping[str, Any]) -> bool:
+    return "name" in described and not isinstance(described["name"], dict)

@@ -1,0 +1,36 @@
+"""The nodes that remain when a graph is cut."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxdl.layers import Shared
+from jaxdl.network.wiring import is_network
+from jaxdl.text import did_you_mean, listing
+
+
+def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str, tuple[Any, ...]]]:
+    """The inputs and nodes that `targets` depend on. Nested networks are cut too."""
+    known = (*graph.plan.by_path, *graph.plan.aliases)
+    for target in targets:
+        if target not in known:
+            raise ValueError(
+                f"Cannot cut at {target!r}, which is not a node. There are: {listing(known)}."
+                + did_you_mean(target, known)
+            )
+    read, nodes = list(targets), {}
+    for name in reversed(dict.fromkeys(step.path.partition("/")[0] for step in graph.plan.steps)):
+        within = [source.partition("/")[2] for source in read if source.partition("/")[0] == name]
+        if within:
+            nodes[name] = _trimmed(name, graph.nodes, within)
+            read += nodes[name][1:]
+    ordered = {name: nodes[name] for name in graph.nodes if name in nodes}
+    return [name for name in graph.inputs if name in read], ordered
+
+
+def _trimmed(name: str, nodes: Mapping[str, tuple[Any, ...]], within: list[str]) -> tuple[Any, ...]:
+    layer, *sources = nodes[name]
+    shared = any(other == Shared(name) for other, *_ in nodes.values() if isinstance(other, Shared))
+    if not is_network(layer) or "" in within or shared:
+        return nodes[name]
+    inner = layer.cut(*dict.fromkeys(within))
+    return inner, *(s for s, own in zip(sources, layer.inputs, strict=True) if own in inner.inputs)

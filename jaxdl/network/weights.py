@@ -1,0 +1,129 @@
+"""Copies weights from elsewhere into a network's params and state."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxdl import layers as L
+from jaxdl import paths
+from jaxdl.layers.base import Params, State
+from jaxdl.network.graph import Graph
+from jaxdl.text import did_you_mean
+
+_TORCH_LEAVES = {"running_mean": "mean", "running_var": "var"}
+_TORCH_WEIGHTS = ("kernel", "scale", "embedding", "slope")
+_MAX_LISTED = 20
+
+
+def load_weights(
+    net: Graph,
+    params: Params,
+    state: State,
+    source: Any,
+    *,
+    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    from_torch: bool = False,
+    allow_missing: str | Iterable[str] = (),
+    allow_extra: str | Iterable[str] = (),
+) -> tuple[Params, State]:
+    """New `(params, state)` with the values of `source`, cast to the dtypes that they replace.
+
+    Anything missing, extra or misshapen is an error, all listed at once.
+
+    Args:
+      net, params, state: the network and its freshly initialised variables.
+      source: a mapping of names to arrays, flat or nested; another network's `(params, state)`; or
+        the path of a safetensors file. A "." in a name counts as a "/".
+      rename: regular expressions and their replacements, applied in order to the source's names;
+        or a function from name to name.
+      from_torch: take PyTorch's names (weight, running_mean, running_var) and its axis orders for
+        dense and convolution kernels, and drop num_batches_tracked.
+      allow_missing: globs of paths that keep their fresh values if the source lacks them.
+      allow_extra: globs of renamed names to leave out of the source.
+    """
+    targets = paths.flatten(params) | paths.flatten(state)
+    if len(targets) < len(jax.tree.leaves((params, state))):
+        raise ValueError(
+            "A layer has a param and a state of the same name; they cannot be told apart."
+        )
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for name, value in _read(source).items():
+        path = _renamed(name, rename).replace(".", "/")
+        if from_torch and path.endswith("/num_batches_tracked"):
+            continue
+        if from_torch:
+            path, value = _from_torch(net, targets, path, value)
+        if path in values:
+            raise ValueError(f"Both {origins[path]!r} and {name!r} would be loaded into {path!r}.")
+        values[path], origins[path] = value, name
+
+    for path in paths.select(values, allow_extra, "weight of the source"):
+        del values[path]
+    optional = paths.select(targets, allow_missing, "weight of the network")
+    missing = [path for path in targets if path not in values and path not in optional]
+    problems = [f"{path!r} is missing." for path in missing]
+    for path, value in values.items():
+        came = repr(path) if origins[path] == path else f"{origins[path]!r}, as {path!r},"
+        if path not in targets:
+            problems.append(f"{came} is extra.{did_you_mean(path, missing)}")
+        elif value.shape != targets[path].shape:
+            problems.append(f"{came} has shape {value.shape}, expected {targets[path].shape}.")
+    if problems:
+        lines = "".join(f"\n- {problem}" for problem in problems[:_MAX_LISTED])
+        raise ValueError(
+            f"The weights do not fit the network, in {len(problems)} place(s). See rename=, "
+            f"from_torch=, allow_missing= and allow_extra=.{lines}"
+        )
+
+    def take(keys: Any, old: Any) -> Any:
+        return jnp.asarray(values.get(paths.path_of(keys), old), old.dtype)
+
+    return jax.tree.map_with_path(take, params), jax.tree.map_with_path(take, state)
+
+
+def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+
+
+def _read(source: Any) -> dict[str, np.ndarray]:
+    if isinstance(source, str | os.PathLike):
+        return read_safetensors(source)
+    parts = source if isinstance(source, tuple) else (source,)
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise TypeError(
+            "source must be a mapping, (params, state) or the path of a safetensors file, "
+            f"got {type(source).__name__}."
+        )
+    return {name: np.asarray(a) for part in parts for name, a in paths.flatten(dict(part)).items()}
+
+
+def _renamed(name: str, rename: Any) -> str:
+    if callable(rename):
+        return rename(name)
+    for pattern, replacement in (rename or {}).items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _from_torch(
+    net: Graph, targets: Mapping[str, Any], path: str, value: np.ndarray
+) -> tuple[str, Any]:
+    owner, _, leaf = path.rpartition("/")
+    if leaf == "weight":
+        leaf = next((name for name in _TORCH_WEIGHTS if f"{owner}/{name}" in targets), leaf)
+    if leaf.endswith("kernel") and value.ndim >= 2:
+        step = net.plan.owners.get(owner)
+        transposed = step is not None and isinstance(step.layer, L.Conv2DTranspose)
+        value = value.transpose(*range(2, value.ndim), *((0, 1) if transposed else (1, 0)))
+    return f"{owner}/{_TORCH_LEAVES.get(leaf, leaf)}", value

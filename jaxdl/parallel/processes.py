@@ -1,0 +1,112 @@
+"""Several processes: joining them, telling each other small things, and ending together."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+_HEARTBEAT_SECONDS = 20
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+
+def initialize(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    **options: Any,
+) -> None:
+    """`jax.distributed.initialize`, set up so that a failure on one process ends them all soon.
+
+    Call it before anything else uses JAX. Under Slurm and on a TPU pod it needs no arguments. A
+    coordinator on the loopback address listens there only.
+    """
+    defaults: dict[str, Any] = {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS}
+    if coordinator_address is not None and None not in (num_processes, process_id):
+        defaults["cluster_detection_method"] = "deactivate"
+        if coordinator_address.rpartition(":")[0] in _LOOPBACK:
+            defaults["coordinator_bind_address"] = coordinator_address
+    jax.distributed.initialize(
+        coordinator_address, num_processes, process_id, **(defaults | options)
+    )
+    exit_at_once_on_error()
+
+
+@functools.cache
+def exit_at_once_on_error() -> None:
+    """After an uncaught error JAX would wait minutes for its peers, who wait for this process."""
+    report = sys.excepthook
+
+    def report_and_exit(*error: Any) -> None:
+        report(*error)
+        _exit(1)
+
+    if not hasattr(sys, "ps1"):  # an interactive prompt survives its errors
+        sys.excepthook = report_and_exit
+
+
+def _exit(status: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def gather(values: Sequence[Any], dtype: Any = np.int32) -> np.ndarray:
+    """Every process's `values`, as (processes, len(values))."""
+    return np.asarray(multihost_utils.process_allgather(np.array(values, dtype)))
+
+
+def gather_text(text: str) -> list[str]:
+    own = list(text.encode())
+    lengths = gather([len(own)])[:, 0]
+    rows = gather(own + [0] * (1 + lengths.max() - len(own)), np.uint8)
+    return [bytes(row[:length]).decode() for row, length in zip(rows, lengths, strict=True)]
+
+
+def check_same(text: str, what: str, fix: str) -> None:
+    """Raises on every process unless all give the same text."""
+    first, *others = gather_text(text)
+    for number, other in enumerate(others, start=1):
+        if other != first:
+            raise ValueError(
+                f"Processes 0 and {number} differ in {what}: {first} and {other}. {fix}"
+            )
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float) -> Iterator[Callable[[], None]]:
+    """Ends this process unless the function that it yields is called every `seconds`.
+
+    A collective that waits for a stuck peer can be neither timed out nor interrupted.
+    """
+    last, over = [time.monotonic()], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(min(seconds / 4, 5)):
+            if time.monotonic() - last[0] > seconds:
+                print(
+                    f"jaxdl: no step has finished for {seconds} s, so a process is taken to be "
+                    "stuck and this one ends. The strategy's timeout= sets the limit.",
+                    file=sys.stderr,
+                )
+                _exit(1)
+
+    threading.Thread(target=watch, name="jaxdl-watchdog", daemon=True).start()
+    try:
+        yield lambda: last.__setitem__(0, time.monotonic())
+    except jax.errors.JaxRuntimeError as error:
+        error.add_note("If this is about a connection, another process of the job has ended.")
+        raise
+    except SystemExit as error:  # it bypasses sys.excepthook
+        atexit.register(_exit, error.code if isinstance(error.code, int) and error.code else 1)
+        raise
+    finally:
+        over.set()

@@ -1,0 +1,144 @@
+"""The epochs and steps of `fit`."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+
+from jaxdl.data import batching
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.training.evaluation import Evaluator
+from jaxdl.training.reports import Reports
+from jaxdl.training.resuming import Interruption, Saver
+from jaxdl.training.run import Audience, Run
+from jaxdl.training.team import Team
+
+
+@dataclasses.dataclass(kw_only=True)
+class Loop:
+    """`position` counts the batches done in `epoch`; with the seed, these fix what comes next."""
+
+    batches: batching.Batches
+    audience: Audience
+    validator: Evaluator | None
+    saver: Saver | None
+    epochs: int | None
+    steps: int | None
+    shuffle_seed: int | None
+    team: Team | None = None
+    beat: Callable[[], None] = lambda: None
+    interruption: Interruption = dataclasses.field(default_factory=Interruption)
+    epoch: int = 1
+    position: int = 0
+    _opened: Iterator[MultiDataSet] | None = None
+
+    def first_batch(self) -> MultiDataSet:
+        first, self._opened = batching.peek(self._open())
+        first = first if self.team is None else self.team.sample(first)
+        if first is None:
+            raise ValueError("The data has no rows.")
+        return first
+
+    def prepare(self, run: Run) -> None:
+        """Resumes, if there is a checkpoint, and works out how far there is to go."""
+        self._run = run
+        if self.saver is not None:
+            self.epoch, self.position = self.saver.restore(run)
+        if run.step:
+            once = self._opened if self.batches.single_pass and self.epoch == 1 else None
+            self._opened = once and itertools.islice(once, self.position, None)
+        run.epoch = self.epoch
+        self._reports = Reports(run)
+        limits = [] if self.steps is None else [self.steps]
+        if self.batches.per_epoch is not None and self.epochs is not None:
+            left = (self.epochs - self.epoch + 1) * self.batches.per_epoch - self.position
+            limits.append(run.step + left)
+        run.total_steps = max(min(limits), run.step) if limits else None
+
+    def wishes(self) -> tuple[int, int]:
+        """Whether this process wants to stop, and the signal that it has had."""
+        self._reports.drain()  # a meeting must not overtake steps that are still in flight
+        return self._run.stop_reason is not None, self.interruption.received
+
+    def train(self) -> int:
+        """Returns the signal that cut the run short, or 0."""
+        run = self._run
+        self.audience.tell("on_fit_start", run)
+        while not self._done(meet=True) and (self.epochs is None or self.epoch <= self.epochs):
+            run.epoch = self.epoch
+            if not self._train_epoch():
+                break
+            if self.position == 0:
+                raise ValueError(f"The data gave no batches in epoch {self.epoch}.")
+            self._end_epoch()
+            self.epoch, self.position = self.epoch + 1, 0
+            if self.saver is not None and self.saver.due(run, epoch_ended=True):
+                self._save()
+        self._reports.check_params()
+        self._save()
+        if signal := self._flags()[1]:
+            return signal
+        if self.position:  # after the checkpoint, since a resumed run will finish this epoch
+            self._end_epoch()
+        self.audience.tell("on_fit_end", run)
+        return 0
+
+    def _flags(self) -> tuple[int, ...]:
+        if self.team is None:
+            return self._run.stop_reason is not None, self.interruption.received
+        return self.team.agreed
+
+    def _done(self, *, meet: bool = False) -> bool:
+        if meet and self.team is not None:
+            self.team.meet()
+        stop, signal = self._flags()
+        if stop:
+            self._run.stop("another process asked to stop")
+        return bool(stop or signal) or (self.steps is not None and self._run.step >= self.steps)
+
+    def _open(self) -> Iterator[MultiDataSet]:
+        opened, self._opened = self._opened, None
+        seed = None if self.shuffle_seed is None else (self.shuffle_seed % 2**63, self.epoch)
+        return opened or self.batches.epoch(seed, self.position)
+
+    def _train_epoch(self) -> bool:
+        """Whether it reached the epoch's end."""
+        run, team = self._run, self.team
+        with contextlib.closing(
+            batching.prefetch(self._open(), team.interval if team else 2)
+        ) as own:
+            for batch in own if team is None else team.batches(own, run.step):
+                if self._done():
+                    return False
+                # Only now is it known that the step before did not end the epoch.
+                if self.saver is not None and self.saver.due(run):
+                    self._save()
+                observers = self.audience.observers(run.step + 1)
+                run._ts, run.info = run.trainer.step(run._ts, batch, observers=observers)
+                run.step += 1
+                self.position += 1
+                self._reports.add(run.info, batch)
+                self.audience.tell("on_step", run)
+                self.beat()
+        return True
+
+    def _end_epoch(self) -> None:
+        run = self._run
+        self._reports.drain()
+        means = run.history._means(self.position)
+        examples = means.pop("examples")
+        if self.team is not None:
+            means["loss"] = self.team.mean_loss(means["loss"], examples)
+        run.metrics = {"epoch": self.epoch, "step": run.step, **means}
+        if self.validator is not None:
+            figures = self.validator(*run.variables()).scalars()
+            run.metrics |= {f"val_{name}": value for name, value in figures.items()}
+        self.audience.tell("on_epoch_end", run)
+        run.history._add_epoch(run.metrics)
+        self.beat()
+
+    def _save(self) -> None:
+        if self.saver is not None and self.saver.unsaved(self._run):
+            self._reports.check_params()
+            self.saver.save(self._run, self.epoch, self.position)
+            self.beat()

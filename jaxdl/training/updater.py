@@ -1,0 +1,118 @@
+"""Applies the optimiser: to dense params whole, and to the touched rows of sparse tables."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxdl import paths, sparse_rows
+from jaxdl.layers import Embedding
+from jaxdl.layers.base import Params
+from jaxdl.network.plan import Plan
+from jaxdl.sparse_rows import SparseRows, SplitState
+
+_ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
+
+
+@dataclasses.dataclass(frozen=True)
+class Updater:
+    """`tables` maps the path of each trained sparse table to the values that hold its ids."""
+
+    dense: optax.GradientTransformationExtraArgs
+    sparse: optax.GradientTransformationExtraArgs
+    tables: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, plan: Plan, optimizer: Any, sparse_optimizer: Any) -> "Updater":
+        tables: dict[str, list[str]] = {}
+        for step in plan.steps:
+            if isinstance(step.layer, Embedding) and step.layer.sparse and not step.frozen:
+                tables.setdefault(f"{step.owner}/embedding", []).append(step.inputs[0])
+        if sparse_optimizer is not None and not tables:
+            raise ValueError(
+                "sparse_optimizer= was given, but no Embedding(sparse=True) is trained."
+            )
+        dense, sparse = map(
+            optax.with_extra_args_support, (optimizer, sparse_optimizer or optimizer)
+        )
+        for path in tables:
+            if not _works_row_by_row(sparse, path):
+                raise ValueError(
+                    f"The sparse table {path!r} is updated a few rows at a time, but this "
+                    "optimiser is not elementwise: it takes norms, factors its moments or gathers "
+                    "several steps (as clip_by_global_norm, LAMB, LARS, Adafactor and MultiSteps "
+                    "do). Give the table one that is, such as sparse_optimizer=optax.adam(1e-3)."
+                )
+        return cls(dense, sparse, tables)
+
+    def init(self, params: Params) -> Any:
+        dense = self.dense.init(sparse_rows.without(params, self.tables))
+        own = {p: self.sparse.init(_alone(p, paths.get(params, p))) for p in self.tables}
+        return SplitState(dense, own) if self.tables else dense
+
+    def update(
+        self, grads: Params, opt_state: Any, params: Params, loss: jax.Array
+    ) -> tuple[Any, Any]:
+        if not self.tables:
+            return self.dense.update(grads, opt_state, params, value=loss)
+        dense_grads, dense_params = (sparse_rows.without(t, self.tables) for t in (grads, params))
+        updates, dense = self.dense.update(dense_grads, opt_state.dense, dense_params, value=loss)
+        own = {}
+        for path, state in opt_state.tables.items():
+            table, gradient = paths.get(params, path), paths.get(grads, path)
+            rows, own[path] = _update_rows(self.sparse, path, gradient, state, table, loss)
+            updates = paths.put(updates, path, rows)
+        return updates, SplitState(dense, own)
+
+    def apply(self, params: Params, updates: Params) -> Params:
+        def add(update: Any, param: jax.Array) -> Any:
+            sparse = sparse_rows.is_sparse(update)
+            return update.added_to(param) if sparse else optax.apply_updates(param, update)
+
+        return jax.tree.map(add, updates, params, is_leaf=sparse_rows.is_sparse)
+
+
+def _alone(path: str, value: Any) -> Params:
+    """Under its own path, so that an optimiser's masks and labels still find it."""
+    return paths.put({}, path, value)
+
+
+def _update_rows(
+    optimizer: Any, path: str, gradient: SparseRows, state: Any, table: jax.Array, loss: Any
+) -> tuple[SparseRows, Any]:
+    rows, moments = sparse_rows.gather((_alone(path, table), state), gradient.ids)
+    updates, moments = optimizer.update(_alone(path, gradient.rows), moments, rows, value=loss)
+    real = jnp.where((gradient.ids < gradient.size)[:, None], paths.get(updates, path), 0)
+    return dataclasses.replace(gradient, rows=real), sparse_rows.scatter(
+        state, gradient.ids, moments
+    )
+
+
+def _works_row_by_row(optimizer: Any, path: str) -> bool:
+    """Tries it on a small table: two rows must move the same with and without the others."""
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((130, 131), np.float32)  # large enough for Adafactor to factor
+    scales = np.array([1e-3, 1e3, 1, 1e3], np.float32)[:, None, None]
+    grads = scales * rng.standard_normal((4, *table.shape), np.float32)
+    grads[:, :2] *= 10.0 ** rng.integers(-2, 1, (4, 2, 1))
+    state = jax.eval_shape(optimizer.init, _alone(path, table))
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATING))
+    if any(
+        isinstance(node, _ACCUMULATING) or node.shape not in ((), table.shape) for node in nodes
+    ):
+        return False
+
+    def updates(count: int) -> jax.Array:
+        def step(state: Any, rows: Any) -> Any:
+            gradient = SparseRows(jnp.arange(count), rows[:count], len(table))
+            found, state = _update_rows(optimizer, path, gradient, state, jnp.asarray(table), 1.0)
+            return state, found.rows[:2]
+
+        return jax.lax.scan(step, optimizer.init(_alone(path, jnp.asarray(table))), grads)[1]
+
+    with jax.ensure_compile_time_eval():
+        few, all_rows = jax.jit(lambda: (updates(2), updates(len(table))))()
+    return np.allclose(few, all_rows, rtol=1e-4, atol=0)

@@ -1,0 +1,59 @@
+"""Nested dicts, lists and tuples of arrays and plain values, as JSON and a flat dict of arrays."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def pack(tree: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
+    """A skeleton of `tree` for `json`. Its arrays are added to `arrays`, by path."""
+    if isinstance(tree, Mapping):
+        if not all(isinstance(key, str) for key in tree):
+            raise TypeError(f"Cannot store {path!r}: its keys must be text, got {list(tree)}.")
+        return {"dict": {key: pack(item, arrays, f"{path}/{key}") for key, item in tree.items()}}
+    if type(tree) in (list, tuple):
+        items = [pack(item, arrays, f"{path}/{index}") for index, item in enumerate(tree)]
+        return {type(tree).__name__: items}
+    if isinstance(tree, jax.Array) and jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+        data = pack(jax.random.key_data(tree), arrays, path)
+        return {"key": data, "impl": str(jax.random.key_impl(tree))}
+    if isinstance(tree, jax.Array | np.ndarray | np.generic):
+        # An array that stands in several places is stored once.
+        if known := next((name for name, array in arrays.items() if array is tree), None):
+            return {"array": known}
+        while path in arrays:  # a key may itself hold a "/"
+            path += "'"
+        arrays[path] = np.asarray(tree, order="C")
+        return {"array": path}
+    if isinstance(tree, float) and not np.isfinite(tree):
+        return {"float": repr(tree)}
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return tree
+    raise TypeError(
+        f"Cannot store {path!r}, a {type(tree).__name__}. "
+        "Use dicts, lists and tuples of arrays, numbers and text."
+    )
+
+
+def unpack(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match skeleton:
+        case {"dict": items}:
+            return {key: unpack(item, arrays) for key, item in items.items()}
+        case {"list": items}:
+            return [unpack(item, arrays) for item in items]
+        case {"tuple": items}:
+            return tuple(unpack(item, arrays) for item in items)
+        case {"key": data, "impl": impl}:
+            return jax.random.wrap_key_data(unpack(data, arrays), impl=impl)
+        case {"array": path}:
+            return arrays[path]
+        case {"float": text}:
+            return float(text)
+    return skeleton
+
+
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
