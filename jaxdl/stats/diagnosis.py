@@ -1,31 +1,15 @@
 """Says what is wrong with a run, in which layer, and what to try."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-
-from jaxdl.stats.layout import LayerArrays, layers_of
+from jaxdl.stats import checks
+from jaxdl.stats.layout import layers_of
 from jaxdl.stats.non_finite import explain_non_finite
-from jaxdl.stats.records import Report, StoredRun, Summary
+from jaxdl.stats.records import StoredRun
 from jaxdl.stats.storage import Location, read_run
 
 REPORTS_READ = 200
-_RECENT = 5
-_DEAD_SHARE = 0.75
-_ROWS_TO_CALL_DEAD = 8
-_SATURATED_SHARE = 0.5
-_VANISHING_RATIO = 1e-4
-_VANISHING_SIZE = 1e-12
-_EXPLODING_SIZE = 1e3
-_EXPLODING_GROWTH = 1e3
-_HIGH_RATIO, _LOW_RATIO = 5e-2, 1e-5
-_RESIDUAL_GROWTH = 1.25
-
-_RECTIFIERS = {"relu", "relu6"}
-_BOUNDED = {"tanh", "sigmoid", "hard_tanh", "hard_sigmoid", "soft_sign", "LSTM", "GRU"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,203 +43,21 @@ def diagnose(run: Location | StoredRun) -> list[Finding]:
         layer, message = explain_non_finite(failure, layers)
         findings.append(Finding(kind="non_finite", layer=layer, step=failure.step, message=message))
     reports = [report for report in run.reports if report.is_finite]
-    if not reports:
+    first = run.first_measured or next(iter(reports), None)
+    if first is None or not first.is_finite:
         return findings
+    evidence = checks.Evidence(first, reports or [first], layers)
 
-    def found(kind: str, check: Callable[..., Iterable[tuple[Any, str]]]) -> list[Finding]:
+    def found(kind: str, check: Callable[[checks.Evidence], checks.Found]) -> list[Finding]:
         return [
-            Finding(kind=kind, layer=layer, step=reports[-1].step, message=message)
-            for layer, message in check(reports, layers)
+            Finding(kind=kind, layer=layer, step=evidence.reports[-1].step, message=message)
+            for layer, message in check(evidence)
         ]
 
-    findings += found("exploding_gradients", _exploding)
-    stalled = found("dead_units", _dead) + found("saturation", _saturated)
-    stalled += found("vanishing_gradients", _vanishing)
-    findings += stalled + found("update_ratio", _too_fast)
+    findings += found("exploding_gradients", checks.exploding)
+    stalled = found("dead_units", checks.dead) + found("saturation", checks.saturated)
+    stalled += found("vanishing_gradients", checks.vanishing)
+    findings += stalled + found("update_ratio", checks.too_fast)
     if not stalled:  # otherwise small updates are a symptom, and a higher rate is the wrong cure
-        findings += found("update_ratio", _too_slow)
-    return findings + found("growing_residual", _growing_residual)
-
-
-Checked = Iterator[tuple[Any, str]]
-
-
-def _series(
-    reports: Sequence[Report], kind: str, path: str, figure: Callable[[Summary], Any]
-) -> list[float]:
-    summaries = (getattr(report, kind).get(path) for report in reports)
-    values = (figure(summary) for summary in summaries if summary is not None)
-    return [value for value in values if value is not None and math.isfinite(value)]
-
-
-def _lately(
-    reports: Sequence[Report], kind: str, paths: Iterable[str], figure: Callable[[Summary], Any]
-) -> float:
-    """The largest, among the arrays, of the recent reports' median; NaN if it was not measured."""
-    series = (_series(reports[-_RECENT:], kind, path, figure) for path in paths)
-    return max((float(np.median(values)) for values in series if values), default=math.nan)
-
-
-def _uses(layer: LayerArrays, functions: set[str]) -> bool:
-    """Whether the layer applies one of these; it may, if there is no graph to tell."""
-    if layer.node is None:
-        return True
-    return bool(functions & {layer.node["layer"], *layer.node.get("options", {}).values()})
-
-
-def _dead(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    def share(summary: Summary) -> Any:
-        has_rows = (
-            len(summary.shape) > 1 and summary.count >= _ROWS_TO_CALL_DEAD * summary.shape[-1]
-        )
-        return summary.dead_units if has_rows else None
-
-    for layer in layers:
-        dead = _lately(reports, "activations", layer.paths["activations"], share)
-        if dead >= _DEAD_SHARE and _uses(layer, _RECTIFIERS):
-            yield (
-                layer.name,
-                f"{dead:.0%} of the units of {layer.name!r} are 0 for every example, so they get "
-                "no gradient. Lower the learning rate, check the initial biases and the scale of "
-                "the inputs, or use leaky_relu or gelu.",
-            )
-
-
-def _saturated(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    def share(summary: Summary) -> Any:
-        units = summary.shape[-1] if summary.shape else 1
-        is_softmax = units > 1 and math.isclose((summary.mean or 0) * units, 1, rel_tol=1e-4)
-        return None if is_softmax else summary.saturated
-
-    for layer in layers:
-        flat = _lately(reports, "activations", layer.paths["activations"], share)
-        if flat >= _SATURATED_SHARE and _uses(layer, _BOUNDED):
-            yield (
-                layer.name,
-                f"{flat:.0%} of the outputs of {layer.name!r} lie where its activation is flat, so "
-                "little gradient passes. Standardise the inputs, start from smaller weights, or "
-                "normalise before the activation.",
-            )
-
-
-def _typical(summary: Summary) -> float | None:
-    """The mean magnitude of the values that are not 0, since a step leaves most rows of a table."""
-    if summary.mean_magnitude is None:
-        return None
-    return summary.mean_magnitude / (1 - (summary.zeros or 0) or 1)
-
-
-def _gradient_sizes(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> dict[str, float]:
-    sizes = {layer.name: _lately(reports, "gradients", layer.weights, _typical) for layer in layers}
-    return {name: size for name, size in sizes.items() if not math.isnan(size)}
-
-
-def _vanishing(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    sizes = _gradient_sizes(reports, layers)
-    largest = max(sizes, key=sizes.__getitem__, default="")
-    floor = max(_VANISHING_RATIO * min(sizes.get(largest, 0), 1), _VANISHING_SIZE)
-    starved = [name for name, size in sizes.items() if size < floor]
-    # Gradients that have shrunk everywhere along with the loss are those of a solved problem.
-    is_solved = len(starved) == len(sizes) and abs(reports[-1].loss) < 1e-3
-    if starved and not is_solved:
-        worst = min(starved, key=sizes.__getitem__)
-        beside = "" if largest in starved else f", against {sizes[largest]:.1e} in {largest!r}"
-        yield (
-            worst,
-            f"The gradients of {worst!r} average {sizes[worst]:.1e}{beside}{_others(starved)}. "
-            "Use ReLU with He initialisation, normalisation layers or skip connections, and check "
-            "that the layer reaches the loss.",
-        )
-
-
-def _exploding(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    first = max(_gradient_sizes(reports[:1], layers).values(), default=0)
-    limit = min(_EXPLODING_SIZE, max(_EXPLODING_GROWTH * first, 1))
-    sizes, latest = _gradient_sizes(reports, layers), _gradient_sizes(reports[-1:], layers)
-    # One report is enough if it is the last, since an explosion takes only a few steps.
-    sizes = {name: max(size, latest.get(name, 0)) for name, size in sizes.items()}
-    if large := [name for name, size in sizes.items() if size > limit]:
-        worst = max(large, key=sizes.__getitem__)
-        growth = f", up from at most {first:.1e} at first" if sizes[worst] > 10 * first else ""
-        yield (
-            worst,
-            f"The gradients of {worst!r} average {sizes[worst]:.1e}{growth}{_others(large)}. Lower "
-            "the learning rate, clip with optax.clip_by_global_norm, start from smaller weights, "
-            "and standardise the inputs and targets.",
-        )
-
-
-def _others(names: Sequence[str]) -> str:
-    count = len(names) - 1
-    return f"; {count} other layer{' is' if count == 1 else 's are'} affected" if count else ""
-
-
-def _ratios(reports: Sequence[Report], layer: LayerArrays) -> Iterator[list[float]]:
-    """For each weight, the ratio of the entries that moved, in each report."""
-    for path in layer.weights:
-        ratios = [
-            report.update_ratios[path] / (1 - _zeros(report.updates.get(path)) or 1)
-            for report in reports
-            if path in report.update_ratios
-        ]
-        if ratios:
-            yield ratios
-
-
-def _zeros(summary: Summary | None) -> float:
-    return (summary and summary.zeros) or 0.0
-
-
-def _too_fast(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    for layer in layers:
-        ratio = max((np.median(each) for each in _ratios(reports, layer)), default=0)
-        if ratio > _HIGH_RATIO:
-            yield (
-                layer.name,
-                f"A step changes the weights of {layer.name!r} by {ratio:.1e} of their size, where "
-                "about 1e-3 is usual. Lower the learning rate.",
-            )
-
-
-def _too_slow(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    for layer in layers:
-        # By the run's best, so that a rate that has decayed or a run that has converged passes.
-        ratio = max((max(each) for each in _ratios(reports, layer)), default=1)
-        if ratio < _LOW_RATIO:
-            yield (
-                layer.name,
-                f"No step has changed the weights of {layer.name!r} by more than {ratio:.1e} of "
-                "their size, where about 1e-3 is usual. Raise the learning rate.",
-            )
-
-
-def _growing_residual(reports: Sequence[Report], layers: Sequence[LayerArrays]) -> Checked:
-    """Every residual grows until it meets the threshold; a sick one passes it, or never sends."""
-    later = [r for r in reports if "residual_norm" in r.sharing and 2 * r.step >= reports[-1].step]
-    norms = np.array([report.sharing["residual_norm"] for report in later])
-    if len(later) < 3 or not norms[-1] > _RESIDUAL_GROWTH * norms[0]:
-        return
-    if (np.diff(norms) > 0).mean() < 0.8:
-        return
-    last = later[-1]
-    size = sum(math.prod(s.shape) for s in (last.updates or last.parameters).values())
-    if all(report.sharing.get("density") == 0 for report in later):
-        cause = "Nothing reaches the threshold, so nothing is sent. Lower the threshold"
-    elif size and norms[-1] / math.sqrt(size) > 2 * last.sharing.get("threshold", math.inf):
-        cause = "Updates come faster than they are sent. Send more, or lower the learning rate"
-    elif last.step >= 2000 and norms[-1] > 1.5 * norms[0]:
-        cause = "It should have levelled off by now. Send more, or lower the learning rate"
-    else:
-        return
-
-    def inflow(layer: LayerArrays) -> float:
-        updates = [last.updates[path] for path in layer.paths["updates"] if path in last.updates]
-        return sum((s.mean_magnitude or 0) ** 2 * math.prod(s.shape) for s in updates)
-
-    source = max(filter(inflow, layers), key=inflow, default=None)
-    fed = f", fed most by {source.name!r}" if source else ""
-    yield (
-        source and source.name,
-        f"The residual has grown from {norms[0]:.3g} at step {later[0].step} to {norms[-1]:.3g}"
-        f"{fed}. {cause}, or let the threshold adapt.",
-    )
+        findings += found("update_ratio", checks.too_slow)
+    return findings + found("growing_residual", checks.growing_residual)

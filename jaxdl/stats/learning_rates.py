@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxdl import paths
+from jaxdl.sparse_rows import SplitState
 
 ALL = "all"
 
@@ -27,6 +28,8 @@ def injected_rates(
     opt_state: Any, parameters: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The same from a state of Optax, which keeps the values that its last update used."""
+    if isinstance(opt_state, SplitState):
+        return _rates_of_split(opt_state, parameters)
     found = [
         (keys, node)
         for keys, node in jax.tree.leaves_with_path(opt_state, is_leaf=_holds_a_rate)
@@ -44,6 +47,20 @@ def injected_rates(
             name = paths.path_of(keys)
         rates[name] = node.hyperparams["learning_rate"]
         groups |= dict.fromkeys(parameters if is_whole else _with_state(node, parameters), name)
+    return rates, groups
+
+
+def _rates_of_split(
+    opt_state: SplitState, parameters: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each sparse table has an optimiser state of its own, and so is a group."""
+    dense = [path for path in parameters if path not in opt_state.tables]
+    rates, groups = injected_rates(opt_state.dense, dense)
+    rates = {"dense" if name == ALL else name: rate for name, rate in rates.items()}
+    groups = {path: "dense" if name == ALL else name for path, name in groups.items()}
+    for path, state in opt_state.tables.items():
+        if ALL in (own := injected_rates(state, [path])[0]):
+            rates[path], groups[path] = own[ALL], path
     return rates, groups
 
 

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdl import paths
+from jaxdl.sparse_rows import is_sparse
 from jaxdl.stats.config import StatsConfig, as_config
 from jaxdl.stats.recorder import Recorder, checked_sinks, scalar_fields
 from jaxdl.stats.storage import Location, check_location
@@ -63,9 +65,10 @@ class StatsListener:
         self._watch_until = run.step + _WATCHED_STEPS
         self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
         strategy = run.trainer.strategy
-        # Processes must agree on which variant runs, so they cannot go by losses of their own.
-        self._heeds_loss = strategy is None or strategy.synchronous or jax.process_count() == 1
-        examples = int(sum(run.history.steps.get("examples", ())))
+        self._sends = strategy is not None and self.config.sharing
+        # Otherwise the figures that the host sees between reports are this process's alone.
+        self._sees_all = strategy is None or strategy.synchronous or jax.process_count() == 1
+        examples = int(sum(run.history.steps.get("examples", ()))) if self._sees_all else None
         self._recorder.start(step=run.step, examples=examples, model=self._model)
 
     def observes(self, step: int) -> bool:
@@ -84,7 +87,7 @@ class StatsListener:
         self._recorder.record(
             info.step,
             loss,
-            params=trace.params,
+            params=_with_tables_updated(trace.params, trace.updates),
             grads=trace.grads,
             updates=trace.updates,
             activations={path: trace.activations[path] for path in order},
@@ -98,8 +101,14 @@ class StatsListener:
         )
 
     def on_step(self, run: Any) -> None:
-        self._recorder.note_step(run.step, run.info.loss, examples=run.info.examples)
-        if self._heeds_loss and run.recent_loss is not None:
+        self._recorder.note_step(
+            run.step,
+            run.info.loss,
+            examples=run.info.examples if self._sees_all else None,
+            bytes_sent=run.info.bytes_sent if self._sends else None,
+        )
+        # Processes must agree on which variant runs, so they cannot go by losses of their own.
+        if self._sees_all and run.recent_loss is not None:
             size = abs(run.recent_loss)
             if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
                 self._watch_until = run.step + _WATCHED_STEPS
@@ -118,6 +127,15 @@ class StatsListener:
         recorder, self._opened = self._opened, None
         if recorder is not None:
             recorder.close(failed=not self._finished)
+
+
+def _with_tables_updated(params: Any, updates: Any) -> Any:
+    """XLA would copy a sparse table to read it as it was. It merges this update with the step's."""
+    for keys, update in jax.tree.leaves_with_path(updates, is_leaf=is_sparse):
+        if is_sparse(update):
+            path = paths.path_of(keys)
+            params = paths.put(params, path, update.added_to(paths.get(params, path)))
+    return params
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:

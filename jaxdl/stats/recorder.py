@@ -170,15 +170,17 @@ class Recorder:
         else:
             jax.debug.callback(arrive, vectors)
 
-    def note_step(self, step: int, loss: Any, *, examples: Any = None) -> None:
+    def note_step(
+        self, step: int, loss: Any, *, examples: Any = None, bytes_sent: Any = None
+    ) -> None:
         """Optional, on the host after each step; it does not wait for the device.
 
-        It makes the count of examples exact where batches differ in size, and finds the first
-        non-finite loss among steps that are not measured.
+        It makes the count of examples exact where batches differ in size, gives the mean of the
+        bytes sent between reports, and finds the first non-finite loss among unmeasured steps.
         """
         self._worker.raise_error()
         if self._writer is not None:
-            self._writer.count_step(step, loss, examples)
+            self._writer.count_step(step, loss, examples, bytes_sent)
 
     def add_evaluation(self, step: int, figures: Mapping[str, Any]) -> None:
         """On the host, stores figures such as "val_loss" that were found after `step`."""

@@ -92,7 +92,8 @@ class Report:
       update_ratios: `mean|update| / mean|parameter|`, for the parameters that are not all 0.
       learning_rates: by group of parameters.
       learning_rate_groups: each parameter's group, where that is known.
-      sharing: "bytes_sent", and the figures of threshold sharing.
+      sharing: "bytes_sent", "mean_bytes_sent" per step since the report before, and the figures of
+        threshold sharing.
       scalars: the caller's own.
     """
 
@@ -150,12 +151,14 @@ class StoredRun:
       status: "finished", "failed", or "running", which a run that was killed keeps too.
       reports: in step order.
       evaluations: figures such as "val_loss", each set with its "step".
+      first_measured: the first step that was measured, whether or not it was a reporting step.
       first_non_finite: the first step at which a NaN or an infinity was seen, whether or not it
         was a reporting step. If only its loss was seen, it holds no summaries.
     """
 
-    info: RunInfo
+    info: RunInfo = dataclasses.field(repr=False)
     status: str
     reports: list[Report] = dataclasses.field(repr=False)
     evaluations: list[dict[str, float]] = dataclasses.field(repr=False)
+    first_measured: Report | None = dataclasses.field(default=None, repr=False)
     first_non_finite: Report | None = None

@@ -31,7 +31,8 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-LATEST_KEPT = 10
+_LATEST_KEPT = 10
+LANDMARKS = ("first_measured", "first_non_finite")
 
 _log = logging.getLogger(__name__)
 
@@ -85,8 +86,9 @@ class Tables:
                    (SELECT sum(length(value)) FROM run)"""
         return f"{self.value('writer')} {self.status()} {self._execute(query).fetchone()}"
 
-    def first_non_finite(self) -> Report | None:
-        text = self.value("first_non_finite")
+    def landmark(self, key: str) -> Report | None:
+        """The report of one of the `LANDMARKS`, if it has been reached."""
+        text = self.value(key)
         return report_from_json(text) if text else None
 
     def losses(self) -> list[tuple[int, float | None]]:
@@ -102,7 +104,7 @@ class Tables:
         """With a limit, the latest few and others evenly spaced."""
         steps = [step for step, _ in self.losses()]
         if limit is not None and len(steps) > limit:
-            latest = min(LATEST_KEPT, (limit + 1) // 2)
+            latest = min(_LATEST_KEPT, (limit + 1) // 2)
             spaced = np.linspace(0, len(steps) - latest - 1, limit - latest).round().astype(int)
             steps = [steps[n] for n in spaced] + steps[-latest:]
         query = "SELECT report FROM reports WHERE step = ?"
@@ -118,7 +120,7 @@ class Tables:
             status=self.status(),
             reports=self.reports(max_reports),
             evaluations=self.evaluations(),
-            first_non_finite=self.first_non_finite(),
+            **{key: self.landmark(key) for key in LANDMARKS},
         )
 
 
@@ -206,13 +208,13 @@ class Store:
         with self.tables() as tables:
             if after_step is None and (tables.latest() or tables.evaluations()):
                 self._set_aside()
-            failure = tables.first_non_finite()
             last_kept = -math.inf if after_step is None else after_step
             with self._connection:
                 self._connection.execute("DELETE FROM reports WHERE step > ?", (last_kept,))
                 self._connection.execute("DELETE FROM evaluations WHERE step > ?", (last_kept,))
-                if failure and failure.step > last_kept:
-                    self._connection.execute("DELETE FROM run WHERE key = 'first_non_finite'")
+                for key in LANDMARKS:
+                    if (report := tables.landmark(key)) and report.step > last_kept:
+                        self._connection.execute("DELETE FROM run WHERE key = ?", (key,))
                 self._connection.executemany(
                     "REPLACE INTO run VALUES (?, ?)",
                     [("writer", self._token), ("status", "running"), ("info", to_json(info))],

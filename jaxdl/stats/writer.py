@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import queue
+import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from jaxdl.stats import host
 from jaxdl.stats.config import StatsConfig
 from jaxdl.stats.measuring import Packing, to_report
 from jaxdl.stats.records import Report, RunInfo
-from jaxdl.stats.storage import Location, Store
+from jaxdl.stats.storage import LANDMARKS, Location, Store
 
 Sink = Callable[[Report], Any]
 
@@ -71,8 +72,9 @@ class Writer:
         )
         self._opened = time.perf_counter()
         self._pace: host.Pace | None = None
-        self._steps: collections.deque[tuple[int, Any, Any]] = collections.deque()
-        self._seen_non_finite = False
+        self._steps: collections.deque[tuple[int, Any, Any, Any]] = collections.deque()
+        self._sent: list[float] = []
+        self._reached: set[str] = set()
         self._collections = host.CollectionTimer() if config.garbage_collection else None
 
     def start(self, step: int, examples: int | None, model: Mapping[str, Any]) -> None:
@@ -103,22 +105,26 @@ class Writer:
                     self._info, started=stored.started, shapes=stored.shapes
                 )
             self._store.begin(self._info, after_step)
-            latest, self._seen_non_finite = tables.latest(), bool(tables.first_non_finite())
+            latest = tables.latest()
+            self._reached = set(filter(tables.value, LANDMARKS))
         so_far = latest and latest.performance
         self._pace = host.Pace(self._opened, step, examples, so_far)
         self._tell_sinks("start", self._info, after_step)
 
-    def count_step(self, step: int, loss: Any, examples: Any) -> None:
-        self._steps.append((step, loss, examples))
+    def count_step(self, step: int, loss: Any, examples: Any, bytes_sent: Any) -> None:
+        self._steps.append((step, loss, examples, bytes_sent))
 
     def read_steps(self, before: float = math.inf) -> None:
         while self._steps and self._steps[0][0] < before:
-            step, loss, examples = self._steps.popleft()
+            step, loss, examples, bytes_sent = self._steps.popleft()
             self._start_unannounced(step)
             assert self._pace is not None
-            self._pace.count(step, None if examples is None else int(examples))
+            if examples is not None:
+                self._pace.count(step, int(examples))
+            if bytes_sent is not None and step % self._config.reporting_frequency:
+                self._sent.append(float(bytes_sent))
             if not math.isfinite(loss := float(loss)):
-                self._note_non_finite(Report(step=step, loss=loss, time=time.time()))
+                self._reach("first_non_finite", Report(step=step, loss=loss, time=time.time()))
 
     def receive(
         self,
@@ -137,11 +143,17 @@ class Writer:
             self._info = dataclasses.replace(self._info, shapes=shapes)
             self._store.set("info", self._info)
         report = to_report(self._config, measurement, time.time() - (began - arrived))
+        self._reach("first_measured", report)
         if not report.is_finite:
-            self._note_non_finite(report)
+            self._reach("first_non_finite", report)
         if report.step % self._config.reporting_frequency:
             return
         parts: dict[str, Any] = {}
+        sent, self._sent = self._sent, []
+        if "bytes_sent" in report.sharing and (sent or self._config.reporting_frequency == 1):
+            # A strategy that sends every few steps may do so in all reporting steps, or in none.
+            mean = statistics.fmean([*sent, report.sharing["bytes_sent"]])
+            parts["sharing"] = {**report.sharing, "mean_bytes_sent": mean}
         if self._config.memory:
             parts["memory"] = host.memory()
         if self._collections is not None:
@@ -156,10 +168,10 @@ class Writer:
         for sink in self._sinks:
             sink(report)
 
-    def _note_non_finite(self, report: Report) -> None:
-        if not self._seen_non_finite:
-            self._seen_non_finite = True
-            self._store.set("first_non_finite", report)
+    def _reach(self, landmark: str, report: Report) -> None:
+        if landmark not in self._reached:
+            self._reached.add(landmark)
+            self._store.set(landmark, report)
 
     def add_evaluation(self, step: int, figures: Mapping[str, float]) -> None:
         self.read_steps(before=step + 1)

@@ -38,6 +38,7 @@ async function drawPlots() {
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: "system-ui, sans-serif", size: 11, color: cssColour("--muted") },
     hoverlabel: { bgcolor: cssColour("--card"), font: { color: cssColour("--text") }, namelength: -1 },
+    hoverdistance: -1,
     showlegend: false,
   };
   const sizes = new Map([...plots].map(([key, { clientWidth, clientHeight }]) =>

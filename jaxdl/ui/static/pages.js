@@ -7,6 +7,8 @@ const totalParameters = (view) => sum(Object.values(view.info.shapes.parameters 
 const evaluationNames = (view) =>
   Object.keys(view.evaluations).filter((name) => !["step", "epoch", "loss"].includes(name) && !(name in view.sharing));
 
+const bytesSent = ({ sharing }) => sharing.mean_bytes_sent ?? sharing.bytes_sent;
+
 const lossSeries = ({ loss }, name, color) =>
   ({ name, color, x: loss.step, y: loss.mean, ...(loss.merged > 1 && { low: loss.low, high: loss.high }) });
 
@@ -128,7 +130,8 @@ function communicationPage(view) {
   if (!Object.keys(sharing).length) {
     return note("This run has recorded no communication. A run with a strategy from jaxdl.parallel does.");
   }
-  const { bytes_sent: sent, threshold, density, format, residual_norm: residual, ...others } = sharing;
+  const { bytes_sent, mean_bytes_sent, threshold, density, format, residual_norm: residual, ...others } = sharing;
+  const sent = bytesSent(view);
   const trained = Object.keys(view.spread.updates);
   const dense = 4 * sum(trained.map((path) => sizeOf(view.info.shapes.parameters?.[path] ?? [0])));
   const mean = sent && sum(sent) / sent.length;
@@ -146,7 +149,7 @@ function communicationPage(view) {
     ]),
     findingList(view.findings.filter(({ kind }) => kind === "growing_residual")),
     grid(
-      lineChart("Message size", messages, { ...IN_BYTES, hint: "bytes per device, in reported steps", log: Boolean(threshold) }),
+      lineChart("Message size", messages, { ...IN_BYTES, hint: "bytes per device and step", log: Boolean(threshold) }),
       oneLine("Threshold", steps, threshold, { log: true }),
       oneLine("Density", steps, density, { ...AS_SHARE, hint: "share of the entries that are sent" }),
       oneLine("Residual", steps, residual, { ...FROM_ZERO, hint: "norm of what is still unsent" }),
@@ -192,7 +195,7 @@ async function comparePage(_, entries) {
       lineChart("Update ratio", each(medianRatios), { ...RATIO_OPTIONS, hint: "median of the weights" }),
       throughputChart(runs),
       lineChart("Learning rate", each((view) => Object.values(view.rates)[0]), { hint: "first group" }),
-      lineChart("Message size", each((view) => view.sharing.bytes_sent), { ...IN_BYTES, hint: "bytes per device", log: true }),
+      lineChart("Message size", each(bytesSent), { ...IN_BYTES, hint: "bytes per device", log: true }),
     ),
   ];
 }

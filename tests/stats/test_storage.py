@@ -1,0 +1,193 @@
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxdl import stats
+from jaxdl.stats import Report, RunInfo, StatsConfig, Summary
+from jaxdl.stats.storage import FILE_NAME, Store, reading
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def record(run, steps, loss=1.0, frequency=1, **start):
+    with stats.Recorder(run, StatsConfig(reporting_frequency=frequency)) as recorder:
+        if start:
+            recorder.start(**start)
+        for step in steps:
+            recorder.record(step, loss, examples=2)
+            recorder.add_evaluation(step, {"val_loss": loss})
+
+
+def losses(run):
+    return [(report.step, report.loss) for report in stats.read(run)]
+
+
+def connect(folder):
+    return contextlib.closing(sqlite3.connect(folder / FILE_NAME, isolation_level=None))
+
+
+@settings(max_examples=40)
+@given(st.text(), st.floats(), st.integers(-(2**63), 2**63 - 1))
+def test_any_name_and_number_comes_back_and_is_stored_as_strict_json(name, number, step):
+    summary = Summary((2, 1), count=2, mean=number, histogram=(1, 1))
+    report = Report(step=step, loss=number, gradients={name: summary}, scalars={name: number})
+    run = stats.MemoryStorage()
+    store = Store(run)
+    store.begin(RunInfo(), None)
+    store.add_report(report)
+    (found,) = stats.read(run)
+    assert repr(dataclasses.asdict(found)) == repr(dataclasses.asdict(report))
+    (text,) = run._connection.execute("SELECT report FROM reports").fetchone()
+    assert json.loads(text, parse_constant=pytest.fail)["step"] == step
+
+
+@pytest.mark.parametrize("start", [{}, {"step": 2, "examples": 4}], ids=["inferred", "announced"])
+def test_a_resume_drops_later_steps_and_repeats_none(tmp_path, start):
+    record(tmp_path, range(1, 5), 1.0)
+    record(tmp_path, [5], math.nan)
+    assert stats.read_run(tmp_path).first_non_finite.step == 5
+    record(tmp_path, [3], 2.0, **start)
+    run = stats.read_run(tmp_path)
+    assert losses(tmp_path) == [(1, 1), (2, 1), (3, 2)]
+    assert [figures["val_loss"] for figures in run.evaluations] == [1, 1, 2]
+    assert run.first_non_finite is None
+    before, after = (report.performance for report in run.reports[1:])
+    assert after.total_examples == 6
+    assert after.total_seconds > before.total_seconds
+    assert not list(tmp_path.glob("earlier*"))
+
+
+def test_a_new_run_sets_the_old_one_aside(tmp_path, caplog):
+    record(tmp_path, [1, 2, 3], 1.0)
+    record(tmp_path, [1, 2], 2.0)
+    record(tmp_path, [4], 3.0, frequency=4)
+    other_model = {"nodes": [{"path": "a", "layer": "Dense", "inputs": []}]}
+    record(tmp_path, [8], 4.0, frequency=4, step=7, model=other_model)
+    assert losses(tmp_path / "earlier-1") == [(1, 1), (2, 1), (3, 1)]
+    assert losses(tmp_path / "earlier-2") == [(1, 2), (2, 2)]
+    assert losses(tmp_path / "earlier-3") == [(4, 3)]
+    assert losses(tmp_path) == [(8, 4)]
+    assert "earlier-1" in caplog.text
+
+
+def test_a_second_run_in_memory_is_refused_and_the_first_kept():
+    run = stats.MemoryStorage()
+    record(run, [1, 2])
+    with pytest.raises(ValueError, match="another run's reports"):
+        record(run, [1], 2.0)
+    assert losses(run) == [(1, 1), (2, 1)]
+    assert stats.read_run(run).status == "finished"
+
+
+def test_two_live_runs_never_mix(tmp_path):
+    first = stats.Recorder(tmp_path, StatsConfig(reporting_frequency=1))
+    first.record(1, 1.0)
+    first.flush()
+    record(tmp_path, [1], 2.0)
+    first.record(2, 1.0)
+    with pytest.raises(RuntimeError, match="Another run"):
+        first.close()
+    assert (losses(tmp_path), losses(tmp_path / "earlier-1")) == ([(1, 2)], [(1, 1)])
+
+
+def test_a_reader_that_never_finishes_holds_up_neither_a_resume_nor_its_reports(tmp_path):
+    record(tmp_path, [1, 2])
+    with reading(tmp_path) as stuck:
+        record(tmp_path, range(3, 30))
+        assert len(stuck.losses()) == 2
+        assert len(stats.read(tmp_path)) == 29
+
+
+def test_a_long_run_is_thinned_to_its_first_its_latest_and_an_even_spread(tmp_path):
+    record(tmp_path, range(1, 51))
+    steps = [report.step for report in stats.read_run(tmp_path, max_reports=10).reports]
+    assert steps == [1, 12, 23, 34, 45, 46, 47, 48, 49, 50]
+    assert [r.step for r in stats.read_run(tmp_path, max_reports=1).reports] == [50]
+
+
+def test_a_folder_with_an_awkward_name_is_read_where_it_cannot_be_written(tmp_path, monkeypatch):
+    folder = tmp_path / "a?b#c %20'é"
+    record(folder, [1])
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    assert losses(folder) == losses(folder / FILE_NAME) == [(1, 1)]
+    assert [path.name for path in folder.iterdir()] == [FILE_NAME]
+
+
+def test_files_that_are_not_ours_to_read_are_named_and_left_alone(tmp_path):
+    newer, foreign, text = (tmp_path / name for name in ("newer", "foreign", "text"))
+    record(newer, [1])
+    foreign.mkdir()
+    text.mkdir()
+    with connect(newer) as first, connect(foreign) as second:
+        first.execute("PRAGMA user_version = 99")
+        second.execute("CREATE TABLE reports (mine)")
+    (text / FILE_NAME).write_text("some notes, which are not a database")
+    for folder, words in ((newer, "version 99"), (foreign, "another program"), (text, "cannot be")):
+        before = (folder / FILE_NAME).read_bytes()
+        for use in (stats.read, stats.Recorder):
+            with pytest.raises(ValueError, match=words):
+                use(folder)
+        assert (folder / FILE_NAME).read_bytes() == before
+    with pytest.raises(FileNotFoundError, match="holds no stats.sqlite"):
+        stats.read(tmp_path / "nowhere")
+    assert not (tmp_path / "nowhere").exists()
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="kept in a folder"):
+        stats.Recorder(tmp_path / "file")
+
+
+def test_a_file_of_format_version_1_opens(tmp_path):
+    """Never write this sample again: add one for each new version."""
+    shutil.copytree(SAMPLES / "version-1", tmp_path / "run")
+    run = stats.read_run(tmp_path / "run")
+    assert (run.status, [report.step for report in run.reports]) == ("failed", [2, 4])
+    report = run.reports[0]
+    assert (report.loss, report.learning_rates, report.scalars) == (0.5, {"all": 0.25}, {"a": 7})
+    kernel = report.parameters["dense/kernel"]
+    assert (kernel.shape, kernel.mean, kernel.histogram) == ((2, 2), 2.5, (2, 2))
+    assert report.update_ratios == {"dense/kernel": 2**-10}
+    assert (report.performance.total_examples, report.sharing) == (4, {"bytes_sent": 16})
+    assert run.evaluations == [{"val_loss": 0.75, "step": 4}]
+    assert (run.first_measured.step, math.isnan(run.first_non_finite.loss)) == (2, True)
+    assert [(f.kind, f.layer, f.step) for f in stats.diagnose(run)] == [("non_finite", "dense", 5)]
+    record(tmp_path / "run", [5, 6], frequency=2, step=4, model=run.info.model)
+    assert losses(tmp_path / "run") == [(2, 0.5), (4, 0.25), (6, 1)]
+
+
+ENDLESS_RUN = """
+import itertools, sys
+from jaxdl import stats
+sinks = [lambda report: print(report.step, flush=True)]
+with stats.Recorder(sys.argv[1], stats.StatsConfig(reporting_frequency=1), sinks=sinks) as recorder:
+    for step in itertools.count(1):
+        recorder.record(step, 1.0)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_run_keeps_every_delivered_report_and_resumes(tmp_path):
+    command = [sys.executable, "-c", ENDLESS_RUN, tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
+        try:
+            delivered = [int(child.stdout.readline()) for _ in range(100)]
+            while_running = len(stats.read(tmp_path))
+        finally:
+            child.kill()
+    steps = [step for step, _ in losses(tmp_path)]
+    assert steps == list(range(1, len(steps) + 1))
+    assert len(steps) >= while_running >= delivered[-1]
+    with connect(tmp_path) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+    record(tmp_path, [51], 2.0, step=50)
+    assert losses(tmp_path)[49:] == [(50, 1), (51, 2)]

@@ -1,0 +1,110 @@
+import contextlib
+import dataclasses
+import http.client
+import json
+import math
+import urllib.parse
+
+import numpy as np
+import pytest
+
+from experiments.benchmarks.dashboard import serving
+from jaxdl.stats import Report
+from jaxdl.stats.layout import layers_of
+from jaxdl.stats.storage import FILE_NAME
+from jaxdl.ui import views
+from jaxdl.ui.catalog import find_runs
+from tests.ui.runs import MARKUP, open_run, report, summary, write_run
+
+
+@pytest.fixture
+def dashboard(tmp_path):
+    (tmp_path / "runs").mkdir()
+    with serving(tmp_path / "runs") as dashboard:
+        yield dashboard
+
+
+def ask(dashboard, path, method="GET", headers=None, **query):
+    with contextlib.closing(http.client.HTTPConnection(*dashboard.server_address)) as connection:
+        connection.request(method, f"{path}?{urllib.parse.urlencode(query)}", headers=headers or {})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def view(dashboard, name, **query):
+    status, body = ask(dashboard, f"/api/{name}", **query)
+    assert status == 200, body
+    return json.loads(body, parse_constant=pytest.fail)
+
+
+def test_it_listens_on_loopback_answers_only_to_its_own_name_and_only_reads(dashboard, tmp_path):
+    write_run(tmp_path / "outside")
+    assert dashboard.server_address[0] == "127.0.0.1"
+    assert ask(dashboard, "/", headers={"Host": "localhost:1234"})[0] == 200
+    assert ask(dashboard, "/api/runs", headers={"Host": "example.org"})[0] == 403
+    assert ask(dashboard, "/api/runs", "POST")[0] == 501
+    for name in ("../outside", tmp_path / "outside"):
+        assert ask(dashboard, "/api/run", run=name)[0] == 404
+    assert ask(dashboard, f"/../outside/{FILE_NAME}")[0] == 404
+
+
+def test_runs_and_reports_show_up_as_they_are_written(dashboard, tmp_path):
+    assert view(dashboard, "runs") == []
+    revisions = []
+    with open_run(tmp_path / "runs" / "a" / MARKUP, MARKUP) as store:
+        name = f"a/{MARKUP}"
+        for write in (
+            lambda: None,
+            lambda: store.add_report(report(10, MARKUP)),
+            lambda: store.add_report(dataclasses.replace(report(20, MARKUP), loss=math.nan)),
+            lambda: store.add_evaluation(20, {"val_loss": math.inf}),
+            lambda: store.set("first_non_finite", Report(step=20, loss=math.nan)),
+            lambda: store.set("status", "failed"),
+        ):
+            write()
+            (entry,) = view(dashboard, "runs")
+            revisions.append(entry["revision"])
+            run = view(dashboard, "run", run=name)
+    assert len(set(revisions)) == 6
+    assert (entry["name"], entry["step"], entry["status"]) == (name, 20, "failed")
+    assert (run["loss"]["step"], run["loss"]["mean"]) == ([10, 20], [10, None])
+    assert [finding["kind"] for finding in run["findings"]] == ["non_finite"]
+    arrays = view(dashboard, "layer", run=name, layer=MARKUP)
+    assert [array["path"] for array in arrays] == [f"{MARKUP}/kernel"] * 3 + [MARKUP]
+
+
+def test_a_damaged_run_is_listed_and_spoils_no_other(dashboard, tmp_path):
+    write_run(tmp_path / "runs" / "good")
+    (write_run(tmp_path / "runs" / "bad") / FILE_NAME).write_text("not a database, " * 20)
+    bad, good = view(dashboard, "runs")
+    assert (bad["status"], good["status"]) == ("unreadable", "finished")
+    assert bad["error"].startswith(f"bad/{FILE_NAME} cannot be read")
+    assert ask(dashboard, "/api/run", run="bad")[0] == 500
+
+
+def test_runs_are_named_from_the_folder_that_they_share(tmp_path):
+    first, second = write_run(tmp_path / "x" / "run"), write_run(tmp_path / "y" / "run")
+    assert find_runs([first]) == find_runs([first / FILE_NAME]) == {"run": first}
+    assert find_runs([first, second]) == find_runs([tmp_path]) == {"x/run": first, "y/run": second}
+
+
+def test_thinning_a_long_run_hides_no_spike_in_the_loss(tmp_path):
+    with open_run(tmp_path) as store:
+        for step in range(1, 2001):
+            store.add_report(Report(step=step, loss=50.0 if step == 1234 else 1.0))
+    run = views.run_view(views.Snapshot.of(tmp_path))
+    assert len(run["loss"]["step"]) <= 600
+    assert len(run["steps"]) <= 200
+    assert (max(run["loss"]["high"]), run["loss"]["step"][-1], run["steps"][-1]) == (50, 2000, 2000)
+
+
+def test_histograms_of_different_ranges_are_put_on_shared_bins(tmp_path):
+    with open_run(tmp_path) as store:
+        for step, own in ((1, summary(0.0, 2.0, (30, 10))), (2, summary(0.0, 4.0, (0, 8)))):
+            store.add_report(Report(step=step, loss=1.0, activations={"hidden": own}))
+    snapshot = views.Snapshot.of(tmp_path)
+    (array,) = views.layer_view(snapshot, layers_of(snapshot.run)[1])
+    heat = array["histograms"]
+    assert (heat["edges"][0], heat["edges"][-1]) == (0, 4)
+    by_unit = np.reshape(heat["shares"], (4, -1, 2)).sum(1).T
+    np.testing.assert_allclose(by_unit, [[0.75, 0.25, 0, 0], [0, 0, 0.5, 0.5]], atol=1e-3)
