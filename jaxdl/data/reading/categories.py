@@ -1,0 +1,80 @@
+"""Cells as categories: text that is the same whatever type the value arrived in."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdl.data import spelling
+from jaxdl.data.reading import cells as common
+from jaxdl.data.tables import Table
+
+_SAMPLE = 2_048
+# The ASCII that `spelling.category` may change or `_ROUNDED` refuse. The rest stays out of Python.
+_UNUSUAL = r"^((?i:true|false)|-?[0-9]+([.,][0-9]+([eE]\+?[0-9]+)?|[eE]\+[0-9]+))$"
+_ROUNDED = re.compile(r"-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]+|-?[1-9][0-9]{15,}\.0")
+_LOST_DIGITS = (
+    "an id that has been through a float and may have lost digits. Keep the column as text or as "
+    "integers from the start (in pandas: dtype='string' or 'Int64')."
+)
+
+
+def read(cells: pa.Array, table: Table) -> tuple[pa.Array, np.ndarray]:
+    """Some `large_string`s, which may repeat, and each cell's position among them. Null is ""."""
+    if pa.types.is_decimal(cells.type):
+        cells = cells.cast(pa.large_string())
+    kind = cells.type
+    if not (common.is_text(cells) or common.is_number(cells) or pa.types.is_date(kind)):
+        advice = "Use DatePart, or convert" if pa.types.is_timestamp(kind) else "Convert"
+        raise common.wrong_type(cells, f"not a category. {advice} the column to text.")
+    distinct, codes = _without_repeats(cells)
+    try:
+        if common.is_text(cells):
+            values = _from_text(distinct, table)
+        elif pa.types.is_floating(kind):
+            values = _from_floats(distinct)
+        else:
+            values = distinct.cast(pa.large_string()).fill_null("")
+    except common.BadCellError as bad:
+        raise common.BadCellError(int(np.argmax(codes == bad.position)), bad.problem) from None
+    if table.missing:
+        marks = tuple(map(spelling.category, table.missing))
+        values = pc.if_else(common.among(values, marks), "", values)
+    return values, codes
+
+
+def _without_repeats(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Where a sample has hardly any, finding them costs more than it saves."""
+    if len(cells) > _SAMPLE and len(pc.unique(cells[:_SAMPLE])) > 0.95 * _SAMPLE:
+        return cells, np.arange(len(cells))
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _from_text(distinct: pa.Array, table: Table) -> pa.Array:
+    text = pc.utf8_trim_whitespace(distinct).fill_null("")
+    unusual = pc.or_(pc.invert(pc.string_is_ascii(text)), pc.match_substring_regex(text, _UNUSUAL))
+    positions, respelled = np.flatnonzero(common.flags(unusual)).tolist(), []
+    if not positions:
+        return text
+    for position, value in zip(positions, text.filter(unusual).to_pylist(), strict=True):
+        if table.decimal == ",":
+            value = re.sub(r"^(-?[0-9]+),([0-9]+([eE]\+[0-9]+)?)$", r"\1.\2", value)
+        if _ROUNDED.fullmatch(value) and ("e" in value.lower() or abs(float(value)) >= 2**53):
+            raise common.BadCellError(position, _LOST_DIGITS)
+        respelled.append(spelling.category(value))
+    return pc.replace_with_mask(text, unusual, pa.array(respelled, text.type))
+
+
+def _from_floats(distinct: pa.Array) -> pa.Array:
+    numbers = distinct.to_numpy(zero_copy_only=False)
+    # From here on, neighbouring integers share a float.
+    common.refuse_where(abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1), _LOST_DIGITS)
+    whole = numbers == np.floor(numbers)
+    integers = pa.array(np.where(whole, numbers, 0).astype(np.int64))
+    text = integers.cast(pa.large_string())
+    if whole.all():
+        return text
+    fractions = pc.if_else(whole, None, distinct).cast(pa.large_string())
+    return pc.if_else(np.isnan(numbers), "", pc.coalesce(fractions, text))

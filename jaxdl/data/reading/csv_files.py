@@ -1,0 +1,146 @@
+"""CSV files. Every cell is read as text: what it means is for its encoder to say."""
+
+import codecs
+import contextlib
+import functools
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdl.data.reading import csv_layout
+from jaxdl.data.reading.cells import flags
+from jaxdl.data.reading.chunks import Block, Chunk, Origin
+from jaxdl.data.reading.csv_layout import Layout
+from jaxdl.data.reading.database import Database, ReadError
+from jaxdl.data.tables import Table
+
+_TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum)\s*:?", re.IGNORECASE)
+_TOO_MANY = (
+    "has more fields than there are columns. Put quotes around a value that holds the separator, "
+    "such as a number with a comma."
+)
+_TOO_FEW = (
+    "has fewer fields than there are columns, or a quote that is never closed. If it is not data, "
+    "leave it out with jaxdl.data.Table(..., skip=), skip_after_header= or skip_footer=."
+)
+
+
+def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> list[Block]:
+    layout = csv_layout.find_layout(path, wanted, table)
+    option = "skip_after_header" if table.names is None else "skip"
+    origin = Origin(
+        table,
+        functools.partial(csv_layout.locate, path, table, layout),
+        f" If this row is not data, but units or names, pass over it with {option}=.",
+        layout.doubtful_numbers,
+    )
+
+    def read() -> Iterator[Chunk]:
+        try:
+            with _readable(path, table, layout) as readable:
+                for part in _without_footer(_rows(readable, layout, db), origin):
+                    _check_widths(part, origin)
+                    columns = pa.table(part.columns[: len(wanted)], list(wanted))
+                    yield Chunk(columns, part["row"].to_numpy(), origin)
+        except ReadError as error:
+            raise ValueError(f"Cannot read {str(path)!r}: {_explain(str(error))}") from error
+
+    return [Block(path.stat().st_size, read)]
+
+
+@contextlib.contextmanager
+def _readable(path: Path, table: Table, layout: Layout) -> Iterator[Path]:
+    """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end."""
+    is_utf8 = codecs.lookup(table.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
+    if is_utf8 and not layout.mixed_line_ends and path.suffix.lower() != ".zip":
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxdl-") as folder:
+        copy = Path(folder, "rows.csv")
+        with csv_layout.open_text(path, table) as text, copy.open("w", encoding="utf-8") as out:
+            shutil.copyfileobj(text, out)
+        yield copy
+
+
+def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
+    """The rows that are not blank: the wanted columns, then what the checks need."""
+    # In a file of one column an empty line is a row with no value. In others, fields that are
+    # absent come as NULL and empty ones as '', and one more column catches a row that is too long.
+    lone = layout.width == 1
+    names = [f"c{i}" for i in range(layout.width + (not lone))]
+    cells = ", ".join([f"nullif(trim({name}), '')" for name in names] + ["''"] * lone)
+    # Trimming is slow, and needless where the row starts with a visible ASCII character.
+    first_cell = f"CASE WHEN c0 >= '!' AND c0 < '~' THEN c0 ELSE coalesce({cells}) END"
+    query = f"""
+        SELECT {"".join(f"c{i} AS wanted{n}, " for n, i in enumerate(layout.positions))}
+            {first_cell} AS first_cell,
+            {"false" if lone else f"c{layout.named - 1} IS NULL"} AS short,
+            {"false" if lone else f"c{layout.width} IS NOT NULL"} AS long
+        FROM read_csv(
+            $path, columns = $columns, sep = $sep, skip = $skip, nullstr = $null,
+            null_padding = {not lone}, allow_quoted_nulls = false, quote = '"', escape = '"',
+            header = false, auto_detect = false, strict_mode = true, parallel = false,
+            hive_partitioning = false, compression = $compression, buffer_size = 4194304
+        )
+    """
+    options = {"sep": layout.sep, "skip": layout.skip, "null": "" if lone else "\x01\x02"}
+    options["compression"] = "gzip" if path.suffix.lower() == ".gz" else "none"
+    count = 0
+    for part in db.rows(query, path, columns=dict.fromkeys(names, "VARCHAR"), **options):
+        part = part.append_column("row", pa.array(np.arange(count, count + len(part))))
+        count += len(part)
+        yield (
+            part.filter(pc.is_valid(part["first_cell"])) if part["first_cell"].null_count else part
+        )
+
+
+def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Table]:
+    """Holds parts back until it is known that the footer is not in them."""
+    footer = origin.table.skip_footer
+    held: list[pa.Table] = []
+    for part in filter(len, parts):
+        held.append(part)
+        while sum(map(len, held[1:])) >= max(footer or 0, 1):
+            yield held.pop(0)
+    if not held:
+        return
+    rest = pa.concat_tables(held)
+    label = rest["first_cell"][-1].as_py()
+    if footer is None and _TOTALS.fullmatch(label):
+        raise ValueError(
+            f"The last row, {origin.locate(rest['row'][-1].as_py())}, starts with {label!r} and "
+            "looks like totals. Leave it out with jaxdl.data.Table(..., skip_footer=1), or keep it "
+            "with skip_footer=0."
+        )
+    if len(rest) > (footer or 0):
+        yield rest[: len(rest) - (footer or 0)]
+
+
+def _check_widths(part: pa.Table, origin: Origin) -> None:
+    short, long = (flags(part[name].combine_chunks()) for name in ("short", "long"))
+    if (short | long).any():
+        position = int((short | long).argmax())
+        place = origin.locate(part["row"][position].as_py())
+        start = part["first_cell"][position].as_py()[:60]
+        problem = _TOO_MANY if long[position] else _TOO_FEW
+        raise ValueError(f"The row that starts with {start!r}, {place}, {problem}")
+
+
+def _explain(reason: str) -> str:
+    """DuckDB's first lines give the place; its advice is about options that are not ours."""
+    place = " ".join(re.findall(r"CSV Error on Line: \d+|Original Line: .{0,200}", reason))
+    if "Invalid unicode" in reason:
+        return f"it is not UTF-8 text. {csv_layout.ENCODING_ADVICE} {place}"
+    if "Expected Number of Columns" in reason:
+        return f"a row {_TOO_MANY} {place}"
+    if "unterminated quote" in reason:
+        return f'a quote is not closed where its field ends. Inside quotes, write "" for ". {place}'
+    if "invalid state" in reason:
+        return "its kind of line end changes part of the way through. Save it again with one kind."
+    return reason

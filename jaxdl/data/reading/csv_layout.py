@@ -1,0 +1,154 @@
+"""Finds a CSV file's header and separator, by looking for the wanted columns in its first lines."""
+
+import contextlib
+import csv
+import dataclasses
+import gzip
+import io
+import itertools
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from jaxdl.data.reading.numbers import DOUBTFUL
+from jaxdl.data.spelling import find_columns, fold
+from jaxdl.data.tables import Table
+from jaxdl.text import listing
+
+_SEPARATORS = ",;\t|"
+_HEAD_CHARACTERS = 1 << 17
+_TITLE_LINES = 100
+ENCODING_ADVICE = (
+    "Save it as UTF-8, or name its encoding, as in jaxdl.data.Table(..., encoding='cp1252') or "
+    "encoding='utf-16'."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    sep: str
+    skip: int  # records above the data
+    positions: list[int]  # of the wanted columns
+    named: int  # a row has at least this many fields,
+    width: int  # and at most this many: some programs end each row with a separator
+    mixed_line_ends: bool
+    doubtful_numbers: frozenset[str]
+
+
+@contextlib.contextmanager
+def open_text(path: Path, table: Table) -> Iterator[IO[str]]:
+    """The file's text, unpacked, with every line ending in "\\n"."""
+    try:
+        with contextlib.ExitStack() as stack:
+            raw: Any
+            if path.suffix.lower() == ".zip":
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                raw = archive.open(_only_member(archive, path))
+            else:
+                raw = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
+            yield stack.enter_context(io.TextIOWrapper(raw, table.encoding or "utf-8-sig"))
+    except UnicodeError as error:
+        encoding = table.encoding or "UTF-8"
+        raise ValueError(f"{str(path)!r} is not {encoding} text. {ENCODING_ADVICE}") from error
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"Cannot unpack {str(path)!r}: {error}.") from error
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/", name)]
+    if len(names) != 1:
+        raise ValueError(
+            f"{str(path)!r} should hold one CSV file, but holds: {listing(names)}. Unpack it."
+        )
+    return names[0]
+
+
+def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
+    owner = f"The file {str(path)!r}"
+    with open_text(path, table) as file:
+        for _ in zip(range(table.skip), file, strict=False):
+            pass
+        head = file.readlines(_HEAD_CHARACTERS)
+        mixed = isinstance(getattr(file, "newlines", None), tuple)
+    if not any(line.strip() for line in head):
+        below = f" below its first {table.skip} lines" if table.skip else ""
+        raise ValueError(f"{owner} is empty{below}.")
+
+    readings = {sep: _records(head[:_TITLE_LINES], sep) for sep in table.sep or _SEPARATORS}
+    if table.names is None:
+        sep, line = _find_header(readings, wanted)
+        names, skip = _records(head[:_TITLE_LINES], sep)[line], line + 1 + table.skip_after_header
+        advice = _header_advice(names, wanted)
+    else:
+        names, skip, advice = list(table.names), 0, ""
+        sep = max(readings, key=lambda sep: sum(len(r) >= len(names) for r in readings[sep]))
+        if [fold(cell) for cell in readings[sep][0]] == [fold(name) for name in names]:
+            skip = 1 + table.skip_after_header  # it has a header after all
+    positions = find_columns(wanted, names, owner, advice)
+
+    sample = [row for row in _records(head if sep == ";" else head[: skip + 9], sep)[skip:] if row]
+    first = sample[0] if sample else []
+    named = max(i for i, name in enumerate(names) if str(name).strip()) + 1
+    width = len(names) if any(first[len(names) :]) else max(len(names), len(first))
+    doubts = sep == ";" and table.decimal is None
+    doubtful = [n for n, i in zip(wanted, positions, strict=True) if doubts and _doubt(sample, i)]
+    return Layout(sep, table.skip + skip, positions, named, width, mixed, frozenset(doubtful))
+
+
+def _records(lines: Sequence[str], sep: str) -> list[list[str]]:
+    records: list[list[str]] = []
+    with contextlib.suppress(csv.Error):  # an open quote, which DuckDB reports when it gets there
+        records.extend(csv.reader(lines, delimiter=sep, skipinitialspace=sep != " "))
+    return records or [[]]
+
+
+def _find_header(readings: dict[str, list[list[str]]], wanted: Sequence[str]) -> tuple[str, int]:
+    """The first line with the most wanted names. Of separators, the one that splits it most."""
+    folded = {fold(name) for name in wanted}
+
+    def merit(choice: tuple[str, int]) -> tuple[int, bool, int, int]:
+        record = readings[choice[0]][choice[1]]
+        return len(folded.intersection(map(fold, record))), bool(record), -choice[1], len(record)
+
+    choices = [(sep, line) for sep, records in readings.items() for line in range(len(records))]
+    # Nearly always the first line has them all, and folding the others is time lost.
+    best = max((choice for choice in choices if choice[1] == 0), key=merit)
+    return best if merit(best)[0] == len(folded) else max(choices, key=merit)
+
+
+def _header_advice(names: Sequence[str], wanted: Sequence[str]) -> str:
+    if set(map(fold, names)) & set(map(fold, wanted)):
+        return ""
+    return (
+        " If the file has no header, name its columns with jaxdl.data.Table(..., names=[...]); "
+        "sep= sets an unusual separator, and skip= passes over a long title."
+    )
+
+
+def _doubt(sample: list[list[str]], position: int) -> bool:
+    """Files with semicolons often come from where a point groups thousands."""
+    pointed = [
+        cell.strip() for row in sample for cell in row[position : position + 1] if "." in cell
+    ]
+    return bool(pointed) and all(re.search(DOUBTFUL, cell) for cell in pointed)
+
+
+def locate(path: Path, table: Table, layout: Layout, row: int) -> str:
+    """Counts lines anew, since only an error needs them."""
+    place = f"data row {row + 1}"
+    with contextlib.suppress(csv.Error), open_text(path, table) as file:
+        reader = csv.reader(file, delimiter=layout.sep, skipinitialspace=layout.sep != " ")
+        for _ in itertools.islice(reader, layout.skip):
+            pass
+        line, seen = reader.line_num + 1, 0
+        for record in reader:
+            if record or layout.width == 1:
+                if seen == row:
+                    place += f" (line {line})"
+                    break
+                seen += 1
+            line = reader.line_num + 1
+    return f"{place} of {str(path)!r}"

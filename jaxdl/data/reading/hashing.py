@@ -1,0 +1,109 @@
+"""Hashes, finds and counts text an array at a time; with many ids, a Python dict is too slow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdl.data.reading.cells import flags
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+
+
+def fingerprints(text: pa.Array) -> np.ndarray:
+    """64 bits for each `large_string`. Saved models depend on these, so they must never change.
+
+    With the UTF-8 bytes as little-endian words w[1], w[2], ..., at least one and padded with zeros,
+    it is mix(number of bytes + sum of mix(w[i] + i * golden ratio)), modulo 2**64.
+    """
+    if not len(text):
+        return np.zeros(0, np.uint64)
+    _, offset_buffer, byte_buffer = text.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(text) + 1, 8 * text.offset)
+    data = np.append(
+        np.frombuffer(byte_buffer or b"", np.uint8, offsets[-1]), np.zeros(8, np.uint8)
+    )
+    word_at = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+
+    lengths = np.diff(offsets)
+    counts = np.maximum((lengths + 7) >> 3, 1)
+    firsts = np.cumsum(counts) - counts
+    places = np.arange(counts.sum()) - np.repeat(firsts, counts)
+    words = word_at[np.repeat(offsets[:-1], counts) + 8 * places]
+    words[firsts + counts - 1] &= _LOW_BYTES[lengths - 8 * (counts - 1)]
+    words += (places + 1).view(np.uint64) * _GOLDEN_RATIO
+    return _mix(np.add.reduceat(_mix(words), firsts) + lengths.view(np.uint64))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function (Steele, Lea and Flood, 2014), in place."""
+    x ^= x >> 30
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> 27
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> 31
+    return x
+
+
+class Lookup:
+    """Like Arrow's `index_in`, which would hash all the known values again for every chunk."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        text = pa.array(known, pa.large_string())
+        keys = fingerprints(text)
+        self._positions = np.argsort(keys).astype(np.int32)
+        self._keys, self._text = keys[self._positions], text.take(self._positions)
+
+    def find(self, text: pa.Array) -> np.ndarray:
+        """Positions among the known values; -1 for others."""
+        found = np.full(len(text), -1, np.int32)
+        keys = fingerprints(text)
+        rows = np.argsort(keys)  # so that the search and the comparison walk through memory
+        places = np.searchsorted(self._keys, keys[rows])
+        while len(rows):  # more than twice only if two known values share a fingerprint
+            possible = self._keys.take(places, mode="clip") == keys[rows]
+            possible &= places < len(self._keys)
+            rows, places = rows[possible], places[possible]
+            same = flags(pc.equal(self._text.take(places), text.take(rows)))
+            found[rows[same]] = self._positions[places[same]]
+            rows, places = rows[~same], places[~same] + 1
+        return found
+
+
+class Counts:
+    """How often each value came. `rows` may also count values that were left out."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._parts = [(pa.array([], pa.large_string()), np.zeros(0, np.int64))]
+        self._waiting = 0
+
+    def add(self, values: pa.Array, counts: np.ndarray) -> None:
+        self._parts.append((values, counts))
+        self._waiting += len(values)
+        self.rows += int(counts.sum())
+        if self._waiting > 3 * self.distinct:  # rarely enough that old values cost little
+            self.merged()
+
+    @property
+    def distinct(self) -> int:
+        """At least this many values have come."""
+        return len(self._parts[0][0])
+
+    def merged(self) -> tuple[pa.Array, np.ndarray]:
+        """Each value once, with its count."""
+        if self._waiting:
+            values, counts = zip(*self._parts, strict=True)
+            encoded = pc.dictionary_encode(pa.concat_arrays(values))
+            sums = np.bincount(encoded.indices.to_numpy(), np.concatenate(counts))
+            self._parts, self._waiting = [(encoded.dictionary, sums.astype(np.int64))], 0
+        return self._parts[0]
+
+    def most_frequent(self, min_count: int, max_size: int | None) -> tuple[list[str], int]:
+        """The values in order of count and then of text, and the rows that have one of them."""
+        table = pa.table(self.merged(), ["value", "count"])
+        table = table.filter(pc.greater_equal(table["count"], min_count))
+        table = table.sort_by([("count", "descending"), ("value", "ascending")])[:max_size]
+        return table["value"].to_pylist(), pc.sum(table["count"], min_count=0).as_py()

@@ -1,0 +1,61 @@
+"""The one spelling of a category, and the matching of column names."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from jaxdl.text import did_you_mean, listing
+
+_WHOLE_WITH_POINT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+
+
+class MissingColumnsError(ValueError):
+    """A table lacks `columns`."""
+
+    columns: tuple[str, ...] = ()
+
+
+def category(value: object) -> str:
+    """The text that stands for a value: 7, 7.0 and " 7" are "7", while "007" stays as it is."""
+    text = unicodedata.normalize("NFC", str(value)).strip()
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    whole = _WHOLE_WITH_POINT.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def fold(name: object) -> str:
+    """A column's name without its case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFC", str(name))).casefold()
+
+
+def find_columns(
+    wanted: Sequence[str], names: Sequence[object], owner: str, advice: str = ""
+) -> list[int]:
+    """The position among `names` of each wanted column. An exact match beats a folded one."""
+    texts = [str(name) for name in names]
+    folded = [fold(name) for name in texts]
+    positions, missing = [], []
+    for column in wanted:
+        # A near match that is wanted under its own name is another column.
+        near = [i for i, name in enumerate(folded) if name == fold(column)]
+        found = [i for i in near if texts[i].strip() == column] or [
+            i for i in near if texts[i] not in wanted
+        ]
+        if len(found) > 1:
+            raise ValueError(
+                f"{owner} has {len(found)} columns that could be {column!r}: "
+                f"{listing(repr(texts[i]) for i in found)}. Rename or drop all but one."
+            )
+        positions += found
+        missing += [] if found else [column]
+    if missing:
+        spare = [text for i, text in enumerate(texts) if i not in positions]
+        error = MissingColumnsError(
+            f"{owner} has no column {listing(map(repr, missing))}. Its columns are: "
+            f"{listing((repr(text[:60]) for text in texts), 30)}."
+            f"{did_you_mean(missing[0], spare)}{advice}"
+        )
+        error.columns = tuple(missing)
+        raise error
+    return positions

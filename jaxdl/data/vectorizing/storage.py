@@ -1,0 +1,93 @@
+"""A fitted Vectorizer as one JSON file. docs/tables.md describes the format."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxdl.data.vectorizing.categorical import Classes, Counted, Hash, Index, OneHot, Vocabulary
+from jaxdl.data.vectorizing.encoder import Encoder
+from jaxdl.data.vectorizing.groups import Group, Learnt
+from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Scale, Standardize
+from jaxdl.data.vectorizing.recipe import Recipe
+
+FILE_NAME = "vectorizer.json"
+VERSION = 1
+_KINDS = {
+    kind.__name__: kind
+    for kind in (Classes, DatePart, Hash, Index, OneHot, PassThrough, Standardize)
+}
+_SECTIONS = ("inputs", "labels", "weights")
+
+
+def write(folder: Path, recipe: Recipe, learnt: Learnt) -> None:
+    numbers = {encoder: number for number, encoder in enumerate(recipe.encoders)}
+
+    def references(group: Group) -> int | list[int]:
+        found = [numbers[encoder] for encoder in group.encoders]
+        return found if group.listed else found[0]
+
+    document: dict[str, Any] = {"version": VERSION, "missing_labels": recipe.missing_labels}
+    for section in _SECTIONS:
+        document[section] = {name: references(g) for name, g in getattr(recipe, section).items()}
+    document["encoders"] = [_describe(encoder, learnt[encoder]) for encoder in numbers]
+
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{FILE_NAME}.{os.getpid()}"
+    try:
+        draft.write_text(json.dumps(document, allow_nan=False) + "\n", encoding="utf-8")
+        draft.replace(folder / FILE_NAME)  # an older file stays whole until this one is
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _describe(encoder: Encoder, learnt: Any) -> dict[str, Any]:
+    kind = type(encoder).__name__
+    if _KINDS.get(kind) is not type(encoder):
+        raise TypeError(f"Only jaxdl's own encoders can be saved, and {kind} is not one.")
+    return {"kind": kind, "options": _fields(encoder), "learnt": learnt and _fields(learnt)}
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def read(folder: Path) -> tuple[Recipe, Learnt]:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{str(folder)!r} holds no {FILE_NAME}, which Vectorizer.save writes."
+        )
+    try:
+        document = json.loads(path.read_text(encoding="utf-8"))
+        if document["version"] <= VERSION:
+            return _restore(document)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"{str(path)!r} is damaged: {error!r}.") from error
+    raise ValueError(
+        f"{str(path)!r} has format version {document['version']}, but this jaxdl reads up to "
+        f"{VERSION}. Upgrade jaxdl."
+    )
+
+
+def _restore(document: dict[str, Any]) -> tuple[Recipe, Learnt]:
+    encoders: list[Encoder] = []
+    learnt: dict[Encoder, Any] = {}
+    for entry in document["encoders"]:
+        encoder, facts = _KINDS[entry["kind"]](**entry["options"]), entry["learnt"]
+        encoders.append(encoder)
+        learnt[encoder] = None
+        if isinstance(encoder, Counted):
+            learnt[encoder] = Vocabulary(tuple(facts["values"]), float(facts["left_out"]))
+        elif isinstance(encoder, Standardize):
+            learnt[encoder] = Scale(float(facts["mean"]), float(facts["std"]))
+
+    def spec(numbers: int | list[int]) -> Any:
+        return [encoders[n] for n in numbers] if isinstance(numbers, list) else encoders[numbers]
+
+    inputs, labels, weights = (
+        {name: spec(numbers) for name, numbers in document[section].items()}
+        for section in _SECTIONS
+    )
+    return Recipe.of(inputs, labels, weights, document["missing_labels"]), learnt

@@ -1,0 +1,76 @@
+"""Counts the values that a vocabulary does not hold."""
+
+import dataclasses
+import inspect
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxdl.text import listing
+
+if TYPE_CHECKING:
+    from jaxdl.data.vectorizing.categorical import Pruned
+
+_EXAMPLES = 5
+
+
+class UnseenValuesWarning(UserWarning):
+    """More rows have a value outside the vocabulary than did in fitting."""
+
+
+@dataclasses.dataclass(frozen=True)
+class UnseenValues:
+    """Of `total` rows, `rows` have a value that is not in the vocabulary, such as `examples`."""
+
+    rows: int = 0
+    total: int = 0
+    examples: tuple[str, ...] = ()
+
+    @property
+    def share(self) -> float:
+        return self.rows / self.total if self.total else 0.0
+
+
+class Sightings:
+    """The unknown values of one pass over a table."""
+
+    def __init__(self, *, only_counting: bool = False) -> None:
+        self.only_counting = only_counting
+        self.found: dict[Pruned, UnseenValues] = {}
+
+    def add(self, encoder: "Pruned", total: int, rows: int, examples: Iterable[str]) -> None:
+        old = self.found.get(encoder, UnseenValues())
+        kept = dict.fromkeys([*old.examples, *itertools.islice(examples, _EXAMPLES)])
+        self.found[encoder] = UnseenValues(old.rows + rows, old.total + total, (*kept,)[:_EXAMPLES])
+
+    def merge(self, later: "Sightings") -> None:
+        for encoder, found in later.found.items():
+            self.add(encoder, found.total, found.rows, found.examples)
+
+    def warn(self, learnt: Mapping[Any, Any]) -> None:
+        """Rare values that fitting left out on purpose are no news, so their share is allowed."""
+        lines = [
+            f"{encoder.column!r} in {found.rows:,} of {found.total:,} rows "
+            f"({listing(map(repr, found.examples))})"
+            for encoder, found in self.found.items()
+            if encoder.unseen == "warn" and found.share > _allowed(learnt[encoder].left_out, found)
+        ]
+        if lines:
+            message = (
+                f"Values outside the vocabulary: {'; '.join(lines)}. Index gives them row 0, and "
+                "OneHot all zeros. If that is expected, give the encoder unseen='ignore'."
+            )
+            warnings.warn(message, UnseenValuesWarning, stacklevel=_callers_level())
+
+
+def _allowed(left_out: float, found: UnseenValues) -> float:
+    """Three standard errors more, so that a sample of the fitted rows passes too."""
+    return left_out + 3 * (left_out * (1 - left_out) / found.total) ** 0.5
+
+
+def _callers_level() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxdl."):
+        frame, level = frame.f_back, level + 1
+    return level

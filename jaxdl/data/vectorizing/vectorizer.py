@@ -1,0 +1,203 @@
+"""Vectorizer: from a table to a MultiDataSet."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.tables import as_table, is_spark
+from jaxdl.data.vectorizing import learning, storage
+from jaxdl.data.vectorizing.categorical import Classes, Counted
+from jaxdl.data.vectorizing.encoder import Encoder
+from jaxdl.data.vectorizing.groups import Group, Learnt
+from jaxdl.data.vectorizing.numeric import PassThrough, Standardize
+from jaxdl.data.vectorizing.recipe import Recipe
+from jaxdl.data.vectorizing.streaming import TableStream
+from jaxdl.data.vectorizing.unseen import Sightings, UnseenValues
+from jaxdl.text import did_you_mean, listing
+
+Spec = str | Encoder | Sequence[str | Encoder]
+
+
+class Vectorizer:
+    """Says which columns feed a network, and learns their vocabularies and scales.
+
+    Wherever a method takes a `table`, that is anything a `Table` can hold, or a `Table`.
+
+    Args:
+      inputs: for each input of the network an encoder, a column's name (its numbers as they are),
+        or a list of these, which are put side by side. A list of ids shares one Embedding, with
+        separate rows for each column.
+      labels: the same for each output.
+      weights: the column with each row's weight, or a dict of such columns by label.
+      missing_labels: "error", or "mask" to leave a row without a label out of that output's loss.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Spec],
+        labels: Mapping[str, Spec] | None = None,
+        *,
+        weights: str | PassThrough | Mapping[str, str | PassThrough] | None = None,
+        missing_labels: str = "error",
+    ) -> None:
+        self._recipe = Recipe.of(inputs, labels, weights, missing_labels)
+        self._fitted: Learnt | None = None
+
+    def __repr__(self) -> str:
+        names = f"inputs={list(self._recipe.inputs)}, labels={list(self._recipe.labels)}"
+        return f"Vectorizer({names}, {'not fitted' if self._fitted is None else 'fitted'})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vectorizer) and vars(self) == vars(other)
+
+    def fit(self, table: Any) -> "Vectorizer":
+        """A fitted copy, from one streaming pass. The order of the rows does not matter."""
+        fitted = copy.copy(self)
+        fitted._fitted = learning.learn(self._recipe.encoders, as_table(table))
+        return fitted
+
+    def transform(
+        self, table: Any, *, labels: bool = True, max_bytes: int = 4 << 30
+    ) -> MultiDataSet:
+        """All rows in order, in memory, keyed by the names of the inputs and labels.
+
+        This brings a Spark DataFrame's rows here, which `jaxdl.spark` never does.
+
+        Args:
+          labels: False for rows that have no label or weight columns.
+          max_bytes: a larger result is refused; `stream` has no limit.
+        """
+        from jaxdl.data.reading import sources
+
+        recipe, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        row_bytes, seen = recipe.row_bytes(learnt), Sightings()
+
+        def within_limit() -> Iterator[Any]:
+            rows = 0
+            for chunk in sources.chunks(table, recipe.columns):
+                rows += len(chunk)
+                if rows * row_bytes > max_bytes:
+                    raise ValueError(
+                        f"At {row_bytes:,} bytes a row, the first {rows:,} rows already take more "
+                        f"than max_bytes={max_bytes:,}. Raise it, or use .stream(table), which "
+                        "fit, predict and evaluate take as well."
+                    )
+                yield chunk
+
+        with recipe.explaining_absent_labels():
+            data = recipe.encode(learnt, within_limit(), seen)
+        seen.warn(learnt)
+        return data
+
+    def stream(
+        self, table: Any, *, labels: bool = True, buffer_rows: int | None = None
+    ) -> TableStream:
+        """The table as data for `fit`, `predict` or `evaluate`, read anew in each pass.
+
+        Args:
+          labels: as for `transform`.
+          buffer_rows: how many rows are shuffled among each other. None is 262,144, or as many as
+            fit in 64 MiB.
+        """
+        from jaxdl.data.reading import sources
+
+        recipe, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        if is_spark(table.source):
+            raise TypeError(
+                "A Spark DataFrame stays on its executors: train on it with jaxdl.spark.fit, and "
+                "score it with jaxdl.spark.predict."
+            )
+        with recipe.explaining_absent_labels():
+            return TableStream(sources.blocks(table, recipe.columns), recipe, learnt, buffer_rows)
+
+    def unseen(self, table: Any) -> dict[str, UnseenValues]:
+        """By column, the inputs' values that are not in their vocabulary. Empty if all are."""
+        return learning.unseen(self._recipe.inputs_only().encoders, self._learnt, as_table(table))
+
+    def size(self, name: str) -> int:
+        """The rows that an Embedding needs, the unknown one included; or classes; or features."""
+        return self._group(name).size(self._learnt)
+
+    def vocabulary(self, name: str) -> tuple[str, ...]:
+        """The values of a lone Index (value `i` has id `i + 1`), OneHot or Classes."""
+        encoder, *others = self._group(name).encoders
+        if others or not isinstance(encoder, Counted):
+            raise ValueError(f"{name!r} is not a lone Index, OneHot or Classes; try feature_names.")
+        return self._learnt[encoder].values
+
+    def feature_names(self, name: str) -> list[str]:
+        """What each column of that array holds."""
+        encoders = self._group(name).encoders
+        return [text for e in encoders for text in e._feature_names(self._learnt[e])]
+
+    def decode(self, label: str, predictions: Any) -> np.ndarray:
+        """Predictions in the table's terms: the likeliest class's name, or unscaled numbers.
+
+        For `Classes` they may be a probability per class, one for the second of two, or ids.
+        """
+        group = self._group(label, among=self._recipe.labels)
+        values = np.asarray(predictions[label] if isinstance(predictions, Mapping) else predictions)
+        first = group.encoders[0]
+        if not group.listed and isinstance(first, Classes):
+            names = np.array(self._learnt[first].values, object)
+            return names[_class_ids(values, len(names), label)]
+        if not all(isinstance(e, PassThrough | Standardize) for e in group.encoders):
+            raise ValueError(
+                f"Only numbers and a lone Classes can be decoded; {label!r} is neither."
+            )
+        if (values.shape[1:] or (1,)) != (len(group.encoders),):
+            raise ValueError(f"{label!r} has {len(group.encoders)} columns, got {values.shape}.")
+        scales = [self._learnt[encoder] for encoder in group.encoders]
+        return values * [s.std if s else 1 for s in scales] + [s.mean if s else 0 for s in scales]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model."""
+        storage.write(Path(folder), self._recipe, self._learnt)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
+        """What `save` wrote."""
+        loaded = cls.__new__(cls)
+        loaded._recipe, loaded._fitted = storage.read(Path(folder))
+        return loaded
+
+    @property
+    def _learnt(self) -> Learnt:
+        if self._fitted is None:
+            raise ValueError(
+                "This Vectorizer is not fitted. fit returns a fitted copy: vec = vec.fit(table)."
+            )
+        return self._fitted
+
+    def _chosen(self, labels: bool) -> Recipe:
+        return self._recipe if labels else self._recipe.inputs_only()
+
+    def _group(self, name: str, among: Mapping[str, Group] | None = None) -> Group:
+        groups = {**self._recipe.labels, **self._recipe.inputs} if among is None else among
+        if name not in groups:
+            kinds = "inputs and labels" if among is None else "labels"
+            raise ValueError(
+                f"{name!r} is not one of this Vectorizer's {kinds} ({listing(groups)})."
+                f"{did_you_mean(name, groups)}"
+            )
+        return groups[name]
+
+
+def _class_ids(values: np.ndarray, classes: int, label: str) -> np.ndarray:
+    single = values.shape[1:] in ((), (1,))
+    if single and values.dtype.kind in "iu" and ((values >= 0) & (values < classes)).all():
+        return values.reshape(-1)
+    if values.dtype.kind == "f" and not np.isnan(values).any():
+        if values.shape[1:] == (classes,):
+            return values.argmax(1)
+        if single and classes == 2:
+            return (values.reshape(-1) > 0.5).astype(int)
+    raise ValueError(
+        f"{label!r} has {classes} classes, so expected ids below that, or probabilities of shape "
+        f"(rows, {classes}) with no NaN; got {values.dtype} of shape {values.shape}."
+    )

@@ -1,0 +1,318 @@
+import csv
+import gzip
+import io
+import zipfile
+
+import duckdb
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxdl.data import DatePart, Index, PassThrough, Table, Vectorizer
+from jaxdl.data.reading.database import Database, ReadError
+from jaxdl.data.tables import is_table
+
+CLEAN = """\
+user_id,city,day,price,click
+11,Zürich,2024-01-02,1234.5,1
+22,New York,2024-03-15,0.25,0
+11,Zürich,2024-07-06,,1
+"""
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+BODY = "".join(ROWS)
+SEMICOLONS = CLEAN.replace(",", ";")
+VECTORIZER = Vectorizer(
+    {
+        "user": Index("user_id"),
+        "city": Index("city"),
+        "day": DatePart("day", "weekday"),
+        "price": PassThrough("price", missing=-1),
+    },
+    {"click": "click"},
+)
+
+
+def assert_clean(table):
+    vec = VECTORIZER.fit(table)
+    data = vec.transform(table)
+    assert (vec.vocabulary("user"), vec.vocabulary("city")) == (
+        ("11", "22"),
+        ("Zürich", "New York"),
+    )
+    assert data.features["user"].tolist() == data.features["city"].tolist() == [1, 2, 1]
+    assert data.features["day"].argmax(1).tolist() == [1, 4, 5]
+    assert data.features["price"].tolist() == [[1234.5], [0.25], [-1]]
+    assert data.labels["click"].tolist() == [1, 0, 1]
+
+
+def frame(**options):
+    return pd.read_csv(io.StringIO(CLEAN), **options)
+
+
+def arrow():
+    return pa.Table.from_pandas(frame(parse_dates=["day"]))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="rows.csv"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        frame,
+        lambda: frame(dtype=object),
+        lambda: frame(dtype="category"),
+        lambda: frame(dtype_backend="pyarrow"),
+        lambda: frame().iloc[:, ::-1].set_axis([9, 3, 9]).assign(extra=[object()] * 3),
+        lambda: frame().rename(columns={"user_id": "User ID "}),
+        lambda: frame().to_dict("list"),
+        lambda: pl.read_csv(CLEAN.encode(), try_parse_dates=True),
+        lambda: pl.read_csv(CLEAN.encode()).with_columns(pl.Series("*", [object()] * 3)),
+        arrow,
+        lambda: arrow().to_batches()[0],
+        lambda: pa.Table.from_batches(arrow().to_batches(max_chunksize=1)),
+        lambda: duckdb.from_arrow(arrow()),
+    ],
+)
+def test_tables_in_memory(make):
+    assert_clean(make())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n", 2),
+        SEMICOLONS,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",", " ,"),
+        CLEAN.replace("\n", ",\n"),
+        HEADER + BODY.replace("\n", ",\n"),
+        '"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"\n',
+        HEADER.upper().replace("_", " ") + BODY,
+        "Clicks by city, 2024\n\n" + CLEAN,
+        "sep=;\n" + SEMICOLONS,
+        ",place,,,\n" + CLEAN,
+        HEADER + "\n" + ROWS[0] + "   \n,,,,\n" + ROWS[1] + ROWS[2] + ",,,,\n\n",
+        "note," + HEADER + "".join('"a, ""b""\nc",' + row for row in ROWS),
+    ],
+)
+def test_csv_as_people_save_it(text, saved):
+    assert_clean(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options"),
+    [
+        (SEMICOLONS.replace(".", ","), "'1234,5' in data row 1 .*decimal=','", {"decimal": ","}),
+        (CLEAN.replace("1234.5", '"1,234.5"'), "thousands=','", {"thousands": ","}),
+        (
+            SEMICOLONS.replace(".", ",").replace("1234", "1\u00a0234"),
+            "decimal=',', thousands=' '",
+            {"decimal": ",", "thousands": " "},
+        ),
+        (CLEAN.replace("2024-03-15", "15.03.2024"), "'%d.%m.%Y'", {"date_format": "%d.%m.%Y"}),
+        (CLEAN.replace(",,", ",?,"), r"\(line 4\).*missing=\['\?'\]", {"missing": ["?"]}),
+        (CLEAN + "Total,,,1234.75,2\n", r"\(line 5\).*skip_footer=1", {"skip_footer": 1}),
+        (CLEAN + "3 rows\n\nexported today\n", "'3 rows'.*skip_footer=", {"skip_footer": 2}),
+        (HEADER + ",,,EUR,\n" + BODY, "'EUR'.*skip_after_header=", {"skip_after_header": 1}),
+        (BODY, "no header.*names=", {"names": HEADER.strip().split(",")}),
+        ("title\n" * 150 + CLEAN, "skip=", {"skip": 150}),
+        (CLEAN.replace(",", "~"), "sep=", {"sep": "~"}),
+        (CLEAN.encode("cp1252"), "not UTF-8.*encoding='cp1252'", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), "not UTF-8.*encoding='utf-16'", {"encoding": "utf-16"}),
+    ],
+    ids=range(13),
+)
+def test_a_message_names_the_option_that_reads_the_file(content, message, options, saved):
+    path = saved(content)
+    with pytest.raises(ValueError, match=message):
+        assert_clean(path)
+    assert_clean(Table(path, **options))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (HEADER, "no rows"),
+        (CLEAN.replace("price", "prices"), "no column 'price'.*Did you mean 'prices'"),
+        (CLEAN.replace("\n", ",price\n"), "2 columns that could be 'price'"),
+        (CLEAN.replace("0.25", "0,25"), r"data row 2 \(line 3\).*more fields"),
+        (CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 3"),
+        (CLEAN[:-4], r"data row 3 \(line 4\).*fewer fields"),
+        (CLEAN.replace("New", '"New'), r"\(line 3\).*quote that is never closed"),
+        (CLEAN.replace("New", '"New"'), "quote is not closed.*Line: 3"),
+        (
+            "title\n" + HEADER + '\n1,"a\nb",2024-01-01,1,1\n\n2,c,2024-01-01,cheap,1\n',
+            r"Column 'price' holds 'cheap' in data row 2 \(line 7\) of '.*rows.csv'",
+        ),
+        ((HEADER + "1,a,2024-01-01,1,1\n" * 9000 + BODY).encode("cp1252"), "not UTF-8.*encoding="),
+        (HEADER + ROWS[0] * 9000 + BODY.replace("\n", "\r\n"), "line end changes"),
+        (b"PAR1 cut short", "not a whole Parquet file"),
+    ],
+    ids=range(13),
+)
+def test_a_broken_file_is_never_read_in_part(content, message, saved):
+    with pytest.raises(ValueError, match=message):
+        VECTORIZER.fit(saved(content))
+
+
+def test_a_point_that_may_group_thousands_is_not_guessed(saved):
+    path, vec = saved("n;m\n1.250;1.250\n12;0.5\n"), Vectorizer({"x": "n"}).fit({"n": [1]})
+    with pytest.raises(ValueError, match="'1.250' .*ambiguous"):
+        vec.transform(path)
+    assert vec.transform(Table(path, decimal=".")).features["x"][0] == 1.25
+    assert vec.transform(Table(path, decimal=",", thousands=".")).features["x"][0] == 1250
+    assert Vectorizer({"x": "m"}).fit(path).transform(path).features["x"][0] == 1.25
+
+
+def test_a_last_row_called_total_can_be_kept(saved):
+    table = Table(saved("firm,n\nShell,1\nTotal,2\n"), skip_footer=0)
+    assert Vectorizer({"x": Index("firm")}).fit(table).vocabulary("x") == ("Shell", "Total")
+
+
+def test_a_file_without_a_header(saved):
+    names = HEADER.strip().split(",")
+    path = saved("|1x3 Cross validator\n" + BODY.replace(",", ", "))
+    with pytest.raises(ValueError, match=r"'\|1x3 Cross validator'.*skip="):
+        assert_clean(Table(path, names=names))
+    assert_clean(Table(path, names=names, skip=1))
+    assert_clean(Table(saved(CLEAN), names=names))
+
+
+@settings(max_examples=20)
+@given(st.lists(st.text(" ab,;\"\n'\\é", max_size=6), min_size=1), st.sampled_from(",;\t"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, values, sep):
+    path = tmp_path_factory.mktemp("csv") / "rows.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=sep).writerows([("n", "text"), *enumerate(values)])
+    vec = Vectorizer({"x": Index("text")}).fit(path)
+    found = [vec.vocabulary("x")[i - 1] for i in vec.transform(path).features["x"]]
+    assert found == [value.strip() for value in values]
+
+
+def test_compressed_files(saved, tmp_path):
+    assert_clean(saved(gzip.compress(CLEAN.encode()), "rows.csv.GZ"))
+    long = HEADER + "".join(f"{n},a,2024-01-01,1,1\n" for n in range(40_000))
+    with pytest.raises(ValueError, match=r"Cannot (read|unpack)"):
+        VECTORIZER.fit(saved(gzip.compress(long.encode())[:-9000], "cut.csv.gz"))
+    with zipfile.ZipFile(tmp_path / "rows.zip", "w") as archive:
+        archive.writestr("rows.csv", CLEAN)
+    assert_clean(tmp_path / "rows.zip")
+    with zipfile.ZipFile(tmp_path / "rows.zip", "a") as archive:
+        archive.writestr("more.csv", CLEAN)
+    with pytest.raises(ValueError, match="holds: rows.csv, more.csv"):
+        assert_clean(tmp_path / "rows.zip")
+
+
+def test_parquet(tmp_path):
+    table = arrow().add_column(0, "nested", pa.array([{"a": 1, "b": [2]}] * 3))
+    pq.write_table(table, tmp_path / "rows", row_group_size=2)
+    assert_clean(str(tmp_path / "rows"))
+    pq.write_table(table.set_column(4, "price", pa.array(["1", "2", "x"])), tmp_path / "bad.pq")
+    with pytest.raises(ValueError, match=r"'price' holds 'x' in row 2 .* of '.*bad.pq'"):
+        assert_clean(tmp_path / "bad.pq")
+
+
+def test_a_parquet_column_may_be_called_file_row_number(tmp_path):
+    pq.write_table(arrow().append_column("file_row_number", [[7, 8, 9]]), tmp_path / "rows.pq")
+    assert_clean(tmp_path / "rows.pq")
+
+
+def test_a_folder_of_differing_files(saved, tmp_path):
+    saved(HEADER + ROWS[0], "a.csv")
+    saved(frame()[1:2].iloc[:, ::-1].to_parquet(), "b/part.parquet")
+    saved((HEADER + ROWS[2]).upper().replace("ZÜRICH", "Zürich"), "c.CSV")
+    for name in ("_SUCCESS", ".a.csv.crc", "README.md", "_temporary/d.csv"):
+        saved("not data", name)
+    assert_clean(tmp_path)
+    assert_clean([tmp_path / "a.csv", str(tmp_path / "b"), tmp_path / "c.CSV"])
+    saved("rows", "d.xlsx")
+    with pytest.raises(ValueError, match="holds 'd.xlsx'"):
+        assert_clean(tmp_path)
+
+
+def test_partition_folders_are_columns(tmp_path):
+    root = tmp_path / "price=9"  # above the table, so no part of it
+    pq.write_to_dataset(arrow().take([1, 0, 2]), root, ["city", "user_id"])
+    vec = VECTORIZER.fit(frame())
+    expected = vec.transform(frame().iloc[[1, 0, 2]])
+    jax.tree.map(np.testing.assert_array_equal, vec.transform(root), expected)
+    assert Vectorizer({"city": Index("city")}).fit(root).vocabulary("city")[1] == "New York"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_names_and_paths_are_only_text(suffix, tmp_path):
+    name = 'a\'); DROP TABLE t; -- "b".*'
+    folder = tmp_path / "it's [1] *?"
+    folder.mkdir()
+    for stem, value in (("*", 1), ("other", 2)):
+        table = pd.DataFrame({name: [value], "c0": [9]})
+        getattr(table, f"to_{suffix}")(folder / f"{stem}.{suffix}", index=False)
+    path = folder / f"*.{suffix}"
+    assert Vectorizer({"x": name}).fit(path).transform(path).features["x"].tolist() == [[1]]
+
+
+def test_nothing_is_fetched(tmp_path):
+    with pytest.raises(ValueError, match="is a URL"):
+        VECTORIZER.fit("nowhere://bucket/rows.csv")
+    query = "SELECT name FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions' "
+    found = Database().rows(query + "AND value = 'false' AND $path <> ''", tmp_path)
+    assert len(next(found)) == 2
+    with pytest.raises(ReadError, match="No files found"):
+        next(Database().rows("FROM read_csv($path)", tmp_path / "absent.csv"))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: "absent.csv", "no file or folder 'absent.csv'"),
+        (lambda: "data/*.csv", "glob.glob"),
+        (lambda: np.zeros((3, 5)), "got ndarray"),
+        (lambda: arrow().to_reader(), r"only once; pass its .read_all\(\)"),
+        (lambda: pl.from_arrow(arrow()).lazy(), r"collect\(\)"),
+        (lambda: frame().to_dict("list") | {"click": [1]}, "same number of rows"),
+        (lambda: frame().to_dict("records")[0], "a single value"),
+        (lambda: frame().drop(columns=["city", "day"]), "no column 'city', 'day'"),
+        (lambda: Table(frame(), sep=";"), "sep= is for CSV files"),
+        (lambda: Table("a.csv", thousands="."), "cannot mark both"),
+        (lambda: Table("a.csv", encoding="ansi-ish"), "no encoding"),
+        (lambda: Table("a.csv", skip=-1), "number of rows"),
+    ],
+)
+def test_what_is_not_a_table_is_refused(make, message):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
+        VECTORIZER.fit(make())
+
+
+def test_two_wanted_columns_are_never_the_same_one():
+    with pytest.raises(ValueError, match="no column 'ab'"):
+        Vectorizer({"x": ["a_b", "ab"]}).fit({"a_b": [1]})
+
+
+def test_tables_are_told_from_a_networks_inputs(tmp_path):
+    tables = [frame(), arrow(), pl.from_arrow(arrow()), "a.csv", tmp_path, ["a.csv"], Table({})]
+    inputs = [{"a": [1]}, np.zeros(2), [np.zeros(2)], [], frame()["click"], pl.Series([1]), None]
+    assert all(map(is_table, tables))
+    assert not any(map(is_table, inputs))
