@@ -90,12 +90,12 @@ def check_gradients(
         if before_each is not None:
             state, before = before_each(state), state
             _require(state is not None or before is None, "before_each must return a state", state)
-        return net.loss(params, state, batch, train=train, key=key)[0]
+        return net.loss(params, state, batch, train=train, key=_as_key(key))[0]
 
     def loss_with_features(params: Any, features: Any, state: Any, batch: Any, key: Any) -> Any:
         return loss(params, state, batch.replace(features=features), key)
 
-    key, frozen = _key_or_default(key, options), getattr(net, "frozen_paths", ())
+    key, frozen = _key_or_seed(key, options), getattr(net, "frozen_paths", ())
     if not inputs:
         return run(Subject(loss, {"": params}, (state, batch, key), frozen), options)
     batch = as_dataset(batch)
@@ -111,9 +111,9 @@ def check_pretrain_layer(
     _require(pretrains, "check_pretrain_layer takes a layer with a pretrain_loss method", layer)
 
     def loss(params: Any, inputs: Any, key: jax.Array) -> Any:
-        return layer.pretrain_loss(params, inputs, key=key)
+        return layer.pretrain_loss(params, inputs, key=_as_key(key))
 
-    return run(Subject(loss, {"": params}, (inputs, _key_or_default(key, options))), options)
+    return run(Subject(loss, {"": params}, (inputs, _key_or_seed(key, options))), options)
 
 
 def assert_gradients(subject: Any, /, *args: Any, **options: Any) -> Report:
@@ -170,8 +170,14 @@ def _argument_names(op: Callable[..., Any], count: int) -> list[str]:
     return [names[n] if n < len(names) else f"arg{n}" for n in range(count)]
 
 
-def _key_or_default(key: jax.Array | None, options: dict[str, Any]) -> jax.Array:
-    return jax.random.key(parse(options).seed) if key is None else key
+def _key_or_seed(key: jax.Array | None, options: dict[str, Any]) -> Any:
+    """A seed becomes a key only within the program, which saves compiling others to make it."""
+    _require(key is None or hasattr(key, "dtype"), "key must be like jax.random.key(0)", key)
+    return np.asarray(parse(options).seed % 2**32, np.uint32) if key is None else key
+
+
+def _as_key(key: Any) -> jax.Array:
+    return jax.random.key(key) if key.shape == () and key.dtype == np.uint32 else key
 
 
 def _require(condition: bool, wanted: str, given: Any) -> None:

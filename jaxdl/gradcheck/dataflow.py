@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,10 +18,10 @@ _TRANSFORMS = re.compile(r"\b(?:vmap|jvp|transpose)\(|\)")
 _CHECKER = os.path.dirname(__file__)
 
 
-def bytes_per_evaluation(jaxpr: Any, slot: int) -> int:
-    """The size of all values that depend on one input, as if none were ever fused or freed."""
-    made = (var for eqn, *_ in _dependent(jaxpr, {slot}) for var in eqn.outvars)
-    return sum(_bytes(var) for var in (jaxpr.invars[slot], *made))
+def bytes_per_evaluation(jaxpr: Any, slots: Collection[int]) -> int:
+    """The size of all values that depend on these inputs, as if none were ever fused or freed."""
+    made = (var for eqn, *_ in _dependent(jaxpr, slots) for var in eqn.outvars)
+    return sum(_bytes(var) for var in (*(jaxpr.invars[n] for n in slots), *made))
 
 
 def precision_drops(jaxpr: Any, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:

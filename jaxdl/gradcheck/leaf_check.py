@@ -9,20 +9,16 @@ import numpy as np
 from jaxdl.gradcheck import patterns
 from jaxdl.gradcheck.judge import Judge, Verdict
 from jaxdl.gradcheck.lines import Directions, Entries, random_signed
-from jaxdl.gradcheck.options import Options, relative_error
+from jaxdl.gradcheck.options import relative_error
 from jaxdl.gradcheck.problem import Leaf
 from jaxdl.gradcheck.report import Failure, LeafReport
 
-_BLOCK = 256
+# Blocks start small, so that progress and a first error show soon, and then double.
+_FIRST_BLOCK, _LARGEST_BLOCK = 256, 2048
 # A second look costs 17 times the first, which a leaf that is plainly wrong is not worth.
 _FAILURES_BEFORE_HURRY = 100
 # Unresolved entries are harmless while the leaf as a whole agrees within this many tolerances.
 _HARMLESS = 10
-
-
-def line_count(leaf: Leaf, options: Options) -> int:
-    size = math.prod(leaf.shape)
-    return min(size, options.directions or options.max_per_param or size)
 
 
 class LeafCheck:
@@ -52,7 +48,7 @@ class LeafCheck:
         return self._sum_up(found, worst), list(map(record, np.flatnonzero(failed).tolist()))
 
     def _choose_lines(self) -> Entries | Directions:
-        count = line_count(self._leaf, self._options)
+        count = self._options.line_count(self._size)
         if count == self._size:
             return Entries(self._objective, self._slot, np.arange(count))
         # By name, so that a leaf's sample does not depend on the other leaves.
@@ -65,9 +61,11 @@ class LeafCheck:
     def _judge_in_blocks(self, advance: Callable[[int, str], None]) -> np.ndarray:
         rows, failures = np.arange(len(self._lines.analytic)), 0
         blocks: list[np.ndarray] = []
-        for first in range(0, len(rows), _BLOCK):
+        size = _FIRST_BLOCK
+        while len(rows):
             hurry = failures >= _FAILURES_BEFORE_HURRY
-            found = self._judge(self._lines, rows[first : first + _BLOCK], hurry=hurry)
+            found = self._judge(self._lines, rows[:size], hurry=hurry)
+            rows, size = rows[size:], min(2 * size, _LARGEST_BLOCK)
             advance(len(found), self._leaf.path)
             failed = found["verdict"] == Verdict.FAILED
             if self._options.exit_on_first_error and failed.any():
@@ -81,22 +79,25 @@ class LeafCheck:
         lines = self._lines
         if isinstance(lines, Entries):
             return lambda row: self._unravel(lines.indices[row])
-        culprit = self._bisect(lines.vectors[failed.argmax()]) if failed.any() else ()
+        excess = np.where(failed, abs(found["analytic"] - found["numeric"]), -1)
+        culprit = self._bisect(lines.vectors[excess.argmax()], excess.max()) if failed.any() else ()
         return lambda row: culprit if failed[row] else ()
 
-    def _bisect(self, vector: np.ndarray) -> tuple[int, ...]:
+    def _bisect(self, vector: np.ndarray, excess: float) -> tuple[int, ...]:
         """Follows a failed direction into the half that disagrees more, down to one entry."""
         gradient = self._objective.gradient[self._slot].ravel()
         start, stop, both = 0, self._size, np.arange(2)
         if not np.isfinite(gradient).all():
             return self._unravel(np.isfinite(gradient).argmin())
+        # The least step at which the excess slope stands out from round-off.
+        least = np.fmin(10 * self._judge.noise / excess, 10 * self._options.epsilon)
         while stop - start > 1:
             middle = (start + stop) // 2
             vectors = np.zeros((2, self._size))
             vectors[0, start:middle] = vector[start:middle]
             vectors[1, middle:stop] = vector[middle:stop]
             halves = Directions(self._objective, self._slot, vectors)
-            step = np.full(2, self._options.epsilon / math.sqrt(stop - middle))
+            step = np.full(2, max(self._options.epsilon / math.sqrt(stop - middle), least))
             ahead, behind = halves.values(self._objective.point, both, np.stack([step, -step], 1)).T
             first, second = abs((ahead - behind) / (2 * step) - halves.analytic)
             start, stop = (start, middle) if first >= second else (middle, stop)

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.gradcheck.objective import Objective, Point
+from jaxdl.gradcheck.objective import Objective
+from jaxdl.gradcheck.programs import Point
 
 # By the bytes of a float. They give steps that grow about fourfold, or twofold for half floats.
 _RUNGS = {8: 17, 4: 9, 2: 5}

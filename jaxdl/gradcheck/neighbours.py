@@ -8,8 +8,9 @@ but it does lie among the slopes at points nearby.
 import numpy as np
 
 from jaxdl.gradcheck.lines import Lines
-from jaxdl.gradcheck.objective import Objective, Point
+from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.options import Options
+from jaxdl.gradcheck.programs import Point
 
 _NEIGHBOURS = 32
 _DISTANCE_IN_STEPS = 30

@@ -52,6 +52,10 @@ class Options:
                 "max_per_param samples entries, while directions moves all of them. Pass only one."
             )
 
+    def line_count(self, size: int) -> int:
+        """How many entries or directions to check in a leaf of this size."""
+        return min(size, self.directions or self.max_per_param or size)
+
     def agree(self, analytic: np.ndarray, numeric: np.ndarray) -> np.ndarray:
         """Deeplearning4j's rule. NaN and infinity never satisfy it."""
         close = relative_error(analytic, numeric) <= self.max_rel_error

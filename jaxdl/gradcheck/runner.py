@@ -3,18 +3,20 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdl.gradcheck.judge import Judge
-from jaxdl.gradcheck.leaf_check import LeafCheck, line_count
+from jaxdl.gradcheck.leaf_check import LeafCheck
 from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.options import Options, parse
 from jaxdl.gradcheck.problem import Problem, Subject
 from jaxdl.gradcheck.progress import ProgressDisplay
 from jaxdl.gradcheck.report import Failure, LeafReport, Report
+from jaxdl.gradcheck.sweeps import THREADS
 from jaxdl.text import listing
 
 _HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
@@ -22,9 +24,9 @@ _HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
 
 def run(subject: Subject, given: Mapping[str, Any]) -> Report:
     options = parse(given)
-    with _scope(options):
+    with _scope(options), ThreadPoolExecutor(THREADS) as pool:
         problem = Problem(subject, options)
-        judge = Judge(Objective(problem, options), options)
+        judge = Judge(Objective(problem, options, pool), options)
         with np.errstate(all="ignore"):  # NaN and infinity are findings here
             leaves, failures = _check_leaves(problem, judge)
             notes = tuple(_notes(judge, leaves))
@@ -57,7 +59,7 @@ def _scope(options: Options) -> Iterator[None]:
 
 def _check_leaves(problem: Problem, judge: Judge) -> tuple[list[LeafReport], list[Failure]]:
     options = judge.options
-    total = sum(line_count(leaf, options) for leaf in problem.leaves if leaf.slot is not None)
+    total = sum(options.line_count(leaf.size) for leaf in problem.variables)
     leaves: list[LeafReport] = []
     failures: list[Failure] = []
     with contextlib.closing(ProgressDisplay(total, enabled=options.progress)) as progress:
