@@ -95,7 +95,7 @@ def test_the_memory_budget_bounds_the_chunks_and_changes_no_result(budget, monke
 
 def test_a_leaf_that_is_wrong_throughout_still_spares_its_right_entries():
     x = np.where(np.arange(800) < 780, abs(normal(800)) + 0.1, -3e-7)
-    report = check_function(lambda x: jax.nn.relu(scaled(2)(x)).sum(), x)
+    report = check_function(lambda x: jax.nn.relu(wrong_at(slice(780), 2)(x)).sum(), x)
     assert (report.failed, report.kinks) == (780, 20)
 
 
