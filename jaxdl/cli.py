@@ -76,7 +76,7 @@ def _diagnose(options: argparse.Namespace) -> int:
     """Print what is wrong with runs. The status is 1 if anything is."""
     found = {name: diagnose(folder) for name, folder in _some_runs(options.runs).items()}
     for name, findings in found.items():
-        for line in findings or ["no findings"]:
+        for line in list(map(str, findings)) or ["no findings"]:
             print(f"{name}: {line}")
     return int(any(found.values()))
 

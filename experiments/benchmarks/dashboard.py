@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import statistics
 import tempfile
 import threading
 import time
@@ -96,7 +95,7 @@ def main() -> None:
     print_table(
         ("page", "median", "slowest"),
         (
-            (name, f"{statistics.median(seconds):.2f} s", f"{max(seconds):.2f} s")
+            (name, f"{np.median(seconds):.2f} s", f"{max(seconds):.2f} s")
             for name, seconds in zip(("overview, cold", "then the model"), rounds.T, strict=True)
         ),
     )

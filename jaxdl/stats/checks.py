@@ -233,7 +233,7 @@ def growing_residual(evidence: Evidence) -> Found:
     source = max(filter(inflow, layers), key=inflow, default=None)
     fed = f", fed most by {source.name!r}" if source else ""
     yield (
-        source and source.name,
+        source.name if source else None,
         f"The residual has grown from {norms[0]:.3g} at step {later[0].step} to {norms[-1]:.3g}"
         f"{fed}. {cause}, or let the threshold adapt.",
     )

@@ -109,7 +109,7 @@ def to_report(config: StatsConfig, measurement: Measurement, time: float) -> Rep
         if "histogram" in stack.figures:
             stack.figures["histogram"] = [tuple(row) for row in stack.figures["histogram"]]
     found = unstack(measurement.stacks)
-    fields: dict[str, Any] = {kind: {} for kind in KINDS}
+    fields: dict[str, Any] = {**measurement.figures, **{kind: {} for kind in KINDS}}
     for kind, path in measurement.order:
         fields[kind][path] = found[kind, path]
     if config.update_ratios:
@@ -125,7 +125,6 @@ def to_report(config: StatsConfig, measurement: Measurement, time: float) -> Rep
         loss=measurement.loss,
         time=time,
         learning_rate_groups=dict(measurement.learning_rate_groups),
-        **measurement.figures,
         **fields,
     )
 

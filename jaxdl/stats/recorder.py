@@ -200,6 +200,9 @@ class Recorder:
             return
         try:
             self.flush()
+        except jax.errors.JaxRuntimeError:
+            if not failed:  # otherwise it only repeats the error that is on its way to the caller
+                raise
         finally:
             self._closed = True
             self._worker.stop()

@@ -206,7 +206,8 @@ class Store:
     def begin(self, info: RunInfo, after_step: int | None) -> None:
         """Goes on after a step, dropping what came later, or with None begins another run."""
         with self.tables() as tables:
-            if after_step is None and (tables.latest() or tables.evaluations()):
+            is_used = tables.latest() or tables.evaluations() or tables.value("first_non_finite")
+            if after_step is None and is_used:
                 self._set_aside()
             last_kept = -math.inf if after_step is None else after_step
             with self._connection:

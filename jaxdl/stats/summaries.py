@@ -166,7 +166,7 @@ def _totals(terms: Mapping[str, jax.Array], axis_name: Any) -> dict[str, jax.Arr
 
     One reduction of all terms stores none of them, as separate ones would on the CPU. It goes block
     by block, since one long running sum would lose digits. It is timed by
-    experiments/benchmarks/statistics.py.
+    experiments/benchmarks/statistics_cost.py.
     """
     if not terms:
         return {}

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import logging
 import math
 import queue
 import statistics
@@ -20,6 +21,12 @@ from jaxdl.stats.records import Report, RunInfo
 from jaxdl.stats.storage import LANDMARKS, Location, Store
 
 Sink = Callable[[Report], Any]
+
+_log = logging.getLogger(__name__)
+_REPEATED_STEP = (
+    "Step %d was recorded again; only a step's first report is kept. Count steps on across "
+    "epochs, and inside pmap or shard_map give record() the axis_name."
+)
 
 
 class Worker:
@@ -75,6 +82,8 @@ class Writer:
         self._steps: collections.deque[tuple[int, Any, Any, Any]] = collections.deque()
         self._sent: list[float] = []
         self._reached: set[str] = set()
+        self._received: set[int] = set()
+        self._has_warned = False
         self._collections = host.CollectionTimer() if config.garbage_collection else None
 
     def start(self, step: int, examples: int | None, model: Mapping[str, Any]) -> None:
@@ -107,7 +116,7 @@ class Writer:
             self._store.begin(self._info, after_step)
             latest = tables.latest()
             self._reached = set(filter(tables.value, LANDMARKS))
-        so_far = latest and latest.performance
+        so_far = latest.performance if latest else None
         self._pace = host.Pace(self._opened, step, examples, so_far)
         self._tell_sinks("start", self._info, after_step)
 
@@ -135,6 +144,8 @@ class Writer:
     ) -> None:
         began = time.perf_counter()
         measurement = packing.unpack(vectors)
+        if self._is_repeat(measurement.step):
+            return
         self.read_steps(before=measurement.step)
         self._start_unannounced(measurement.step)
         assert self._pace is not None
@@ -167,6 +178,14 @@ class Writer:
         self._store.add_report(report)
         for sink in self._sinks:
             sink(report)
+
+    def _is_repeat(self, step: int) -> bool:
+        is_repeat = step in self._received
+        self._received.add(step)
+        if is_repeat and not self._has_warned:
+            self._has_warned = True
+            _log.warning(_REPEATED_STEP, step)
+        return is_repeat
 
     def _reach(self, landmark: str, report: Report) -> None:
         if landmark not in self._reached:

@@ -276,6 +276,15 @@ def test_a_step_that_outlives_its_recorder_says_so(run, caplog):
         recorder.record(3, 1.0)
 
 
+def test_a_step_that_is_recorded_again_keeps_its_first_report_and_says_so(run, caplog):
+    seen = []
+    with stats.Recorder(run, every(1), sinks=[seen.append]) as recorder:
+        for loss, step in enumerate([1, 2, 1, 2]):
+            recorder.record(step, loss)
+    assert [report.loss for report in seen] == [r.loss for r in stats.read(run)] == [0, 1]
+    assert caplog.text.count("recorded again") == 1
+
+
 def test_a_process_that_does_not_write_makes_no_file(tmp_path):
     with stats.Recorder(tmp_path / "run", every(1), writes=False) as recorder:
         recorder.record(1, 1.0)

@@ -51,6 +51,10 @@ def lines(page, title):
     return chart(page, title).evaluate("plot => plot.data.map(({x, y}) => [x, y])")
 
 
+def wait_for_one_line(page, title):
+    expect(chart(page, title).locator(".scatterlayer .trace")).to_have_count(1)
+
+
 def tile(page, label):
     return page.locator(f".tile:has(span:text-is('{label}')) b")
 
@@ -66,9 +70,7 @@ def click_through(page):
     chart(page, "Update ratios").hover()
     expect(page.locator(".hoverlayer", has_text=MARKUP)).to_have_count(1)
     page.locator(".legend button", has_text="validation").click()
-    page.wait_for_function(
-        "plot => plot.data.length === 1", arg=chart(page, "Loss").element_handle()
-    )
+    wait_for_one_line(page, "Loss")
 
     page.click(".findings a")
     wait_until_drawn(page, "model")
@@ -91,9 +93,7 @@ def click_through(page):
     go_to(page, "compare")
     assert [x for x, _ in lines(page, "Loss")] == [[20, 40], [10, 20, 30]]
     page.get_by_label("healthy").uncheck()
-    page.wait_for_function(
-        "plot => plot.data.length === 1", arg=chart(page, "Loss").element_handle()
-    )
+    wait_for_one_line(page, "Loss")
 
     go_to(page, "overview")
     page.get_by_label("Run").select_option("healthy")
