@@ -25,3 +25,9 @@ def vary_like(tree: Any, *others: jax.Array) -> Any:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(cast, tree)
+
+
+def all_gather(tree: Any, axis_name: Hashable, *, tiled: bool = False) -> Any:
+    """Like `lax.all_gather`, but a `shard_map` knows that the result is the same everywhere."""
+    to = "invarying" if tracks_variance(axis_name) else "varying"
+    return jax.lax.all_gather(tree, axis_name, tiled=tiled, to=to)

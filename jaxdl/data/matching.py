@@ -72,7 +72,7 @@ def by_name(
         if len(items) != len(names):
             raise ValueError(
                 f"Expected {what} for {len(names)} ({listing(names)}), got {len(items)}. "
-                "Give a dict by name, or a list in that order."
+                "Give a dict by name, or a list in that order; np.stack a list that holds rows."
             )
         found = dict(zip(names, items, strict=True))
 

@@ -5,6 +5,7 @@ wins. Knowing it spares the backward pass XLA's serial select-and-scatter. Image
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdl.kernels.geometry import Window, pad_image
+from jaxdl.kernels.geometry import Pair, Window, pad_image
 
 _MAX_UNROLLED_TAPS = 25
 
@@ -61,27 +62,32 @@ def _gather_tap(window: Window, winner: jax.Array, x: jax.Array) -> jax.Array:
 
 def _scatter_tap(window: Window, winner: jax.Array, dout: jax.Array) -> jax.Array:
     """Cuts the image into stride-sized tiles; each cell asks the windows over it if it won."""
-    (top, _), (left, _) = window.padding
-    (height, width), (down, across) = window.image, window.stride
-    tile_rows, tile_columns = math.ceil((top + height) / down), math.ceil((left + width) / across)
-    back_rows, back_columns = ((window.size[a] - 1) // window.stride[a] for a in (0, 1))
-    edges = (back_rows, tile_rows - window.out[0]), (back_columns, tile_columns - window.out[1])
+    tiles, edges, overlaps = zip(*(_tiling(window, axis) for axis in (0, 1)), strict=True)
     winner, dout = pad_image(winner, edges, -1), pad_image(dout, edges)
-
     shares = []
-    for a, b in np.ndindex(back_rows + 1, back_columns + 1):  # the window a tiles up, b tiles left
-        i, j = a * down + np.arange(down)[:, None], b * across + np.arange(across)
-        tap = np.where((i < window.size[0]) & (j < window.size[1]), i * window.size[1] + j, -2)
-        rows = slice(back_rows - a, back_rows - a + tile_rows)
-        columns = slice(back_columns - b, back_columns - b + tile_columns)
+    for (rows, i), (columns, j) in itertools.product(*overlaps):
+        tap = np.where((i[:, None] >= 0) & (j >= 0), i[:, None] * window.size[1] + j, -2)
         over = (slice(None), rows, None, columns, None)
-        won = winner[over] == tap.astype(np.int8).reshape(1, 1, down, 1, across, 1)
+        won = winner[over] == tap.astype(np.int8)[None, None, :, None, :, None]
         shares.append(jnp.where(won, dout[over], 0))
+    covered = tiles[0] * window.stride[0], tiles[1] * window.stride[1]
+    dx = functools.reduce(lax.add, shares).reshape(dout.shape[0], *covered, dout.shape[3])
+    return dx[:, : window.image[0], : window.image[1]]
 
-    covered = tile_rows * down, tile_columns * across
-    tiles = functools.reduce(lax.add, shares).reshape(dout.shape[0], *covered, dout.shape[3])
-    crop = (-top, top + height - covered[0]), (-left, left + width - covered[1])
-    return pad_image(tiles, crop)
+
+def _tiling(window: Window, axis: int) -> tuple[int, Pair, list[tuple[slice, np.ndarray]]]:
+    """Along one axis: the number of tiles, how to pad the output, and each window over a tile.
+
+    A window comes as a slice of the padded output, and its tap on each of the tile's cells or -1.
+    """
+    size, stride, low = window.size[axis], window.stride[axis], window.padding[axis][0]
+    tiles = math.ceil(window.image[axis] / stride)
+    back, ahead = (size - 1 - low) // stride, math.ceil(low / stride)
+    overlaps = []
+    for start in range(back + ahead + 1):
+        taps = (back - start) * stride + low + np.arange(stride)
+        overlaps.append((slice(start, start + tiles), np.where(taps < size, taps, -1)))
+    return tiles, (back, tiles + ahead - window.out[axis]), overlaps
 
 
 def _find_cell(window: Window, x: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxdl.meshes import all_gather
 from jaxdl.parallel import messages
 from jaxdl.parallel.strategy import byte_count
 
@@ -100,7 +101,7 @@ def _sum(
     if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(zeros):
         total = lax.psum(add(zeros, message), axis_name)
         return Exchanged(total, rest, jnp.float32(byte_count(zeros)), jnp.int32(DENSE))
-    gathered = lax.all_gather(message, axis_name, to="invarying")
+    gathered = all_gather(message, axis_name)
     # Worker by worker, since a GPU adds up one scatter's repeated indices in any order.
     total, _ = lax.scan(lambda total, each: (add(total, each), None), zeros, gathered)
     return Exchanged(total, rest, jnp.float32(byte_count(message)), jnp.int32(code))

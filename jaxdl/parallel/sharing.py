@@ -14,7 +14,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdl.masking import at_least_float32
-from jaxdl.meshes import tracks_variance, varying_axes
+from jaxdl.meshes import all_gather, tracks_variance, varying_axes
 from jaxdl.parallel import exchange, messages, thresholds
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.thresholds import Algorithm
@@ -212,7 +212,7 @@ def update(
     norm = jnp.sqrt(jnp.square(residual).sum()).astype(jnp.float32)
     floats = lax.bitcast_convert_type(jnp.stack([threshold, norm]), jnp.int32)
     report = jnp.concatenate([floats, jnp.stack([count, (~finite).sum(dtype=jnp.int32)])])
-    reports = lax.all_gather(report, axis_name, to="invarying")
+    reports = all_gather(report, axis_name)
     (all_thresholds, norms), (counts, bad) = (
         lax.bitcast_convert_type(reports.T[:2], jnp.float32),
         reports.T[2:],

@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxdl.meshes import all_gather
 from jaxdl.sparse_rows import SparseRows, is_sparse
 
 
@@ -141,7 +142,7 @@ def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
     def mean(leaf: Any) -> Any:
         if not is_sparse(leaf):
             return lax.pmean(leaf, axis_name)
-        ids, rows = lax.all_gather((leaf.ids, leaf.rows), axis_name, tiled=True, to="invarying")
+        ids, rows = all_gather((leaf.ids, leaf.rows), axis_name, tiled=True)
         return SparseRows.summed(ids, rows / lax.axis_size(axis_name), leaf.size)
 
     return jax.tree.map(mean, grads, is_leaf=is_sparse)

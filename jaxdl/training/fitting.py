@@ -146,8 +146,10 @@ def fit(
             stack.enter_context(loop.interruption.held())
             if run.step and run.is_chief:
                 print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
-        if not (signal := loop.train()):
-            return FitResult(*run.variables(), run.history, run.step, run.stop_reason)
-    if run.is_chief:
-        print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
-    loop.interruption.deliver(signal)
+        signal = loop.train()
+        result = FitResult(*run.variables(), run.history, run.step, run.stop_reason)
+    if signal := signal or loop.interruption.received:
+        if run.is_chief and run.step:
+            print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
+        loop.interruption.deliver(signal)
+    return result

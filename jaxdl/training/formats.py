@@ -1,6 +1,8 @@
 """What stored models and checkpoints have in common: a named, versioned format."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -10,6 +12,12 @@ class FormatError(ValueError):
     def __init__(self, message: str, reason: str = "damaged") -> None:
         super().__init__(message)
         self.reason = reason
+
+
+def local_folder(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):  # it would silently become a local folder named "gs:"
+        raise ValueError(f"{path} is a URL. Mount that storage, and give the folder's path.")
+    return Path(path).expanduser().absolute()
 
 
 def header(kind: str, version: int) -> dict[str, Any]:

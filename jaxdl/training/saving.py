@@ -47,14 +47,19 @@ class Model:
 
 
 def save(
-    path: str | os.PathLike[str], net: Graph, params: Params, state: State, vectorizer: Any = None
+    path: str | os.PathLike[str],
+    net: Graph,
+    params: Params,
+    state: State,
+    *,
+    vectorizer: Any = None,
 ) -> None:
     """Writes a model to the folder `path`, replacing one that is there.
 
     At every moment the folder holds the whole old model or the whole new one: the new parts are
     written beside the old, and one rename of model.json switches over.
     """
-    folder = Path(path)
+    folder = formats.local_folder(path)
     _check_variables(net, params, state)
     if (folder / _MANIFEST).exists():
         try:
@@ -92,7 +97,7 @@ def save(
 
 
 def load(
-    path: str | os.PathLike[str], custom: Mapping[str, Any] | Iterable[Any] | None = None
+    path: str | os.PathLike[str], *, custom: Mapping[str, Any] | Iterable[Any] | None = None
 ) -> Model:
     """Reads a model that `save` wrote. Nothing is imported or unpickled.
 
@@ -103,7 +108,7 @@ def load(
     Raises:
       FormatError: the folder is foreign, damaged or of a newer format, as its `reason` says.
     """
-    folder = Path(path)
+    folder = formats.local_folder(path)
     manifest = _manifest(folder)
     try:
         net = config.build(manifest["network"], custom)

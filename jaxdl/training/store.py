@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from jaxdl import trees
 from jaxdl.training import formats
 
 VERSION = 1
+_UNRANKED = -sys.float_info.max  # Orbax warns of a checkpoint that has no score
 
 
 class Store:
     """Keeps the last `keep_last` checkpoints and the one with the highest score."""
 
     def __init__(self, directory: str | os.PathLike[str], keep_last: int | None) -> None:
-        self.directory = Path(directory).absolute()
+        self.directory = formats.local_folder(directory)
         self._keep_last = keep_last
 
     def steps(self) -> list[int]:
@@ -76,7 +78,7 @@ class Store:
         record = {**formats.header("checkpoint", VERSION), **meta, "score": score, "arrays": listed}
         with self._manager(writing=True) as (manager, args):
             items = args.Composite(meta=args.JsonSave(record), arrays=args.StandardSave(numbered))
-            manager.save(step, args=items, metrics=None if score is None else {"score": score})
+            manager.save(step, args=items, metrics={"score": _UNRANKED if score is None else score})
 
     def meta(self, step: int) -> dict[str, Any]:
         where = self.directory / str(step)

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,14 @@ def test_an_optimiser_whose_state_is_the_params_themselves():
         NOISY, optax.GradientTransformation(lambda p: (p, p), lambda g, s, p: (g, s))
     )
     assert trainer.step(trainer.init(KEY, BATCH), BATCH)[1].step == 1
+
+
+def test_the_step_is_traced_once_whatever_holds_the_batch():
+    trainer = jaxdl.Trainer(NOISY, optax.adam(0.1), loss_fn=chex.assert_max_traces(NOISY.loss, n=1))
+    ts = trainer.init(KEY, BATCH)
+    for batch in (BATCH, jax.device_put(BATCH), (BATCH.features.astype(float), BATCH.labels)):
+        ts, info = trainer.step(ts, batch)
+    assert info.step == 3
 
 
 def test_each_step_draws_new_noise():
