@@ -1,0 +1,48 @@
+"""What the driver, a task and the task's training process hand to each other."""
+
+import dataclasses
+from typing import Any
+
+from jaxdl.data import Table, Vectorizer
+from jaxdl.data.tables import as_table, is_spark
+from jaxdl.extras import require
+
+# The files in a task's folder.
+JOB, RESULT = "job.pickle", "result.pickle"
+TRAINING, VALIDATION = "training", "validation"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`tables` has the options for reading the training rows, and any validation rows."""
+
+    net: Any
+    optimizer: Any
+    vectorizer: Vectorizer
+    tables: dict[str, Table]
+    options: dict[str, Any]
+
+
+def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
+    """Checks the arguments that `fit` and `predict` share."""
+    require("pyspark", "spark")
+    source = data.source if isinstance(data, Table) else data
+    if not is_spark(source):
+        raise TypeError(
+            f"jaxdl.spark.{function} takes a Spark DataFrame, got {type(source).__name__}. "
+            f"For other tables use jaxdl.{function}."
+        )
+    if not isinstance(vectorizer, Vectorizer):
+        raise TypeError(f"vectorizer must be a fitted jaxdl.data.Vectorizer, got {vectorizer!r}.")
+    vectorizer._learnt  # noqa: B018 (raises if it is not fitted)
+    return as_table(data)
+
+
+def pickled(value: Any) -> bytes:
+    try:
+        return require("pyspark.cloudpickle", "spark").dumps(value)
+    except Exception as error:
+        raise TypeError(
+            "The network, the optimiser and the options are sent to Spark's tasks, but one of them "
+            f"cannot be pickled: {error}. Leave out open files, locks and JAX devices."
+        ) from error

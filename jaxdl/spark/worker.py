@@ -1,0 +1,98 @@
+"""The training process that a Spark task starts."""
+
+import dataclasses
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from jaxdl.data import MultiDataSet, TableStream
+from jaxdl.data.batching import round_up
+from jaxdl.data.reading import sources, spark_frames
+from jaxdl.parallel import processes
+from jaxdl.spark.job import JOB, RESULT, TRAINING, VALIDATION, Job
+from jaxdl.training.fitting import fit
+
+# Ending at once would break the peers' connections, and Spark might report that and not the cause.
+_LINGER_SECONDS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class _OwnRows:
+    """Spark has shared the rows out already."""
+
+    stream: TableStream
+
+    def read_batches(
+        self, batch_size: int, *, seed: Any = None, start: int = 0, share: Any = None
+    ) -> Iterator[MultiDataSet]:
+        return self.stream.read_batches(batch_size, seed=seed, start=start)
+
+
+def _train(folder: Path, number: int) -> None:
+    with (folder / JOB).open("rb") as file:
+        job: Job = pickle.load(file)  # only now, since a JAX array in it would start the backend
+    recipe, learnt = job.vectorizer._recipe, job.vectorizer._learnt
+
+    def stream(role: str, buffers: list[Any], owner: str) -> TableStream:
+        parts = [pa.ipc.open_stream(buffer).read_all() for buffer in buffers if len(buffer)]
+        rows = pa.concat_tables(parts) if parts else dict.fromkeys(recipe.columns, ())
+        table = dataclasses.replace(job.tables[role], source=rows)
+        return TableStream(sources.blocks(table, recipe.columns, owner), recipe, learnt, None)
+
+    options = dict(job.options)
+    if VALIDATION in job.tables:
+        shares = _gather(_mapped(folder / VALIDATION))
+        options["validation"] = stream(VALIDATION, shares, "the validation rows, as shared out")
+    own = stream(TRAINING, [_mapped(folder / TRAINING)], f"the share of task {number}")
+    result = fit(job.net, job.optimizer, _OwnRows(own), **options)
+    if number == 0:
+        params, state = jax.device_get((result.params, result.state))
+        with (folder / RESULT).open("wb") as file:
+            pickle.dump(dataclasses.replace(result, params=params, state=state), file, protocol=5)
+
+
+def _mapped(path: Path) -> Any:
+    return pa.memory_map(str(path)).read_buffer() if path.exists() else b""
+
+
+def _gather(own: Any) -> list[Any]:
+    """Every process's bytes."""
+    lengths = processes.gather([len(own)]).reshape(-1)
+    longest = round_up(int(lengths.max()), 64)  # so that each row is aligned as Arrow wants it
+    padded = np.pad(np.frombuffer(own, np.uint8), (0, longest - len(own)))
+    rows = processes.gather(padded, np.uint8).reshape(len(lengths), -1)  # type: ignore[arg-type]
+    return [pa.py_buffer(row[:length]) for row, length in zip(rows, lengths, strict=True)]
+
+
+def _end_with_task(folder: Path) -> None:
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)  # a task that was killed could not
+    time.sleep(_LINGER_SECONDS)
+    os._exit(1)
+
+
+def main(folder: Path, coordinator: str, count: int, number: int) -> None:
+    watcher = threading.Thread(target=_end_with_task, args=(folder,), daemon=True)
+    watcher.start()
+    try:
+        processes.initialize(coordinator, count, number)
+        _train(folder, number)
+    except BaseException as error:
+        traceback.print_exc()
+        print(f"\n{spark_frames.describe(error)}", flush=True)
+        watcher.join()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
