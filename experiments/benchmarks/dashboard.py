@@ -7,7 +7,9 @@ with an empty cache, and lasts from the request until every chart of the overvie
 import contextlib
 import dataclasses
 import os
+import queue
 import shutil
+import subprocess
 import tempfile
 import threading
 import time
@@ -15,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import optax
-from playwright.sync_api import sync_playwright
 
 import jaxdl
 from experiments.benchmarks.cnn_step import two_conv_net
@@ -25,14 +26,23 @@ from jaxdl.stats.storage import FILE_NAME, Store
 from jaxdl.ui.server import Dashboard
 
 REPORTS = 10_000
+ROUNDS = 3
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @contextlib.contextmanager
 def chromium():
     """The Chromium that is on the PATH, kept from the network."""
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+    from playwright.sync_api import sync_playwright  # the tests of the server do without it
+
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
 
 
 @contextlib.contextmanager
@@ -70,34 +80,62 @@ def write_long_run(folder):
                 )
 
 
-def seconds_to_open(browser, folder):
+def seconds_under_playwright(browser, folder):
     with serving(folder) as dashboard, browser.new_context() as context:
         page = context.new_page()
         began = time.perf_counter()
         page.goto(dashboard.url, wait_until="commit")
         wait_until_drawn(page, "overview")
-        opened = time.perf_counter()
+        seconds = time.perf_counter() - began
         assert page.locator(".plot .main-svg").count() >= 8
         assert f"{10 * REPORTS:,}" in page.inner_text(".tiles")
-        clicked = time.perf_counter()
-        page.click("nav >> text=model")
-        wait_until_drawn(page, "model")
-        return opened - began, time.perf_counter() - clicked
+        return seconds
+
+
+# Tells the server when the overview is drawn, and with how many charts.
+STOPWATCH = b""";new MutationObserver(() => fetch(`drawn?ms=${performance.now()}&charts=${
+  document.querySelectorAll(".js-plotly-plot").length}`))
+  .observe(document.querySelector("main"), { attributeFilter: ["data-page"] });"""
+
+
+def seconds_as_for_a_user(folder):
+    """With no debugger attached, under which Plotly takes much longer to load."""
+    drawn = queue.SimpleQueue()
+    with (
+        serving(folder) as dashboard,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile,
+    ):
+        view, (kind, plotly) = dashboard.view, dashboard.files["/plotly.js"]
+        dashboard.view = lambda path, q: drawn.put(q) if path == "/drawn" else view(path, q)
+        dashboard.files["/plotly.js"] = kind, plotly + STOPWATCH
+        # The browser has finished starting by the time that this leads to the dashboard.
+        dashboard.files["/wait"] = "text/html", b'<meta http-equiv="refresh" content="2;url=/">'
+        flags = ["--headless", "--no-first-run", f"--user-data-dir={profile}", *FLAGS]
+        if hasattr(os, "geteuid") and os.geteuid() == 0:
+            flags.append("--no-sandbox")
+        command = [shutil.which("chromium"), *flags, f"{dashboard.url}wait"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as browser:
+            try:
+                figures = drawn.get(timeout=20)
+            finally:
+                browser.terminate()
+    assert int(figures["charts"]) >= 8
+    return float(figures["ms"]) / 1000
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as temporary, chromium() as browser:
+    with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_long_run(folder)
         size = os.path.getsize(folder / FILE_NAME)
-        rounds = np.array([seconds_to_open(browser, folder) for _ in range(7)])
-        print(f"{machine()}, Chromium {browser.version}. {REPORTS:,} reports, {size / 1e6:.0f} MB.")
+        times = {"Chromium alone": [seconds_as_for_a_user(folder) for _ in range(ROUNDS)]}
+        with chromium() as browser:
+            print(f"{machine()}, Chromium {browser.version}, a file of {size / 1e6:.0f} MB.")
+            driven = [seconds_under_playwright(browser, folder) for _ in range(ROUNDS)]
+    times["driven by Playwright"] = driven
     print_table(
-        ("page", "median", "slowest"),
-        (
-            (name, f"{np.median(seconds):.2f} s", f"{max(seconds):.2f} s")
-            for name, seconds in zip(("overview, cold", "then the model"), rounds.T, strict=True)
-        ),
+        ("browser", "median", "slowest"),
+        ((name, f"{np.median(s):.2f} s", f"{max(s):.2f} s") for name, s in times.items()),
     )
 
 

@@ -67,7 +67,6 @@ def measure(net, block, rounds, frequency=10, **options):
 
 CASES = {
     "cnn": lambda: measure(two_conv_net(), 10, 30),
-    "cnn-watched": lambda: measure(two_conv_net(), 10, 5, watch_every_step=True),
     "mlp": lambda: measure(small_mlp(), 100, 12),
     "mlp-every-100": lambda: measure(small_mlp(), 100, 12, frequency=100),
     "mlp-watched": lambda: measure(small_mlp(), 100, 8, watch_every_step=True),

@@ -28,8 +28,8 @@ _PAGE = """<!doctype html>
 <header></header>
 <main></main>
 <script type="application/json" id="stored">{stored}</script>
-{plotly}
 <script>{script}</script>
+{plotly}
 </body>
 </html>
 """
@@ -37,12 +37,13 @@ _PAGE = """<!doctype html>
 
 @functools.cache
 def plotly_bundle() -> str:
-    return require("plotly.offline", "ui").get_plotlyjs()
+    # The hint has Chromium compile it once as it arrives, and not piecemeal on the page's thread.
+    return "//# allFunctionsCalledOnLoad\n" + require("plotly.offline", "ui").get_plotlyjs()
 
 
 def live_page() -> str:
-    """Plotly comes apart from the page, so that the browser can keep it compiled."""
-    return _page(None, '<script src="plotly.js"></script>', "'self'")
+    """Plotly comes apart from the page, so that the server reads the run while it is compiled."""
+    return _page(None, '<script async src="plotly.js"></script>', "'self'")
 
 
 def report_page(runs: Mapping[str, Path]) -> str:

@@ -3,7 +3,6 @@ import shutil
 import numpy as np
 import optax
 import pytest
-from playwright.sync_api import expect
 
 import jaxdl
 from experiments.benchmarks.dashboard import chromium, serving, wait_until_drawn
@@ -15,6 +14,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH"),
 ]
+expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
 
 

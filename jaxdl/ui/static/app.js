@@ -11,8 +11,15 @@ const POLL_MILLISECONDS = 1000;
 const SILENT_AFTER_SECONDS = 120;
 
 // A name such as "constructor" must find nothing but a user's own data.
-const parse = (text) => JSON.parse(text, (_, value) =>
-  value && typeof value === "object" && !Array.isArray(value) ? Object.setPrototypeOf(value, null) : value);
+function withoutPrototypes(value) {
+  if (value && typeof value === "object") {
+    if (!Array.isArray(value)) Object.setPrototypeOf(value, null);
+    Object.values(value).forEach(withoutPrototypes);
+  }
+  return value;
+}
+
+const parse = (text) => withoutPrototypes(JSON.parse(text));
 
 const stored = parse(document.getElementById("stored").textContent);
 

@@ -11,6 +11,7 @@ const depthColour = (n, count) =>
 // Plotly reads tags and entities in its labels.
 const asLabel = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+const plotlyLoaded = new Promise((loaded) => addEventListener("load", loaded));
 const plots = new Map();
 const logScales = new Map();
 let wantedPlots = new Map();
@@ -25,6 +26,7 @@ function plot(key, traces, layout) {
 async function drawPlots() {
   const wanted = wantedPlots;
   wantedPlots = new Map();
+  await plotlyLoaded;
   for (const [key, element] of plots) {
     if (!wanted.has(key)) {
       Plotly.purge(element);

@@ -142,7 +142,6 @@ function communicationPage(view) {
   return [
     tiles([
       ["strategy", view.info.model.strategy],
-      ["devices", whole(view.info.hardware.devices?.length)],
       ["mean message", bytes(mean)],
       ["smaller than dense by", dense && mean ? `${number(Number((dense / mean).toPrecision(3)))}×` : null],
       ["format", FORMATS[last(format)]],
@@ -154,7 +153,7 @@ function communicationPage(view) {
       oneLine("Density", steps, density, { ...AS_SHARE, hint: "share of the entries that are sent" }),
       oneLine("Residual", steps, residual, { ...FROM_ZERO, hint: "norm of what is still unsent" }),
       oneLine("Format", steps, format, { yaxis: { tickvals: [0, 1, 2], ticktext: FORMATS, range: [-0.3, 2.3] } }),
-      Object.entries(others).map(([name, values]) => oneLine(spaced(name), steps, values)),
+      Object.entries(others).filter(([, values]) => values.some(Boolean)).map(([name, values]) => oneLine(spaced(name), steps, values)),
     ),
   ];
 }
