@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,13 +66,17 @@ class TensorBoard:
         """After a resume, tells TensorBoard to forget the steps that are taken again."""
         self.close()
         purge_step = None if after_step is None else after_step + 1
-        self._writer = self._library.SummaryWriter(self._logdir, purge_step=purge_step)
+        # Files are named by the second, so without a suffix a quick resume would overwrite one.
+        self._writer = self._library.SummaryWriter(
+            self._logdir, purge_step=purge_step, filename_suffix=f".{time.time_ns()}"
+        )
 
     def __call__(self, report: Report) -> None:
         if self._writer is None:
             self.start(RunInfo(), None)
         for tag, value in scalars_of(report).items():
-            self._writer.add_scalar(tag, value, report.step, report.time)
+            if math.isfinite(value) or tag == "loss":  # tensorboardX logs a warning for each NaN
+                self._writer.add_scalar(tag, value, report.step, report.time)
         for kind in KINDS:
             for path, summary in getattr(report, kind).items():
                 if summary.histogram is not None and summary.count:
