@@ -27,6 +27,7 @@ SCHEMES = {
     "DL4J's scheme": parallel.ThresholdSharing(
         threshold=parallel.Adaptive(), residual=parallel.Clipping(), lookahead=False
     ),
+    "jaxdl's, rescale_adam=False": parallel.ThresholdSharing(rescale_adam=False),
     "jaxdl's default": parallel.ThresholdSharing(),
 }
 MLP = jaxdl.Sequential([L.Flatten(), L.Dense(256), L.Dense(128), L.Output(10)], activation="relu")
@@ -62,12 +63,12 @@ def measure(study, strategy, train, test, seeds):
 
 def rows(results):
     for study, schemes in results.items():
-        for scheme, found in schemes.items():
+        for scheme, found in ((name, schemes[name]) for name in SCHEMES if name in schemes):
             dense, accuracies = schemes["dense"], 100 * np.array(found["accuracies"])
             yield (
                 study,
                 scheme,
-                f"{dense['bytes'] / found['bytes']:.0f}x",
+                f"{dense['bytes'] / found['bytes']:.3g}x",
                 f"{accuracies.mean():.2f}% ({accuracies.min():.2f} to {accuracies.max():.2f})",
                 f"{accuracies.mean() - 100 * np.mean(dense['accuracies']):+.2f}",
             )
@@ -79,17 +80,24 @@ def plot(results, path: Path) -> None:
     )
     for axis, (study, schemes) in zip(axes[0], results.items(), strict=True):
         for scheme, found in schemes.items():
+            color = f"C{list(SCHEMES).index(scheme)}"
             accuracies = 100 * np.array(found["accuracies"])
             spread = [
                 [accuracies.mean() - accuracies.min()],
                 [accuracies.max() - accuracies.mean()],
             ]
             axis.errorbar(
-                found["bytes"], accuracies.mean(), spread, fmt="o", capsize=3, label=scheme
+                found["bytes"],
+                accuracies.mean(),
+                spread,
+                fmt="o",
+                color=color,
+                capsize=3,
+                label=scheme,
             )
         axis.set(title=study, xscale="log", xlabel="bytes a step from each worker")
     axes[0, 0].set(ylabel="test accuracy (%)")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=90)
 
 
@@ -109,6 +117,8 @@ def main() -> None:
     for study in args.studies:
         done = results.setdefault(study, {})
         for scheme in dict.fromkeys([*({"dense"} - set(done)), *args.schemes]):
+            if "rescale_adam" in scheme and "adam" not in study:
+                continue
             done[scheme] = measure(study, SCHEMES[scheme], train, test, args.seeds)
             print(study, scheme, done[scheme], flush=True)
             if args.results:

@@ -6,6 +6,7 @@ python -m experiments.benchmarks.gradcheck directions   # a million parameters
 """
 
 import argparse
+import importlib.util
 import resource
 import sys
 import time
@@ -92,6 +93,9 @@ def seconds(work) -> float:
 
 
 def speed(rounds: int) -> None:
+    if importlib.util.find_spec("torch") is None:
+        print("The gradient checker's race is skipped: PyTorch is not installed.")
+        return
     case = two_conv_network(side=12, hidden=64)
 
     def from_cold():

@@ -1,16 +1,30 @@
 """ThresholdSharing: the strategy that trains with `threshold_sharing`."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import lax
 
 from jaxdl import paths, sparse_rows
 from jaxdl.parallel import exchange, messages, sharing
-from jaxdl.parallel.strategy import Outcome, Replica, Strategy, Task, byte_count, mean_of, spread
+from jaxdl.parallel.strategy import (
+    Gradients,
+    Outcome,
+    Replica,
+    Strategy,
+    Task,
+    byte_count,
+    mean_of,
+    spread,
+)
+from jaxdl.parallel.thresholds import Quantile
+
+_MAX_RESCALING = 4  # so a step is at most twice as long where the workers agree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +35,9 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
 
     Attributes:
       lookahead: take each gradient at the params plus the worker's share of its unsent update.
+      rescale_adam: a worker's Adam divides by the size of its own gradient, whose noise is that of
+        1/K of the batch, so the mean of K workers' steps is up to sqrt(K) times too short. This
+        divides its second moment by K, at most 4. By default it is on with `Quantile` only.
       log_seconds: the least time between the lines that `fit` gives the "jaxdl" logger at INFO.
 
     The loss and batch norm's statistics are those of the global batch. Sparse embeddings' rows are
@@ -28,6 +45,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
     """
 
     lookahead: bool = True
+    rescale_adam: bool | None = None
     log_seconds: float = 10.0
 
     per_device = ("opt_state", "memory")
@@ -50,13 +68,28 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         own, rows = sparse_rows.split(found.grads, task.tables)
         found = dataclasses.replace(found, grads=paths.merge(own, mean_of(rows, axis_name)))
 
-        updates, opt_state = task.updates(found, replica.opt_state, replica.params)
+        updates, opt_state = self._updates(found, replica, task, axis_name)
         own, row_updates = sparse_rows.split(updates, task.tables)
         shared, memory = sharing.update(self, axis_name, own, replica.memory)
         updates = paths.merge(shared, row_updates)
         new = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
         sent = memory.figures.bytes_sent + jnp.float32(byte_count(rows))
         return new, Outcome(found, updates, sent, memory.figures)
+
+    def _updates(
+        self, found: Gradients, replica: Replica, task: Task, axis_name: Hashable | None
+    ) -> tuple[Any, Any]:
+        plain = task.updates(found, replica.opt_state, replica.params)
+        by_default = self.codec is None and isinstance(self.algorithm, Quantile)
+        if not (by_default if self.rescale_adam is None else self.rescale_adam):
+            return plain
+        # Through the moment and not the update, which would scale weight decay too.
+        factor = min(lax.axis_size(axis_name), _MAX_RESCALING)
+        calmer = _with_adam_moments(
+            lambda nu: jax.tree.map(lambda leaf: leaf / factor, nu), replica.opt_state
+        )
+        updates, opt_state = task.updates(found, calmer, replica.params)
+        return updates, _with_adam_moments(lambda _, true: true, opt_state, plain[1])
 
     def regroup(self, stacked: Replica, count: int, fresh: Replica) -> Replica:
         """The pending update is split evenly, so that what it will add to the params is kept."""
@@ -85,3 +118,19 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
             if name.startswith("residual_") and name != "residual_norm"
         ]
         return ", ".join(parts)
+
+
+def _with_adam_moments(change: Callable[..., Any], *opt_states: Any) -> Any:
+    """The first state, with `change` of all states' second moments. Sparse tables keep theirs."""
+
+    def replace(first: Any, *others: Any) -> Any:
+        if isinstance(first, sparse_rows.SplitState):
+            return first._replace(
+                dense=_with_adam_moments(change, *(s.dense for s in (first, *others)))
+            )
+        if isinstance(first, optax.ScaleByAdamState):
+            return first._replace(nu=change(*(s.nu for s in (first, *others))))
+        return first
+
+    kinds = (sparse_rows.SplitState, optax.ScaleByAdamState)
+    return jax.tree.map(replace, *opt_states, is_leaf=lambda node: isinstance(node, kinds))

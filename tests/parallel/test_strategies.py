@@ -127,11 +127,25 @@ def test_the_strategy_is_the_transformation_with_its_lookahead():
 
     expected = jax.pmap(train, "d")(X.reshape(4, 6, 3), Y.reshape(4, 6, 1))[0]
     for lookahead in (True, False):
-        strategy = parallel.ThresholdSharing(lookahead=lookahead)
+        strategy = parallel.ThresholdSharing(lookahead=lookahead, rescale_adam=False)
         found = fit(
             data=(X, Y), optimizer=optax.adam(0.1), steps=12, shuffle=False, strategy=strategy
         )
         assert np.allclose(found.params["w"]["kernel"], expected, atol=1e-6) == lookahead
+
+
+def test_rescaling_adam_shrinks_its_second_moment_and_leaves_weight_decay_alone():
+    """One weight with a constant gradient of 1, so that each message is the whole update."""
+    net = jaxdl.Sequential(
+        [L.Output(1, loss=lambda out, _: out, use_bias=False, kernel_init="ones")]
+    )
+    w, m, v = 1.0, 0.0, 0.0
+    for t in range(1, 7):
+        m, used, v = 0.9 * m + 0.1, 0.5 * v / 4 + 0.5, 0.5 * v + 0.5
+        w -= 0.1 * (m / (1 - 0.9**t) / np.sqrt(used / (1 - 0.5**t)) + 0.3 * w)
+    optimizer, ones = optax.adamw(0.1, b2=0.5, weight_decay=0.3), np.ones((4, 1))
+    result = fit(net, (ones, ones), optimizer, steps=6, strategy=parallel.ThresholdSharing())
+    assert_close(result.params["output_0"]["kernel"], np.array([[w]]))
 
 
 def test_figures_reach_the_history_and_a_rate_limited_log(caplog):
