@@ -8,6 +8,7 @@ with gaps and a label. It becomes two ids and 43 features. Needs pandas and Pola
 
 import argparse
 import functools
+import itertools
 import multiprocessing
 import re
 import tempfile
@@ -28,6 +29,7 @@ from experiments.benchmarks.timing import machine, print_table, race
 from jaxdl.data import DatePart, Hash, Index, OneHot, Standardize, Vectorizer
 
 USERS, ADS, BATCH_SIZE, ROW_GROUP = 100_000, 50_000, 512, 122_880
+WARM_UP_BATCHES = 1_000  # two buffers, for imports and for memory that is used for the first time
 
 UNFITTED = Vectorizer(
     inputs={
@@ -85,6 +87,8 @@ def speed(files: dict[str, Path], vec: Vectorizer, rows: int) -> Iterator[list[s
 def one_pass(vec: Vectorizer, path: Path) -> tuple[int, float, int]:
     """The rows and seconds of a shuffled pass, and this process's peak memory in MiB (Linux)."""
     stream = vec.stream(path)
+    for _ in itertools.islice(stream.read_batches(BATCH_SIZE, seed=1), WARM_UP_BATCHES):
+        pass
     began = time.perf_counter()
     rows = sum(map(len, stream.read_batches(BATCH_SIZE, seed=0)))
     seconds = time.perf_counter() - began
@@ -94,13 +98,14 @@ def one_pass(vec: Vectorizer, path: Path) -> tuple[int, float, int]:
 
 
 def scaling(small: dict[str, Path], large: dict[str, Path], vec: Vectorizer) -> Iterator[list[Any]]:
-    fresh = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
-        for name in small:
-            passes = [pool.submit(one_pass, vec, files[name]).result() for files in (small, large)]
-            for rows, seconds, peak in passes:
-                ratio = seconds / passes[0][1]
-                yield [name, f"{rows:,}", f"{seconds:.2f} s ({ratio:.1f}x)", f"{peak} MiB"]
+    for name in small:
+        passes = []
+        for files in (small, large):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                passes.append(fresh.submit(one_pass, vec, files[name]).result())
+        for rows, seconds, peak in passes:
+            ratio = seconds / passes[0][1]
+            yield [name, f"{rows:,}", f"{seconds:.2f} s ({ratio:.1f}x)", f"{peak} MiB"]
 
 
 def main() -> None:

@@ -46,7 +46,8 @@ def predict(
         raise ValueError(f"The DataFrame has a column {column!r} already; name another in column=.")
     wanted = vectorizer._recipe.inputs_only().columns
     positions = dict(zip(wanted, spark_frames.positions(frame, wanted), strict=True))
-    scorer = _Scorer(net, *jax.device_get((params, state)), vectorizer, decode, batch_size)
+    params, state = jax.device_get((params, state))
+    scorer = _Scorer(net, params, state, vectorizer, decode, batch_size)
 
     # No rows cost no computation, and show both the result's type and a network that does not fit.
     no_rows = vectorizer.transform(dict.fromkeys(wanted, ()), labels=False)
@@ -90,7 +91,7 @@ def _to_arrow(values: np.ndarray) -> Any:
 
     array = pa.array(values.reshape(-1), pa.string() if values.dtype == object else None)
     for size in () if values.shape[1:] == (1,) else reversed(values.shape[1:]):
-        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, np.int32), array)
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
     return array
 
 

@@ -58,8 +58,8 @@ def _train(folder: Path, number: int) -> None:
     result = fit(job.net, job.optimizer, _OwnRows(own), **options)
     if number == 0:
         params, state = jax.device_get((result.params, result.state))
-        with (folder / RESULT).open("wb") as file:
-            pickle.dump(dataclasses.replace(result, params=params, state=state), file, protocol=5)
+        with (folder / RESULT).open("wb") as out:
+            pickle.dump(dataclasses.replace(result, params=params, state=state), out, protocol=5)
 
 
 def _mapped(path: Path) -> Any:

@@ -264,7 +264,7 @@ def test_text_is_read_as_numbers():
         ("c", ["1,234"], {}, "decimal=','\\) or .*thousands=','"),
         ("c", ["1.5"], {"decimal": ","}, "holds '1.5' in row 0"),
         ("c", ["12,34"], {"thousands": ","}, "holds '12,34' in row 0"),
-        ("c", [dt.date(2024, 1, 1)], {}, "not a number. Use DatePart"),
+        ("c", pa.array([dt.date(2024, 1, 1)]), {}, "not a number. Use DatePart"),
         (Index("c"), [None, [1]], {}, r"holds \[1\] in row 1 .*not a category"),
         (Index("c", min_count=2), [1, 2], {}, "no value comes min_count=2 times"),
         (DatePart("c", "month"), ["2024-02-30"], {}, "'2024-02-30' in row 0 .*not a date"),
@@ -297,14 +297,14 @@ def test_date_parts_agree_with_the_standard_library(times):
     def parts(times):
         return [(t.weekday(), t.hour, t.month, t.weekday() < 5) for t in times]
 
-    assert date_parts(times) == parts(times)
+    assert date_parts(pa.array(times)) == parts(times)
     assert date_parts([t.isoformat() for t in times], "Asia/Tokyo") == parts(times)
     day_first = "%d/%m/%Y %H:%M"
     assert date_parts([t.strftime(day_first) for t in times], date_format=day_first) == parts(times)
 
     moments = [t.replace(tzinfo=dt.UTC) for t in times]
     local = parts(t.astimezone(zoneinfo.ZoneInfo("America/New_York")) for t in moments)
-    assert date_parts(moments, "America/New_York") == local
+    assert date_parts(pa.array(moments), "America/New_York") == local
     assert date_parts([t.isoformat() for t in moments], "America/New_York") == local
 
 
@@ -320,6 +320,13 @@ def test_date_parts_agree_with_the_standard_library(times):
 )
 def test_other_spellings_of_a_tuesday_morning(value, date_format):
     assert date_parts([value], "UTC", date_format=date_format) == [(1, 9, 1, 1)]
+
+
+def test_the_first_time_object_does_not_decide_for_the_others():
+    times = [dt.date(2024, 1, 2), dt.datetime(2024, 1, 2, 9), pd.Timestamp("2024-01-02T09Z")]
+    for rows in (slice(2), slice(1, 3)):
+        for values in (times[rows], pd.Series(times[rows], dtype=object)):
+            assert [parts[1] for parts in date_parts(values, "Europe/Oslo")] == [0, 9, 10][rows]
 
 
 def test_holidays_and_missing_dates():

@@ -161,7 +161,7 @@ def test_a_message_names_the_option_that_reads_the_file(content, message, option
         (CLEAN.replace("0.25", "0,25"), r"data row 2 \(line 3\).*more fields"),
         (CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 3"),
         (CLEAN[:-4], r"data row 3 \(line 4\).*fewer fields"),
-        (CLEAN.replace("New", '"New'), r"\(line 3\).*quote that is never closed"),
+        (CLEAN.replace("New", '"New'), "quote is not closed.*Line: 3"),
         (CLEAN.replace("New", '"New"'), "quote is not closed.*Line: 3"),
         (
             "title\n" + HEADER + '\n1,"a\nb",2024-01-01,1,1\n\n2,c,2024-01-01,cheap,1\n',
@@ -210,6 +210,15 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, values, sep):
     vec = Vectorizer({"x": Index("text")}).fit(path)
     found = [vec.vocabulary("x")[i - 1] for i in vec.transform(path).features["x"]]
     assert found == [value.strip() for value in values]
+
+
+@pytest.mark.parametrize(("name", "pack"), [("rows.csv", bytes), ("rows.csv.gz", gzip.compress)])
+def test_a_late_line_break_within_quotes_loses_and_repeats_no_row(name, pack, saved):
+    rows = [f"{n},{'x' * 40}\n" for n in range(300_000)]
+    rows[299_000] = '299000,"two\n1,lines"\n'
+    path = saved(pack(("n,note\n" + "".join(rows)).encode()), name)
+    numbers = Vectorizer({"n": "n"}).fit({"n": [0]}).transform(path).features["n"]
+    np.testing.assert_array_equal(numbers[:, 0], np.arange(300_000))
 
 
 def test_compressed_files(saved, tmp_path):

@@ -250,3 +250,12 @@ def test_the_extra_is_needed_only_to_read_rows():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "3\n"
     assert "extra 'tables'" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_census_experiment_reaches_the_published_range(shared_data):
+    from experiments import adult
+
+    evaluation = adult.run(shared_data)
+    assert np.sum(evaluation["confusion_matrix"]) == 16_281
+    assert evaluation["auc"] >= 0.905

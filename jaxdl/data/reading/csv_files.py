@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -54,13 +55,16 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
     return [Block(path.stat().st_size, read)]
 
 
-@contextlib.contextmanager
-def _readable(path: Path, table: Table, layout: Layout) -> Iterator[Path]:
+def _readable(path: Path, table: Table, layout: Layout) -> contextlib.AbstractContextManager[Path]:
     """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end."""
     is_utf8 = codecs.lookup(table.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
     if is_utf8 and not layout.mixed_line_ends and path.suffix.lower() != ".zip":
-        yield path
-        return
+        return contextlib.nullcontext(path)
+    return _plain_copy(path, table)
+
+
+@contextlib.contextmanager
+def _plain_copy(path: Path, table: Table) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="jaxdl-") as folder:
         copy = Path(folder, "rows.csv")
         with csv_layout.open_text(path, table) as text, copy.open("w", encoding="utf-8") as out:
@@ -85,19 +89,38 @@ def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
         FROM read_csv(
             $path, columns = $columns, sep = $sep, skip = $skip, nullstr = $null,
             null_padding = {not lone}, allow_quoted_nulls = false, quote = '"', escape = '"',
-            header = false, auto_detect = false, strict_mode = true, parallel = false,
+            header = false, auto_detect = false, strict_mode = true, parallel = $parallel,
             hive_partitioning = false, compression = $compression, buffer_size = 4194304
         )
     """
     options = {"sep": layout.sep, "skip": layout.skip, "null": "" if lone else "\x01\x02"}
-    options["compression"] = "gzip" if path.suffix.lower() == ".gz" else "none"
     count = 0
-    for part in db.rows(query, path, columns=dict.fromkeys(names, "VARCHAR"), **options):
+    for part in _scan(db, query, path, columns=dict.fromkeys(names, "VARCHAR"), **options):
         part = part.append_column("row", pa.array(np.arange(count, count + len(part))))
         count += len(part)
         yield (
             part.filter(pc.is_valid(part["first_cell"])) if part["first_cell"].null_count else part
         )
+
+
+def _scan(db: Database, query: str, path: Path, **parameters: Any) -> Iterator[pa.Table]:
+    """DuckDB's parallel scanner frees what it has read, but stops at a line break within quotes.
+
+    The serial one then takes over. It keeps what it has read, up to the database's memory limit.
+    """
+    done, compression = 0, "gzip" if path.suffix.lower() == ".gz" else "none"
+    try:
+        for part in db.rows(query, path, parallel=True, compression=compression, **parameters):
+            done += len(part)
+            yield part
+    except ReadError as error:
+        if "parallel" not in str(error).lower():
+            raise
+        # At that limit it lets go only of what it could read again, which gzip does not allow.
+        packed = compression == "gzip"
+        with _plain_copy(path, Table(path)) if packed else contextlib.nullcontext(path) as plain:
+            rest = f"{query} OFFSET {done}"
+            yield from db.rows(rest, plain, parallel=False, compression="none", **parameters)
 
 
 def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Table]:

@@ -17,6 +17,7 @@ _SETTINGS = {
     # Rows are made only as they are asked for, and not kept: memory does not grow with the file.
     "threads": 1,
     "enable_external_file_cache": False,
+    "memory_limit": "1GB",
     "temp_directory": "",
 }
 

@@ -1,5 +1,6 @@
 """Tables that are not files: pandas, Polars, Arrow and dicts of columns."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -56,11 +57,16 @@ def _check_lengths(columns: Mapping[str, Any]) -> None:
 def _to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        # Objects of several types, or integers beyond 64 bits: text holds them all exactly.
-        return pa.array([None if _is_null(value) else str(value) for value in values], pa.string())
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError):
+        array = pa.array(values, from_pandas=True)
+        are_objects = getattr(getattr(values, "dtype", None), "kind", "O") == "O"
+        if not (
+            are_objects and (pa.types.is_date(array.type) or pa.types.is_timestamp(array.type))
+        ):
+            return array
+    # Text holds exactly what one Arrow type cannot: objects of several types, integers beyond 64
+    # bits, and times that differ from the first in having a clock or a zone.
+    return pa.array([None if _is_null(value) else str(value) for value in values], pa.string())
 
 
 def _is_null(value: Any) -> bool:
