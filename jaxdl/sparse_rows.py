@@ -1,5 +1,6 @@
 """Some rows of a table, standing in for its params, gradient or update in a pytree."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,27 @@ class SparseRows:
 
     def added_to(self, table: jax.Array) -> jax.Array:
         return table.at[self.ids].add(self.rows.astype(table.dtype), mode="drop")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Hidden:
+    value: jax.Array
+
+
+@struct.dataclass
+class TouchedRows:
+    """A table among a step's params. The ids are no leaf, or a sum over params would add them."""
+
+    rows: jax.Array
+    _ids: _Hidden = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, ids: jax.Array, rows: jax.Array) -> "TouchedRows":
+        return cls(rows, _Hidden(ids))
+
+    @property
+    def ids(self) -> jax.Array:
+        return self._ids.value
 
 
 class SplitState(NamedTuple):

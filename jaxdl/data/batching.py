@@ -116,6 +116,10 @@ class Batches:
             return self._evened(own, 0)
         return self._evened(self._data, start)
 
+    def first(self) -> MultiDataSet | None:
+        """The first batch of an unshuffled pass."""
+        return next(self.epoch(), None)
+
     def _own_rows(self, batch: MultiDataSet) -> MultiDataSet:
         index, count = self._share
         if len(batch) % (count * self._devices):
@@ -128,7 +132,7 @@ class Batches:
         for number, batch in enumerate(filter(len, map(as_dataset, batches))):
             self._rows = round_up(max(self._rows, len(batch)), self._devices)
             if number >= start:
-                batch = jax.tree.map(np.asarray, batch)
+                batch = jax.tree.map(np.array, batch)  # a copy: the source may reuse its buffer
                 try:
                     self._check(batch)
                 except ValueError as error:

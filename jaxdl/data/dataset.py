@@ -137,7 +137,7 @@ class MultiDataSet:
 
     @classmethod
     def concatenate(cls, parts: Iterable["MultiDataSet"]) -> "MultiDataSet":
-        """All rows, in order. Sequences are padded to the longest; absent masks are all true."""
+        """All rows, in order. Sequences are padded to the longest, and masked."""
         parts = list(parts)
         if not parts:
             raise ValueError("There is nothing to concatenate.")
@@ -147,9 +147,11 @@ class MultiDataSet:
 
         counts = [len(part) for part in parts]
         features, feature_masks = sequences.join(
-            field("features"), field("feature_masks"), "features"
+            field("features"), field("feature_masks"), "features", [None] * len(parts)
         )
-        labels, label_masks = sequences.join(field("labels"), field("label_masks"), "labels")
+        labels, label_masks = sequences.join(
+            field("labels"), field("label_masks"), "labels", field("feature_masks")
+        )
         return cls(
             features,
             labels,

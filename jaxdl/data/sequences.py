@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxdl.data.matching import Group
-from jaxdl.masking import along
+from jaxdl.masking import along, combine
 
 
 def pad_group(group: Any, length: int | None, what: str, like: Group = None) -> tuple[Group, Group]:
@@ -53,13 +53,20 @@ def pad_group(group: Any, length: int | None, what: str, like: Group = None) -> 
     return padded, mask
 
 
-def join(groups: Sequence[Group], masks: Sequence[Group], what: str) -> tuple[Group, Group]:
-    """Concatenates groups and their masks, padding along time where the parts differ."""
+def join(
+    groups: Sequence[Group], masks: Sequence[Group], what: str, inherited: Sequence[Group]
+) -> tuple[Group, Group]:
+    """Concatenates groups and their masks, padding along time where the parts differ.
+
+    A part that must be given a mask starts from its `inherited` ones, as an output's would.
+    """
     if len({jax.tree.structure(group) for group in groups}) > 1:
         raise ValueError(f"Cannot concatenate: the parts do not all have the same {what}.")
     if groups[0] is None:
         return None, None
-    joined = _each(groups, lambda arrays, key: _join(arrays, [_at(m, key) for m in masks], what))
+    joined = _each(
+        groups, lambda arrays, key: _join(arrays, [_at(m, key) for m in masks], what, inherited)
+    )
     if isinstance(groups[0], dict):
         kept = {name: mask for name, (_, mask) in joined.items() if mask is not None}
         return {name: array for name, (array, _) in joined.items()}, kept or None
@@ -108,7 +115,9 @@ def _at(group: Group, key: Any) -> Any:
     return group.get(key) if isinstance(group, dict) else group[key]
 
 
-def _join(arrays: Sequence[Any], masks: Sequence[Any], what: str) -> tuple[np.ndarray, Any]:
+def _join(
+    arrays: Sequence[Any], masks: Sequence[Any], what: str, inherited: Sequence[Group]
+) -> tuple[np.ndarray, Any]:
     shapes = sorted({array.shape[1:] for array in arrays})
     timed = any(mask is not None and mask.ndim == 2 for mask in masks)
     ragged = len(shapes) > 1
@@ -122,11 +131,26 @@ def _join(arrays: Sequence[Any], masks: Sequence[Any], what: str) -> tuple[np.nd
     joined = np.concatenate([_pad_time(array, steps) for array in arrays])
     if not ragged and all(mask is None for mask in masks):
         return joined, None
+    masks = [
+        _completed(mask, jax.tree.leaves(others), array.shape[: 1 + len(steps)])
+        for array, mask, others in zip(arrays, masks, inherited, strict=True)
+    ]
     own = [
         _spread(np.ones(len(a), bool) if m is None else m, a.shape[1:2] if steps else ())
         for a, m in zip(arrays, masks, strict=True)
     ]
     return joined, np.concatenate([_pad_time(mask, steps) for mask in own])
+
+
+def _completed(mask: Any, inherited: Sequence[Any], entries: tuple[int, ...]) -> Any:
+    rank = 0 if mask is None else mask.ndim
+    fitting = [m for m in inherited if m.ndim > rank and m.shape == entries[: m.ndim]]
+    if any(not np.array_equal(other, fitting[0]) for other in fitting):
+        raise ValueError(
+            "Cannot concatenate: the labels need a mask, and the features' masks differ. "
+            "Give every part label_masks=."
+        )
+    return combine(mask, *fitting[:1])
 
 
 def _spread(array: Any, steps: tuple[int, ...]) -> np.ndarray:

@@ -85,7 +85,7 @@ class Context:
         return jax.tree.map(lambda array: jnp.asarray(array, self.dtype), tree)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
     """A frozen dataclass of options with pure methods. Subclass it and define `apply`."""
 
@@ -102,6 +102,13 @@ class Layer:
     def penalty(self, params: Params) -> Any:
         """A scalar that is added to the loss."""
         return 0.0
+
+    # By all attributes, so that subclasses that are not dataclasses are told apart too.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.name))
 
 
 @struct.dataclass

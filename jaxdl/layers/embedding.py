@@ -10,7 +10,7 @@ from jaxdl import masking
 from jaxdl.layers import options
 from jaxdl.layers.base import Context, Params, Result, State
 from jaxdl.layers.sequences import expect_sequence, time_mask
-from jaxdl.sparse_rows import SparseRows
+from jaxdl.sparse_rows import TouchedRows
 
 _SMALL_UNIFORM = 0.05
 
@@ -63,7 +63,7 @@ class Embedding(options.Weighted):
         ids = masking.fill(wide, ctx.mask)
         valid = (ids >= 0) & (ids < self.size)
         table = params["embedding"]
-        if isinstance(table, SparseRows):
+        if isinstance(table, TouchedRows):
             places = jnp.searchsorted(table.ids, ids.astype(jnp.int32))
             found = jnp.take(table.ids, places, mode="clip") == ids
             valid &= found if ctx.mask is None else found | ~masking.along(ctx.mask, ids.ndim)

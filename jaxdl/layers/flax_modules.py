@@ -54,6 +54,13 @@ class Flax(Layer):
         if self.variables is not None:
             raise TypeError("Flax: an NNX module holds its own weights; leave out variables=.")
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Flax) or other.variables is not self.variables:
+            return False
+        return all(getattr(self, n) == getattr(other, n) for n in ("module", "name", "keeps_time"))
+
+    __hash__ = Layer.__hash__
+
     def __repr__(self) -> str:
         return f"Flax({type(self.module).__name__})"
 

@@ -53,6 +53,11 @@ def activation_function(activation: ActivationLike | None) -> Callable[[jax.Arra
     return _look_up("identity" if activation is None else activation, ACTIVATIONS, "activation")
 
 
+def has_users_activation(layer: Any) -> bool:
+    given = (getattr(layer, field, None) for field in ("activation", "function"))
+    return any(callable(value) and value not in ACTIVATIONS.values() for value in given)
+
+
 def activate(activation: ActivationLike | None, x: jax.Array) -> jax.Array:
     function = activation_function(activation)
     if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:

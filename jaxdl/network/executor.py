@@ -15,9 +15,10 @@ from flax import struct
 from jaxdl import masking, paths
 from jaxdl.layers import Context, Layer, Result
 from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
+from jaxdl.layers.options import has_users_activation
 from jaxdl.network import fusion
 from jaxdl.network.plan import Plan, Step
-from jaxdl.sparse_rows import is_sparse
+from jaxdl.sparse_rows import TouchedRows
 from jaxdl.text import listing
 
 
@@ -145,6 +146,8 @@ def _apply(
         rows = layer.output_rows(*(value.rows for value in inputs))
     else:
         rows = same_rows(*(value.rows for value in inputs))
+    guarded = not isinstance(layer, BuiltIn) or has_users_activation(layer)
+    if guarded:
         xs = [_harmless(x, value) for x, value in zip(xs, inputs, strict=True)]
     ctx = Context(
         train=mode.train and not step.frozen,
@@ -161,7 +164,7 @@ def _apply(
         params = {**params, fusion.LENT: _params_of(step.lender, all_params)["bias"]}
     result = layer.apply(params, state, ctx, *xs)
     value = Value(_checked_output(result, rows), _output_mask(result, xs, ctx.masks), rows)
-    if not isinstance(layer, BuiltIn):
+    if guarded:
         value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
     return value, result
 
@@ -201,7 +204,7 @@ def _check_variables(layer: Layer, params: Params, state: State, xs: Sequence[An
         return
     expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), *map(_for_init, xs)))
     # A sparse table is checked when the trainer starts; in a step only some of its rows are here.
-    if any(map(is_sparse, params.values())):
+    if isinstance(params.get("embedding"), TouchedRows):
         return
     for name, wanted, given in zip(("params", "state"), expected, (params, state), strict=True):
         if differences := paths.shape_differences(wanted, given):

@@ -217,7 +217,7 @@ class Graph:
     def cut(self, *nodes: str) -> Self:
         """The part of this network that leads to `nodes`, which become its outputs.
 
-        Paths stay as they are, so the params and state of the whole network serve it.
+        Paths stay as they are, so `apply` and `predict` take the whole network's variables.
         """
         if not nodes:
             raise ValueError("cut takes the nodes that are to become the outputs.")

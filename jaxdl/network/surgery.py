@@ -23,6 +23,12 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
         if within:
             nodes[name] = _trimmed(name, graph.nodes, within)
             read += nodes[name][1:]
+    for name, (layer, *_) in nodes.items():
+        if isinstance(layer, Shared) and layer.node not in nodes:
+            raise ValueError(
+                f"{name!r} shares the weights of {layer.node!r}, which this cut would drop. "
+                f"Cut at {layer.node!r} instead, or as well."
+            )
     ordered = {name: nodes[name] for name in graph.nodes if name in nodes}
     return [name for name in graph.inputs if name in read], ordered
 

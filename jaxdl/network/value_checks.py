@@ -89,7 +89,8 @@ def _check_labels(plan: Plan, data: MultiDataSet) -> None:
         bad = loss.bad_labels(shape, labels)
         weights = target.weights
         bad_weights = np.False_ if weights is None else ~(weights >= 0) | np.isinf(weights)
-        if not bad.any() and not bad_weights.any():
+        wraps = labels.dtype.kind in "iu" and abs(labels).max(initial=0) >= 2**31
+        if not (bad.any() or bad_weights.any() or wraps):
             continue
         reaching = None if value.mask is None else np.asarray(_mask_at(plan, name, features))
         real = target.real(reaching, data.row_mask)
@@ -104,6 +105,7 @@ def _check_labels(plan: Plan, data: MultiDataSet) -> None:
             f"The label of {name!r}",
             f"labels for {type(loss).__name__} must be {rule}. Mask unknown ones with label_masks=",
         )
+        feeding.check_integers(labels, f"The label of {name!r}", real)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

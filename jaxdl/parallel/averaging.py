@@ -131,7 +131,16 @@ def _average(
 
     def average() -> Any:
         ids = {path: union(path, lax.all_gather(own, axis_name)) for path, own in touched.items()}
-        return ids, _mean_over_workers((whole, rows_at(ids)), replica.memory.worked, axis_name)
+        (dense, state, moments), rows = _mean_over_workers(
+            (whole, rows_at(ids)), replica.memory.worked, axis_name
+        )
+        return ids, ((dense, jax.tree.map(unless_agreed, state, replica.state), moments), rows)
+
+    def unless_agreed(mean: jax.Array, own: jax.Array) -> jax.Array:
+        """A mean of equal values can round, and frozen layers' statistics must not move."""
+        if not _is_float(own):
+            return own
+        return jnp.where(lax.pmax(own, axis_name) == lax.pmin(own, axis_name), own, mean)
 
     # Tables stay outside the branches, where XLA can update them in place.
     shapes = jax.eval_shape(average)

@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdl import losses, masking, metrics
+from jaxdl.data.batching import READ_ONCE
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import Evaluation
-from jaxdl.network import feeding, objective
+from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.training.prediction import Runner
 from jaxdl.training.step import LossFn
+from jaxdl.training.trainer import Trainer
 
 
 def evaluate(
@@ -70,6 +72,20 @@ class Evaluator:
         self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None)
         self._score = _Scorer(loss_fn)
 
+    def rehearse(self, trainer: Trainer, sample: MultiDataSet) -> None:
+        """Raises now for what would otherwise fail only after an epoch of training on `sample`."""
+        if self._batches.single_pass:
+            raise ValueError(f"Cannot validate again and again. {READ_ONCE}")
+        expected, batch = (
+            shapes.infer(self._plan, trainer._sample(sample, 1)),
+            self._batches.first(),
+        )
+        if batch is None:
+            raise ValueError("The validation data has no rows.")
+        jax.eval_shape(
+            functools.partial(self._score, self._plan), expected.params, expected.state, batch
+        )
+
     def __call__(self, params: Params, state: State) -> Evaluation:
         rest = _Mean()
         outputs: dict[str, _Output] = {}
@@ -83,7 +99,8 @@ class Evaluator:
                         losses.resolve(self._plan.scored[name].loss), self._top_k
                     )
                 outputs[name].add(*found)
-        if not rest.weight or (outputs and not any(o.loss.weight for o in outputs.values())):
+        scored = self._score.loss_fn is not None or any(o.loss.weight for o in outputs.values())
+        if not rest.weight or not scored:
             raise ValueError("There is nothing to evaluate: the data has no unmasked entries.")
 
         total = rest.value
@@ -138,7 +155,7 @@ class _Mean:
 
 class _Output:
     def __init__(self, loss: losses.Loss, top_k: int) -> None:
-        self.loss = _Mean()
+        self.loss, self._bad_labels = _Mean(), loss.bad_labels
         self._metrics: Any = None
         self._make: Any = {
             "classes": functools.partial(metrics.Classes, top_k=top_k),
@@ -154,6 +171,10 @@ class _Output:
         per_entry: np.ndarray,
         weights: np.ndarray,
     ) -> None:
+        # Labels that only a loss_fn understands, such as -1 for unknown, have no metrics.
+        bad = self._bad_labels(outputs.shape, labels)
+        if self._make is not None:
+            weights = np.where(bad.reshape(*weights.shape, -1).any(-1), 0, weights)
         self.loss.add(per_entry, weights)
         real = weights != 0
         if self._make is not None and real.any():

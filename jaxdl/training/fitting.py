@@ -111,7 +111,7 @@ def fit(
         devices=1 if replicas is None else len(replicas.local),
         shrink=True,
     )
-    if epochs is None and steps is None:
+    if epochs is None and (steps is None or batches.single_pass):
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)

@@ -42,8 +42,11 @@ class History(Mapping[str, list[float]]):
         return dict.fromkeys(name for row in self._epochs for name in row)
 
     def _add_step(self, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
-            self._steps.setdefault(name, array.array("d")).append(value)
+        # After a resume under another strategy, figures may begin or end in mid-run.
+        for name in [name for name in figures if name not in self._steps]:
+            self._steps[name] = array.array("d", [math.nan]) * len(self._steps.get("loss", ()))
+        for name, values in self._steps.items():
+            values.append(figures.get(name, math.nan))
 
     def _add_epoch(self, figures: Mapping[str, float]) -> None:
         self._epochs.append(dict(figures))

@@ -10,11 +10,13 @@ import numpy as np
 
 from jaxdl import sparse_rows, trees
 from jaxdl.data.batching import Batches
+from jaxdl.layers import Flax
 from jaxdl.network import config
 from jaxdl.training.trainer import Trainer
 
 _PROBE_STEPS = 3
 _SAMPLED_ROWS = 256
+_MODES = ("deterministic", "use_running_average")  # the run sets these itself
 
 
 def of_trainer(trainer: Trainer, replica: Any) -> dict[str, Any]:
@@ -23,10 +25,24 @@ def of_trainer(trainer: Trainer, replica: Any) -> dict[str, Any]:
     dense = sparse_rows.without(replica.params, trainer._recipe.updater.tables)
     return {
         "network": config.describe(trainer.net),
+        "modules": {
+            path: _module_options(s.layer)
+            for path, s in trainer.net.plan.owners.items()
+            if isinstance(s.layer, Flax)
+        },
         "strategy": type(trainer._recipe.strategy).__name__,
         "optimizer_states": classes,
         "optimizer_probe": _probe(trainer, dense),
     }
+
+
+def _module_options(layer: Flax) -> str:
+    plain = {
+        name: value
+        for name, value in sorted(vars(layer.module).items())
+        if isinstance(value, int | float | str) and not name.startswith("_") and name not in _MODES
+    }
+    return f"{type(layer.module).__name__}({plain})"
 
 
 def _probe(trainer: Trainer, params: Any) -> list[list[float]] | None:
@@ -72,21 +88,26 @@ def _same_rule(stored: Any, current: Any) -> bool:
 
 def of_data(batches: Batches, seed: int, shuffle: bool, processes: int) -> dict[str, Any]:
     settings: dict[str, Any] = {"seed": int(seed), "shuffle": bool(shuffle)}
-    if batches.dataset is None:
-        return settings | {"batch_size": batches.batch_size, "the number of processes": processes}
-    sample = batches.dataset[:: -(-len(batches.dataset) // _SAMPLED_ROWS)]
-    checksum = sum(map(trees.checksum, jax.tree.leaves(sample))) % 2**32
-    return settings | {
-        "batch_size": batches.batch_size,
-        "the number of rows": len(batches.dataset),
-        "the checksum of the data": f"{checksum:08x}",
-    }
+    settings["batch_size"] = batches.batch_size
+    known = batches.dataset
+    if known is not None:
+        settings["the number of rows"] = len(known)
+    else:
+        settings["the number of processes"] = processes
+        if processes == 1 and batches.per_epoch:  # a list; each process would have its own
+            settings["the number of batches"], known = batches.per_epoch, batches.first()
+    if known is not None:
+        sample = known[:: -(-len(known) // _SAMPLED_ROWS)]
+        checksum = sum(map(trees.checksum, jax.tree.leaves(sample))) % 2**32
+        settings["the checksum of the data"] = f"{checksum:08x}"
+    return settings
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     found = [
         f"the network's {d}" for d in config.differences(stored["network"], current["network"])
     ]
+    found += config.differences(stored.get("modules", {}), current["modules"], "the Flax module")
     if stored["strategy"] != current["strategy"]:
         found.append(f"the strategy was {stored['strategy']} and is now {current['strategy']}")
     was, now = stored["optimizer_states"], current["optimizer_states"]

@@ -89,6 +89,7 @@ class PeriodicEvaluation:
         self._evaluator = Evaluator(
             run.net, self.data, self.batch_size, loss_fn=run.trainer.loss_fn
         )
+        self._evaluator.rehearse(run.trainer, run.sample)
         self.results = {step: row for step, row in self.results.items() if step <= run.step}
 
     def on_step(self, run: Run) -> None:

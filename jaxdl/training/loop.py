@@ -42,6 +42,8 @@ class Loop:
     def prepare(self, run: Run) -> None:
         """Resumes, if there is a checkpoint, and works out how far there is to go."""
         self._run = run
+        if self.validator is not None:
+            self.validator.rehearse(run.trainer, run.sample)
         if self.saver is not None:
             self.epoch, self.position = self.saver.restore(run)
         if run.step:

@@ -86,6 +86,9 @@ class Reports:
         for name, (array, mask) in feeding.features(self._run.net.plan, batch).items():
             if masking.combine(~np.isfinite(array), mask, batch.row_mask).any():
                 return f"The input {name!r} holds a NaN or an infinity; fill it in or mask it."
+        trainer = self._run.trainer
+        if trainer.loss_fn is not None and trainer._recipe.updater.tables:
+            return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
         return _ADVICE
 
 

@@ -16,7 +16,7 @@ from jaxdl.meshes import varying_axes
 from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
-from jaxdl.sparse_rows import SparseRows
+from jaxdl.sparse_rows import SparseRows, TouchedRows
 from jaxdl.training.updater import Updater
 
 LossFn = Callable[..., tuple[jax.Array, State]]
@@ -202,13 +202,19 @@ class _Task:
             for path, ids in _ids(self.recipe.updater, params, values).items():
                 touched[path] = SparseRows.of(paths.get(params, path), ids)
 
-        def assemble(dense: Params, rows: dict[str, jax.Array]) -> Params:
+        def assemble(dense: Params, rows: dict[str, jax.Array], as_params: bool = False) -> Params:
             for path, table in touched.items():
-                dense = paths.put(dense, path, dataclasses.replace(table, rows=rows[path]))
+                own = dataclasses.replace(table, rows=rows[path])
+                dense = paths.put(
+                    dense, path, TouchedRows.of(own.ids, own.rows) if as_params else own
+                )
             return dense
 
         def loss_of(trainable: Any) -> tuple[jax.Array, Any]:
-            full, seen = paths.merge(assemble(*trainable), self.frozen), None
+            full, seen = (
+                paths.merge(assemble(trainable[0], trainable[1], as_params=True), self.frozen),
+                None,
+            )
             if loss_fn is None or self.observed:
                 run = objective.forward(
                     plan, full, state, self.batch, keep_all=self.observed, **mode

@@ -191,7 +191,10 @@ class Trainer:
         for name, given in (("params", params), ("state", state)):
             differences = paths.shape_differences(getattr(expected, name), given)
             if given is not None and differences:
-                raise ValueError(f"{name}= do not fit this network: {listing(differences)}.")
+                raise ValueError(
+                    f"{name}= do not fit this network: {listing(differences)}. "
+                    "jaxdl.load_weights copies in the part that does."
+                )
         if params is None:
             params = self.net.init(key, sample)[0]
         if state is None:

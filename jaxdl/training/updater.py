@@ -98,7 +98,13 @@ def _works_row_by_row(optimizer: Any, path: str) -> bool:
     scales = np.array([1e-3, 1e3, 1, 1e3], np.float32)[:, None, None]
     grads = scales * rng.standard_normal((4, *table.shape), np.float32)
     grads[:, :2] *= 10.0 ** rng.integers(-2, 1, (4, 2, 1))
-    state = jax.eval_shape(optimizer.init, _alone(path, table))
+    try:
+        state = jax.eval_shape(optimizer.init, _alone(path, table))
+    except ValueError as error:
+        raise ValueError(
+            f"The optimiser cannot start on the sparse table {path!r} alone. Give it masks and "
+            f"labels as functions of the params, not as trees. It said: {error}"
+        ) from error
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATING))
     if any(
         isinstance(node, _ACCUMULATING) or node.shape not in ((), table.shape) for node in nodes

@@ -110,3 +110,13 @@ def test_a_mask_lands_on_its_own_rows_after_a_part_without_one():
 def test_mistakes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_labels_that_must_be_padded_keep_the_mask_that_they_inherited():
+    short, long = (
+        MultiDataSet(
+            np.ones((1, steps, 1)), np.ones((1, steps, 1)), feature_masks=np.arange(steps)[None] < 1
+        )
+        for steps in (2, 3)
+    )
+    assert MultiDataSet.concatenate([short, long]).label_masks.tolist() == [[1, 0, 0]] * 2

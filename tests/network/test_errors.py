@@ -156,6 +156,7 @@ def test_ids_are_followed_through_rearrangements():
         ("binary_cross_entropy", [[0, 1], [1, -1]], {}, "holds -1 in row 1.*between 0 and 1"),
         ("mse", [[0, np.nan], [0, 0]], {}, "holds nan in row 0.*label_masks="),
         ("cross_entropy", [0, 1], {"weights": [1, -2]}, "holds -2 in row 1.*not negative"),
+        ("mse", [[0, 0], [2**32 + 5, 0]], {}, "holds 4294967301, which does not fit in int32"),
         ("cross_entropy", None, {}, "'output_0' is missing"),
     ],
 )

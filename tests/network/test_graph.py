@@ -1,6 +1,7 @@
 import dataclasses
 import pickle
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,6 +166,7 @@ def test_adding_a_layer_leaves_the_others_weights_alone():
 def test_a_network_is_a_value():
     assert siamese() == siamese() == pickle.loads(pickle.dumps(siamese()))
     assert len({siamese(), siamese(), siamese().freeze("left"), siamese(l1=1.0)}) == 3
+    assert [L.Flax(nn.Dense(n)) == L.Flax(nn.Dense(2)) for n in (2, 3)] == [True, False]
     with pytest.raises(AttributeError, match="immutable"):
         siamese().outputs = ()
 

@@ -7,7 +7,7 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl import paths
 from tests.helpers import assert_close, assert_identical, normal
-from tests.network.test_graph import KEY, X, two_heads
+from tests.network.test_graph import KEY, X, siamese, two_heads
 
 NET = jaxdl.Sequential(
     [jaxdl.Sequential([L.Dense(3), L.BatchNorm(), L.Dense(4)], name="trunk"), L.Output(2)]
@@ -28,6 +28,8 @@ def test_cutting_keeps_paths_and_drops_the_rest(node):
 def test_cutting_drops_inputs_that_are_no_longer_read():
     nodes = {"a": (L.Dense(2), "x"), "b": (L.Dense(2), "y"), "both": (L.Merge(), "a", "b")}
     assert jaxdl.Graph(["x", "y"], nodes, ["both"]).cut("b").inputs == ("y",)
+    with pytest.raises(ValueError, match="Cut at 'left' instead"):
+        siamese().cut("right")
     with pytest.raises(ValueError, match="one output"):
         two_heads().extend(L.Dense(1))
 

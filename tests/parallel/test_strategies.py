@@ -190,3 +190,11 @@ def test_masks_frozen_layers_and_bfloat16(strategy):
 def test_more_devices_than_there_are():
     with pytest.raises(ValueError, match="devices=9, but JAX sees 4"):
         fit(strategy=parallel.AllReduce(devices=9))
+
+
+def test_averaging_three_ways_leaves_frozen_statistics_alone():
+    net, x = jaxdl.Sequential([L.BatchNorm(), *LINEAR.layers]).freeze("batch*"), normal(6, 64)
+    params, state = jax.tree.map(lambda a: abs(normal(*a.shape)), net.init(KEY, x))
+    strategy = parallel.ParameterAveraging(2, devices=3)
+    result = fit(net, (x, Y[:6]), optax.sgd(1e-4), params=params, state=state, strategy=strategy)
+    assert_identical(result.state, state)

@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -178,8 +179,21 @@ def test_another_run_is_refused_by_name(changes, message, saved, tmp_path):
     ],
 )
 def test_what_may_change(changes, saved, tmp_path, capsys):
-    assert resume(saved, tmp_path, **changes).steps == 2
+    figures = resume(saved, tmp_path, **changes).history.steps
+    assert {len(values) for values in figures.values()} == {2}
     assert "Resuming from step 1" in capsys.readouterr().out
+
+
+def test_another_flax_module_or_list_of_batches_is_refused(tmp_path):
+    def run(rate, labels):
+        net = jaxdl.Sequential([L.Flax(nn.Dropout(rate)), *LINEAR.layers])
+        return fit(net, [(X, labels)], epochs=1, checkpoint_dir=tmp_path)
+
+    run(0.1, Y)
+    with pytest.raises(ValueError, match="Flax module flax_0 was .*0.1.* and is now .*0.2"):
+        run(0.2, Y)
+    with pytest.raises(ValueError, match="checksum of the data"):
+        run(0.1, -Y)
 
 
 def spoil_arrays(folder):

@@ -191,3 +191,42 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 assert jax.device_count("cpu") == 3
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_short_iterator_that_reuses_its_buffer():
+    def batches():
+        labels = np.zeros(10, "f4")
+        for value in range(6):
+            labels[:] = value
+            yield X, labels
+
+    result = fit(data=batches(), optimizer=optax.sgd(0.0), steps=99)
+    assert result.history.steps["loss"].tolist() == [0, 1, 4, 9, 16, 25]
+
+
+@pytest.mark.parametrize(
+    ("validation", "message"), [((X[:, :1], Y), "do not fit"), (iter([(X, Y)]), "only once")]
+)
+def test_bad_validation_data_fails_before_any_training(validation, message):
+    traces = []
+    with pytest.raises(ValueError, match=message):
+        fit(jaxdl.Sequential([spy(traces), *LINEAR.layers]), validation=validation)
+    assert traces == []
+
+
+def test_padding_rows_do_not_reach_a_users_activation_as_zeros():
+    logged = fit(
+        jaxdl.Sequential([L.Activation(jnp.log), *LINEAR.layers]), (np.exp(X), Y), batch_size=4
+    )
+    assert_close(logged.params, fit(batch_size=4).params)
+
+
+def test_validation_on_labels_that_only_the_loss_fn_understands():
+    net, data = jaxdl.Sequential([L.Output(2)]), (X, np.arange(10) % 3 - 1)
+
+    def skip_unknown(params, state, batch, **mode):
+        return net.loss(params, state, batch.replace(label_masks=batch.labels >= 0), **mode)
+
+    result = fit(net, data, loss_fn=skip_unknown, validation=data)
+    known = jaxdl.evaluate(net, result.params, {}, jaxdl.MultiDataSet(*data)[data[1] >= 0])
+    assert result.history["val_accuracy"][-1] == known["accuracy"]

@@ -26,7 +26,7 @@ def test_every_layer_comes_back(entry, tmp_path):
     custom = {f"it.{name}": getattr(entry.layer, name, None) for name in ("module", "function")}
     model = jaxdl.load(tmp_path, custom=custom)
     assert_identical((model.params, model.state), variables)
-    assert model.net == net or model.net.nodes["it"][0].module is entry.layer.module
+    assert model.net == net
 
 
 @pytest.mark.parametrize(

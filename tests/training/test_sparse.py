@@ -137,3 +137,14 @@ def test_a_bad_id_in_a_step_gives_nan_and_moves_no_other_row():
     ts, info = trainer.step(ts, batch)
     assert np.isnan(info.loss)
     assert_identical(trainer.variables(ts), before)
+
+
+def test_a_loss_fn_that_sums_over_params_sees_the_touched_rows_and_no_ids():
+    net = jaxdl.Sequential([L.Embedding(99, 1, sparse=True, kernel_init="ones")], remat="*")
+
+    def total(params, state, batch, **mode):
+        looked_up = net.apply(params, state, batch, **mode)[0].sum()
+        return looked_up + sum(leaf.sum() for leaf in jax.tree.leaves(params)), state
+
+    data = jaxdl.MultiDataSet(np.array([70, 70, 90]))
+    assert fit(net, data, loss_fn=total, steps=1).history["loss"] == [3 + 2]
