@@ -117,7 +117,7 @@ def main() -> None:
     for study in args.studies:
         done = results.setdefault(study, {})
         for scheme in dict.fromkeys([*({"dense"} - set(done)), *args.schemes]):
-            if "rescale_adam" in scheme and "adam" not in study:
+            if "rescale_adam" in scheme and study != "mlp-adam":
                 continue
             done[scheme] = measure(study, SCHEMES[scheme], train, test, args.seeds)
             print(study, scheme, done[scheme], flush=True)
