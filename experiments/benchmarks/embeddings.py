@@ -4,7 +4,6 @@
 """
 
 import argparse
-import time
 
 import jax
 import numpy as np
@@ -33,12 +32,11 @@ class Stepper:
 
     def __init__(self, net: jaxdl.Graph, optimizer, strategy=None) -> None:
         rng, size = np.random.default_rng(0), net.nodes["embed"][0].size
+        ids = rng.integers(0, size, (16, ROWS), np.int32)
+        others = rng.standard_normal((16, ROWS, 32), np.float32)
         self.batches = [
-            jaxdl.MultiDataSet(
-                [rng.integers(0, size, ROWS, np.int32), rng.random((ROWS, 32), np.float32)],
-                rng.integers(0, 2, ROWS).astype(np.float32),
-            )
-            for _ in range(16)
+            jaxdl.MultiDataSet([ip, other], other[:, 0] > 0)
+            for ip, other in zip(ids, others, strict=True)
         ]
         self.trainer = jaxdl.Trainer(net, optimizer, strategy=strategy)
         self.ts = self.trainer.init(jax.random.key(0), self.batches[0])
@@ -69,14 +67,11 @@ def huge_rows():
     ):
         step = Stepper(click_model(1_140_000, 512), optax.sgd(0.1), strategy)
         first = float(step().loss)
-        began = time.perf_counter()
         infos = jax.device_get([step() for _ in range(160)])
-        seconds = (time.perf_counter() - began) / len(infos)
         largest = max(info.bytes_sent for info in infos)
         del step
         yield (
             type(strategy).__name__,
-            f"{seconds * 1e3:.1f} ms",
             f"{largest / 1e6:.2f} MB",
             f"{first:.3f} to {infos[-1].loss:.3f}",
         )
@@ -87,7 +82,7 @@ def main() -> None:
     parser.add_argument("--huge", action="store_true")
     if parser.parse_args().huge:
         jax.config.update("jax_num_cpu_devices", 2)
-        print_table(("1.14M x 512 on 2 devices", "step", "largest message", "loss"), huge_rows())
+        print_table(("1.14M x 512 on 2 devices", "largest message", "loss"), huge_rows())
     else:
         table_sizes()
     print(machine())

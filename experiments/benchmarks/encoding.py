@@ -12,28 +12,34 @@ from jaxdl import parallel
 SIZE, DENSITY = 4_000_000, 1e-3
 
 
+def into_one_buffer(f, residual):
+    """Reuses the result's memory. Faulting in fresh pages would swamp the copy, and flatter us."""
+    compiled = jax.jit(lambda old, residual: f(residual), donate_argnums=0, keep_unused=True)
+    last = [None, jnp.copy(residual)]
+
+    def run():
+        last[:] = compiled(last[1], residual)
+        return last
+
+    return run
+
+
 def main() -> None:
     values = np.random.default_rng(0).standard_normal(SIZE, np.float32)
     threshold = np.quantile(abs(values), 1 - DENSITY).astype(np.float32)
     residual, capacity = jnp.asarray(values), round(SIZE * DENSITY)
-    encode = jax.jit(functools.partial(parallel.encode, capacity=capacity))
+    encode = functools.partial(parallel.encode, capacity=capacity)
 
-    @jax.jit
-    def choose_and_encode(residual, noise):
-        chosen = parallel.Quantile(DENSITY).choose(0.0, 0.0, residual, noise)
-        return encode(residual, chosen)
+    def choose_and_encode(residual):
+        return encode(residual, parallel.Quantile(DENSITY).choose(0.0, 0.0, residual, np.uint32(1)))
 
     count = int(encode(residual, threshold)[0].count)
-    times = race(
-        {
-            "copy": functools.partial(jax.jit(jnp.copy), residual),
-            "encode, with a new residual": functools.partial(encode, residual, threshold),
-            "the same, choosing the threshold too": lambda: choose_and_encode(
-                residual, np.uint32(1)
-            ),
-        },
-        rounds=15,
-    )
+    rivals = {
+        "copy": lambda residual: (None, jnp.copy(residual)),
+        "encode, with a new residual": lambda residual: encode(residual, threshold),
+        "the same, choosing the threshold too": choose_and_encode,
+    }
+    times = race({name: into_one_buffer(f, residual) for name, f in rivals.items()}, rounds=15)
     print(f"{machine()}. {count:,} of {SIZE:,} entries are sent.")
     print_table(
         ("", "time", "copies"),
