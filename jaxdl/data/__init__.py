@@ -4,7 +4,6 @@ from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.tables import Table
 from jaxdl.data.vectorizing.categorical import Classes, Hash, Index, OneHot
 from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Standardize
-from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.data.vectorizing.unseen import UnseenValues, UnseenValuesWarning
 from jaxdl.data.vectorizing.vectorizer import Vectorizer
 
@@ -18,7 +17,6 @@ __all__ = [
     "PassThrough",
     "Standardize",
     "Table",
-    "TableStream",
     "UnseenValues",
     "UnseenValuesWarning",
     "Vectorizer",

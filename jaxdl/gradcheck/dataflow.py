@@ -33,7 +33,8 @@ def precision_drops(jaxpr: Any, slots: Container[int], dtype: np.dtype) -> list[
         before = max(_epsilon(var.aval.dtype) for var in operands)
         for result in filter(_is_float, eqn.outvars):
             if _epsilon(result.aval.dtype) > max(before, _epsilon(dtype)):
-                drops.append(PrecisionDrop(result.aval.dtype.name, _source(eqn), scope))
+                name = result.aval.dtype.name
+                drops.append(PrecisionDrop(dtype=name, source=_source(eqn), scope=scope))
     return drops
 
 

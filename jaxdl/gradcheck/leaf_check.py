@@ -35,9 +35,14 @@ class LeafCheck:
         index_of = self._locator(found, failed)
 
         def record(row: int) -> Failure:
-            slopes = float(found["analytic"][row]), float(found["numeric"][row])
-            direction = row if isinstance(self._lines, Directions) else None
-            return Failure(self._leaf.path, index_of(row), *slopes, float(errors[row]), direction)
+            return Failure(
+                path=self._leaf.path,
+                index=index_of(row),
+                analytic=float(found["analytic"][row]),
+                numeric=float(found["numeric"][row]),
+                error=float(errors[row]),
+                direction=row if isinstance(self._lines, Directions) else None,
+            )
 
         if self._options.verbose:
             for row, verdict in enumerate(found["verdict"]):
@@ -114,8 +119,8 @@ class LeafCheck:
         stopped = len(found) < len(lines.analytic)
         counts = np.bincount(found["verdict"], minlength=len(Verdict)).tolist()
         return LeafReport(
-            self._leaf.path,
-            self._leaf.shape,
+            path=self._leaf.path,
+            shape=self._leaf.shape,
             checked=len(found),
             failed=counts[Verdict.FAILED],
             kinks=counts[Verdict.KINK],

@@ -10,7 +10,7 @@ from jaxdl.text import render
 _FAILURES_SHOWN = 5
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Failure:
     """A wrong entry of a gradient.
 
@@ -38,7 +38,7 @@ class Failure:
         )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LeafReport:
     """The outcome for one leaf.
 
@@ -68,7 +68,7 @@ class LeafReport:
     conclusive: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class PrecisionDrop:
     """A place where the function rounds to `dtype`: its source line and its `jax.named_scope`."""
 
@@ -80,7 +80,7 @@ class PrecisionDrop:
         return f"{self.dtype} at {self.source}" + (f", in {self.scope}" if self.scope else "")
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """True if nothing failed and the check was conclusive. It prints as a table.
 

@@ -32,12 +32,12 @@ def run(subject: Subject, given: Mapping[str, Any]) -> Report:
             notes = tuple(_notes(judge, leaves))
     objective = judge.objective
     report = Report(
-        tuple(leaves),
-        tuple(failures),
-        objective.value,
-        options.dtype.name,
-        objective.drops,
-        notes,
+        leaves=tuple(leaves),
+        failures=tuple(failures),
+        value=objective.value,
+        dtype=options.dtype.name,
+        precision_drops=objective.drops,
+        notes=notes,
     )
     if options.verbose:
         print(report)
@@ -66,7 +66,9 @@ def _check_leaves(problem: Problem, judge: Judge) -> tuple[list[LeafReport], lis
         for leaf in problem.leaves:
             if leaf.slot is None or (failures and options.exit_on_first_error):
                 size, reason = math.prod(leaf.shape), leaf.skip_reason or "stopped early"
-                leaves.append(LeafReport(leaf.path, leaf.shape, skipped=size, skip_reason=reason))
+                leaves.append(
+                    LeafReport(path=leaf.path, shape=leaf.shape, skipped=size, skip_reason=reason)
+                )
             else:
                 report, wrong = LeafCheck(judge, leaf, leaf.slot).run(progress.advance)
                 leaves.append(report)

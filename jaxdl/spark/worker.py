@@ -16,9 +16,10 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from jaxdl.data import MultiDataSet, TableStream
+from jaxdl.data import MultiDataSet
 from jaxdl.data.batching import round_up
 from jaxdl.data.reading import sources, spark_frames
+from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.parallel import processes
 from jaxdl.spark.job import JOB, RESULT, TRAINING, VALIDATION, Job
 from jaxdl.training.fitting import fit

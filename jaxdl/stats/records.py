@@ -10,7 +10,7 @@ from flax import struct
 from jaxdl.stats.config import KINDS
 
 
-@struct.dataclass
+@struct.dataclass(kw_only=True)
 class Summary:
     """The figures of one array: arrays from `summarize`, and Python numbers in a report.
 

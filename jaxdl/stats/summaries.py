@@ -85,7 +85,7 @@ def reduce_samples(samples: Mapping[Any, Sample], axis_name: Hashable | None) ->
 
 def unstack(stacks: Sequence[Stack]) -> dict[Any, Summary]:
     return {
-        key: Summary(shape, sampled, **{name: rows[n] for name, rows in stack.figures.items()})
+        key: Summary(shape=shape, sampled=sampled, **{k: v[n] for k, v in stack.figures.items()})
         for stack in stacks
         for n, (key, shape, sampled) in enumerate(stack.members)
     }

@@ -196,7 +196,9 @@ def test_unseen_values_are_reported():
     with pytest.warns(UnseenValuesWarning, match=r"'c' in 3 of 4 rows \('x', 'y'\)") as caught:
         assert encode(vec, ["x", "b", "y", "x"]).tolist() == [[0, 0], [0, 1], [0, 0], [0, 0]]
     assert caught[0].filename == __file__
-    assert vec.unseen({"c": ["x", "b", "y", "x"]}) == {"c": UnseenValues(3, 4, ("x", "y"))}
+    assert vec.unseen({"c": ["x", "b", "y", "x"]}) == {
+        "c": UnseenValues(rows=3, total=4, examples=("x", "y"))
+    }
     assert vec.unseen({"c": ["a"]}) == {}
 
     strict = fitted(Index("c", unseen="error"), ["a", "b"])

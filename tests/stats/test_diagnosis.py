@@ -141,15 +141,15 @@ def stored(reports, **fields):
 )
 def test_without_bad_outputs_the_source_is_traced_through_the_other_arrays(kind, layer):
     counts = {"a/w": 4, "b/w": 1, "c/w": 0}
-    summaries = {path: Summary((2, 2), non_finite=count) for path, count in counts.items()}
+    summaries = {path: Summary(shape=(2, 2), non_finite=count) for path, count in counts.items()}
     report = Report(step=3, loss=1.0, **{kind: summaries})
     assert named(stats.diagnose(stored([], first_non_finite=report))) == [("non_finite", layer)]
 
 
 def test_a_softmax_and_a_batch_too_small_to_tell_get_no_finding():
     outputs = {
-        "softmax": Summary((64, 10), count=640, mean=0.1, saturated=0.99, dead_units=0),
-        "few rows": Summary((2, 10), count=20, mean=0.3, saturated=0, dead_units=0.8),
+        "softmax": Summary(shape=(64, 10), count=640, mean=0.1, saturated=0.99, dead_units=0),
+        "few rows": Summary(shape=(2, 10), count=20, mean=0.3, saturated=0, dead_units=0.8),
     }
     assert stats.diagnose(stored([Report(step=1, loss=1.0, activations=outputs)])) == []
     outputs["softmax"] = dataclasses.replace(outputs["softmax"], mean=0.5)

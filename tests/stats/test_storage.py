@@ -40,7 +40,7 @@ def connect(folder):
 @settings(max_examples=40)
 @given(st.text(), st.floats(), st.integers(-(2**63), 2**63 - 1))
 def test_any_name_and_number_comes_back_and_is_stored_as_strict_json(name, number, step):
-    summary = Summary((2, 1), count=2, mean=number, histogram=(1, 1))
+    summary = Summary(shape=(2, 1), count=2, mean=number, histogram=(1, 1))
     report = Report(step=step, loss=number, gradients={name: summary}, scalars={name: number})
     run = stats.MemoryStorage()
     store = Store(run)

@@ -13,7 +13,7 @@ ENDS_SCRIPT = "</script><!--"
 def summary(low=-1.0, high=1.0, histogram=(10, 40, 40, 10), **figures):
     defaults = {"mean": 0.0, "std": 0.4, "mean_magnitude": 0.3, "zeros": 0.0, "non_finite": 0}
     figures = {**defaults, "count": sum(histogram), **figures}
-    return Summary((20, 5), min=low, max=high, histogram=histogram, **figures)
+    return Summary(shape=(20, 5), min=low, max=high, histogram=histogram, **figures)
 
 
 def report(step, layer="hidden", dead=0.0):

@@ -19,7 +19,7 @@ class UnseenValuesWarning(UserWarning):
     """More rows have a value outside the vocabulary than did in fitting."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class UnseenValues:
     """Of `total` rows, `rows` have a value that is not in the vocabulary, such as `examples`."""
 
@@ -42,7 +42,9 @@ class Sightings:
     def add(self, encoder: "Pruned", total: int, rows: int, examples: Iterable[str]) -> None:
         old = self.found.get(encoder, UnseenValues())
         kept = dict.fromkeys([*old.examples, *itertools.islice(examples, _EXAMPLES)])
-        self.found[encoder] = UnseenValues(old.rows + rows, old.total + total, (*kept,)[:_EXAMPLES])
+        self.found[encoder] = UnseenValues(
+            rows=old.rows + rows, total=old.total + total, examples=(*kept,)[:_EXAMPLES]
+        )
 
     def merge(self, later: "Sightings") -> None:
         for encoder, found in later.found.items():
