@@ -19,7 +19,7 @@ import numpy as np
 import optax
 
 import jaxdl
-from experiments.benchmarks.cnn_step import two_conv_net
+from experiments.benchmarks.steps.models import two_conv_net
 from experiments.benchmarks.timing import machine, print_table
 from jaxdl import stats
 from jaxdl.stats.storage import FILE_NAME, Store

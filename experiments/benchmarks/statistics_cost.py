@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import jaxdl
-from experiments.benchmarks.cnn_step import two_conv_net
+from experiments.benchmarks.steps.models import two_conv_net
 from experiments.benchmarks.timing import Timing, machine, print_table
 from jaxdl import layers as L
 from jaxdl import stats

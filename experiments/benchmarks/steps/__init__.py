@@ -1,0 +1,1 @@
+"""Whole training steps of seven models in jaxdl, Flax, Keras and PyTorch."""
