@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint api bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.digits
@@ -10,6 +10,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist loadfile -m "not slow"
 
+# The browser tests need chromium, Spark's need Java, and the PyTorch oracles need torch.
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow
 
@@ -17,6 +18,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Pins new public names in tests/stored/api.txt, and rewrites docs/api.md.
+api: $(VENV)/.dev
+	$(BIN)/python -m tests.public_api
 
 # PyTorch takes part if it is installed: .venv/bin/pip install torch==2.13.0
 bench: $(VENV)/.dev
@@ -31,6 +36,6 @@ bench: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.slow: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.slow $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
