@@ -1,7 +1,7 @@
 """jaxdl: a functional neural network engine on JAX."""
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
 from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, stats
 from jaxdl.data.dataset import MultiDataSet
@@ -52,8 +52,13 @@ __all__ = [
     "stats",
 ]
 
+# jaxdl.spark needs extras, so it is imported on first use. A type checker that saw __getattr__
+# would accept any misspelt name.
+if _typing.TYPE_CHECKING:
+    from jaxdl import spark as spark
+else:
 
-def __getattr__(name: str) -> _Any:
-    if name == "spark":
-        return _importlib.import_module("jaxdl.spark")
-    raise AttributeError(f"module 'jaxdl' has no attribute {name!r}")
+    def __getattr__(name):
+        if name == "spark":
+            return _importlib.import_module("jaxdl.spark")
+        raise AttributeError(f"module 'jaxdl' has no attribute {name!r}")

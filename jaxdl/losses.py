@@ -42,6 +42,7 @@ class Loss:
     valid_labels: ClassVar[str] = "finite numbers"
 
     def __call__(self, outputs: Any, labels: Any) -> jax.Array:
+        """The loss of each entry."""
         outputs = at_least_float32(outputs)
         outputs = outputs[:, None] if outputs.ndim == 1 else outputs
         self.check_units(outputs.shape[-1])
@@ -175,6 +176,10 @@ class Huber(Loss):
     """Half the squared error up to `delta` and linear beyond, averaged over the units."""
 
     delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.delta > 0:
+            raise ValueError(f"Huber: delta must be positive, got {self.delta}.")
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         targets = labels.astype(outputs.dtype)

@@ -32,16 +32,14 @@ def entry_weights(shape: tuple[int, ...], mask: Any, weights: Any, dtype: Any) -
     return fill(jnp.broadcast_to(along(given, len(shape)), shape), mask)
 
 
-def weighted_sums(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`sum(weights * values)` and `sum(weights)`; a value of weight 0 may be anything."""
-    return (weights * fill(values, weights != 0)).sum(), weights.sum()
-
-
 def weighted_mean(
     values: jax.Array, weights: jax.Array, axis_name: Hashable | None = None
 ) -> jax.Array:
-    """The mean over all devices of `axis_name`, or 0 if the weights are all 0."""
-    total, weight = weighted_sums(values, weights)
+    """The mean over all devices of `axis_name`, or 0 if the weights are all 0.
+
+    A value of weight 0 may be anything.
+    """
+    total, weight = (weights * fill(values, weights != 0)).sum(), weights.sum()
     if axis_name is not None:
         total, weight = lax.psum((total, weight), axis_name)
     return total / jnp.where(weight == 0, 1, weight)

@@ -15,7 +15,6 @@ MAX_AUC_SCORES = 1 << 27
 MAX_CONFUSION_CLASSES = 4096
 _MAX_PRINTED_CLASSES = 20
 
-
 _LOWER_IS_BETTER = ("loss", "mse", "mae")
 _HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "f1", "auc", "r2")
 
@@ -45,7 +44,7 @@ class Evaluation(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self._metrics:
             return self._metrics[name]
-        output, _, metric = name.rpartition("/")
+        output, _, metric = str(name).rpartition("/")
         if isinstance(self._metrics.get(output), Evaluation):
             return self._metrics[output][metric]
         raise KeyError(f"{name!r} was not computed. There are: {listing(self, limit=99)}.")
@@ -94,7 +93,7 @@ def _ratio(numerator: Any, denominator: Any) -> np.ndarray:
     )
 
 
-def areas(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def _areas(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     """The area under the ROC curve and the average precision; NaN unless both classes occur."""
     if np.isnan(scores).any():
         return math.nan, math.nan
@@ -130,7 +129,7 @@ class _Curves:
         if not self._parts:
             return {}
         scores, positive, weights = map(np.concatenate, zip(*self._parts, strict=True))
-        found = [areas(s, p, weights) for s, p in zip(scores.T, positive.T, strict=True)]
+        found = [_areas(s, p, weights) for s, p in zip(scores.T, positive.T, strict=True)]
         defined = [pair for pair in found if not math.isnan(pair[0])] or [(math.nan, math.nan)]
         roc, precision = np.mean(defined, axis=0)
         return {"auc": float(roc), "pr_auc": float(precision)}

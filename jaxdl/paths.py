@@ -37,6 +37,8 @@ def select(paths: Iterable[str], globs: str | Iterable[str], what: str) -> list[
     """The paths that any glob matches. A glob that matches none raises."""
     paths, globs = list(paths), as_globs(globs)
     for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"A {what} is chosen by a path or a glob, as text; got {glob!r}.")
         if not any(matches(path, glob) for path in paths):
             raise ValueError(
                 f"{glob!r} matches no {what}. There are: {listing(paths)}."

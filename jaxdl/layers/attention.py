@@ -54,8 +54,9 @@ class SelfAttention(options.Weighted):
         real = time_mask(ctx.masks[0], x)
         x = masking.fill(x, real)
         batch, steps = x.shape[:2]
+        head_size = self.head_size or x.shape[-1] // self.heads
         query, key, value = (
-            options.affine(params[name], x).reshape(batch, steps, self.heads, -1)
+            options.affine(params[name], x).reshape(batch, steps, self.heads, head_size)
             for name in ("query", "key", "value")
         )
         # Written out because jax.nn.dot_product_attention drops float64 to float32.
@@ -65,9 +66,9 @@ class SelfAttention(options.Weighted):
             None if real is None else real[:, None, None, :],
             jnp.tri(steps, dtype=bool)[None, None] if self.causal else None,
         )
-        scores = scores / math.sqrt(query.shape[-1])
+        scores = scores / math.sqrt(head_size)
         # Finite, so that a step with nothing to attend to gives no NaN.
         weights = jax.nn.softmax(masking.fill(scores, allowed, jnp.finfo(wide).min))
         mixed = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), value)
-        y = options.affine(params["out"], mixed.reshape(batch, steps, self.heads * value.shape[-1]))
+        y = options.affine(params["out"], mixed.reshape(batch, steps, self.heads * head_size))
         return Result(masking.fill(y, real))

@@ -78,11 +78,15 @@ def initializer_function(initializer: InitializerLike) -> Callable[..., jax.Arra
     return function
 
 
+def is_size(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
 def check_sizes(layer: Any, *fields: str) -> None:
     """Raises unless these fields are positive ints, and stores them as plain ones."""
     for field in fields:
         value = getattr(layer, field)
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        if not is_size(value):
             raise ValueError(
                 f"{type(layer).__name__}: {field} must be a positive int, got {value!r}."
             )
@@ -149,7 +153,7 @@ def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
     if kernel_init is not None:
         initializer_function(kernel_init)
     for name, value in (("l1", l1), ("l2", l2)):
-        if isinstance(value, int | float) and not value >= 0:
+        if value is not None and not value >= 0:
             raise ValueError(f"{name} must not be negative, got {value}.")
 
 

@@ -123,6 +123,12 @@ class VariationalAutoencoder(_Pretrainable):
         super().__post_init__()
         options.check_sizes(self, "units", "num_samples")
         options.store_tuples(self, "encoder", "decoder")
+        for field, sizes in (("encoder", self.encoder), ("decoder", self.decoder)):
+            if not isinstance(sizes, tuple) or not all(map(options.is_size, sizes)):
+                raise ValueError(
+                    f"VariationalAutoencoder: {field} must be a list of positive ints, one for "
+                    f"each hidden layer; got {sizes!r}."
+                )
         options.check_choice(self, "distribution", _DISTRIBUTIONS)
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:

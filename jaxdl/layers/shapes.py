@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -39,13 +39,17 @@ class Reshape(_Rearrangement):
     shape: Sequence[int]
 
     def __post_init__(self) -> None:
-        shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
-        object.__setattr__(self, "shape", shape)
+        shape = tuple(self.shape) if isinstance(self.shape, Iterable) else (self.shape,)
+        if shape.count(-1) > 1 or not all(options.is_size(n) or n == -1 for n in shape):
+            raise ValueError(
+                f"Reshape: shape must hold positive ints and at most one -1, got {self.shape}."
+            )
+        object.__setattr__(self, "shape", tuple(map(int, shape)))
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         (x,), (mask,) = xs, ctx.masks
         size, known = math.prod(x.shape[1:]), math.prod(n for n in self.shape if n != -1)
-        shape = [size // max(known, 1) if n == -1 else n for n in self.shape]
+        shape = [size // known if n == -1 else n for n in self.shape]
         if math.prod(shape) != size:
             raise ValueError(
                 f"rows of shape {x.shape[1:]} hold {size} values and cannot become {self.shape}. "

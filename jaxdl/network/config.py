@@ -47,7 +47,7 @@ class _Writer:
             "outputs": list(net.outputs),
             "compute_dtype": None if net.compute_dtype is None else str(net.compute_dtype),
             "remat": list(net.remat),
-            "frozen": list(net.frozen),
+            "frozen": list(net._frozen),
             "defaults": {k: self.value(v, prefix + k) for k, v in net.defaults.items()},
         }
 
@@ -161,19 +161,30 @@ def _read(node: Any, given: Mapping[str, Any]) -> Any:
 
 def differences(stored: Any, current: Any, place: str = "") -> list[str]:
     """How two descriptions differ in what they compute. Options added since are passed over."""
-    if not (isinstance(stored, dict) and isinstance(current, dict)):
-        return [] if stored == current else [f"{place} was {stored!r} and is now {current!r}"]
-    if stored.get("type") != current.get("type") and "options" in stored and "options" in current:
-        return differences(stored["type"], current["type"], f"{place} type".strip())
+    match stored, current:
+        case {"network": str()}, {"network": str()}:
+            settings = [key for key in stored if key not in ("nodes", "remat")]
+            found = _differences_in(settings, stored, current, place)
+            was, now = stored["nodes"], current["nodes"]
+            return found + _differences_in(was | now, was, now, place)
+        case {"reads": list(), "layer": dict(was)}, {"reads": list(), "layer": dict(now)}:
+            return _differences_in(["reads"], stored, current, place) + differences(was, now, place)
+        case {"type": _, "options": dict(was)}, {"type": _, "options": dict(now)}:
+            kinds = _differences_in(["type"], stored, current, place)
+            return kinds or _differences_in(was, was, now, place)
+        case dict(), dict():
+            return _differences_in(stored | current, stored, current, place)
+    return [] if stored == current else [f"{place} was {stored!r} and is now {current!r}"]
+
+
+def _differences_in(
+    keys: Iterable[str], stored: Mapping[str, Any], current: Mapping[str, Any], place: str
+) -> list[str]:
     found = []
-    for key in stored | current:
-        inner = place if key in ("nodes", "layer", "options") else f"{place} {key}".strip()
+    for key in keys:
+        inner = f"{place} {key}".strip()
         if key in stored and key in current:
-            found += [] if key == "remat" else differences(stored[key], current[key], inner)
-        elif key in stored or not _is_options(current):
+            found += differences(stored[key], current[key], inner)
+        else:
             found.append(f"{inner} is {'gone' if key in stored else 'new'}")
     return found
-
-
-def _is_options(described: Mapping[str, Any]) -> bool:
-    return "name" in described and not isinstance(described["name"], dict)

@@ -57,11 +57,11 @@ class Graph:
     outputs: tuple[str, ...]
     compute_dtype: Any
     remat: tuple[str, ...]
-    frozen: tuple[str, ...] = ()
     name: str | None
     plan: plan.Plan
     _nodes: dict[str, tuple[Any, ...]]
     _defaults: dict[str, Any]
+    _frozen: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -77,6 +77,11 @@ class Graph:
         l2: float | None = None,
         name: str | None = None,
     ) -> None:
+        if not isinstance(nodes, Mapping):
+            raise TypeError(
+                f"nodes must be a dict of name: (layer, 'input name', ...), got "
+                f"{type(nodes).__name__}. For a list of layers use Sequential."
+            )
         options.check_defaults(activation, kernel_init, l1, l2)
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point dtype, got {compute_dtype}.")
@@ -88,17 +93,20 @@ class Graph:
             remat=paths.as_globs(remat),
             name=name,
             _nodes={key: tuple(n) if isinstance(n, list) else n for key, n in nodes.items()},
+            _frozen=self._frozen,
             _defaults={key: value for key, value in defaults.items() if value is not None},
         )
         wiring.check(self.inputs, self.nodes, self.outputs)
-        vars(self)["plan"] = plan.build(self, isinstance(self, Sequential))
+        vars(self)["plan"] = plan.build(self, self._frozen, isinstance(self, Sequential))
 
     @property
     def nodes(self) -> Mapping[str, tuple[Any, ...]]:
+        """For each name, `(layer or network, *names that it reads)`."""
         return types.MappingProxyType(self._nodes)
 
     @property
     def defaults(self) -> Mapping[str, Any]:
+        """Those of `activation`, `kernel_init`, `l1` and `l2` that were given."""
         return types.MappingProxyType(self._defaults)
 
     def init(self, key: jax.Array, inputs: Any) -> tuple[Params, State]:
@@ -106,7 +114,12 @@ class Graph:
         if isinstance(key, int):
             raise TypeError(f"init takes a key, such as jax.random.key({key}), not an int.")
         values = shapes.abstract_inputs(self.plan, feeding.as_batch(inputs))
-        return executor.initialize(self.plan, key, values)[:2]
+        params, state = (
+            # A user's layer may give plain numbers.
+            {name: jax.tree.map(jnp.asarray, own) for name, own in tree.items()}
+            for tree in executor.initialize(self.plan, key, values)[:2]
+        )
+        return params, state
 
     def apply(
         self,
@@ -211,8 +224,10 @@ class Graph:
         """
         if not globs:
             raise ValueError("freeze takes the layers to freeze; use '*' for all of them.")
-        chosen = paths.select(self.plan.by_path, globs, "layer")
-        return self._rebuilt(self.inputs, self.nodes, self.outputs, (*self.frozen, *chosen))
+        steps = self.plan.by_path
+        # By owner, so that shared weights stay frozen when the node that was named is cut off.
+        chosen = [steps[path].owner for path in paths.select(steps, globs, "layer")]
+        return self._rebuilt(self.inputs, self.nodes, self.outputs, (*self._frozen, *chosen))
 
     def cut(self, *nodes: str) -> Self:
         """The part of this network that leads to `nodes`, which become its outputs.
@@ -221,14 +236,14 @@ class Graph:
         """
         if not nodes:
             raise ValueError("cut takes the nodes that are to become the outputs.")
-        return self._rebuilt(*surgery.leading_to(self, nodes), nodes, self.frozen)
+        return self._rebuilt(*surgery.leading_to(self, nodes), nodes, self._frozen)
 
     def extend(self, *layers: Any) -> Self:
         """This network, which must have one output, followed by a chain of layers: a new head."""
         if len(self.outputs) != 1:
             raise ValueError("Only a network with one output can be extended; use cut() first.")
         nodes = _chain(self.outputs[0], layers, self.nodes)
-        return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self.frozen)
+        return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self._frozen)
 
     def _rebuilt(self, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str]) -> Self:
         settings = {"compute_dtype": self.compute_dtype, "name": self.name, **self.defaults}
@@ -242,7 +257,7 @@ class Graph:
         cls, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str], settings: dict[str, Any]
     ) -> Self:
         graph = object.__new__(cls)
-        vars(graph)["frozen"] = tuple(frozen)
+        vars(graph)["_frozen"] = tuple(frozen)
         Graph.__init__(graph, inputs, nodes, outputs, **settings)
         return graph
 
@@ -265,20 +280,10 @@ class Graph:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph) or type(other) is not type(self):
             return NotImplemented
-        fields = (
-            "inputs",
-            "_nodes",
-            "outputs",
-            "compute_dtype",
-            "remat",
-            "frozen",
-            "_defaults",
-            "name",
-        )
-        return all(getattr(self, field) == getattr(other, field) for field in fields)
+        return all(value == vars(other)[key] for key, value in vars(self).items() if key != "plan")
 
     def __hash__(self) -> int:
-        return hash((self.inputs, frozenset(self.nodes), self.outputs, frozenset(self.frozen)))
+        return hash((self.inputs, frozenset(self.nodes), self.outputs, frozenset(self._frozen)))
 
     def __repr__(self) -> str:
         return (
@@ -293,12 +298,15 @@ class Sequential(Graph):
     An unnamed layer is called `<snake_class>_<n>`, counted per class from 0.
     """
 
-    def __init__(self, layers: Sequence[Any], **options: Any) -> None:
-        nodes = _chain("input", layers, {})
+    def __init__(self, layers: Iterable[Any], **options: Any) -> None:
+        if not isinstance(layers, Iterable):
+            raise TypeError(f"Sequential takes a list of layers, got {type(layers).__name__}.")
+        nodes = _chain("input", list(layers), {})
         super().__init__(["input"], nodes, list(nodes)[-1:], **options)
 
     @property
     def layers(self) -> tuple[Any, ...]:
+        """The layers and nested networks, in order."""
         return tuple(layer for layer, _ in self.nodes.values())
 
 

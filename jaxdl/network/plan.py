@@ -110,7 +110,7 @@ def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
     return list(order)
 
 
-def build(graph: Any, any_key: bool) -> Plan:
+def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
     """The plan of a graph whose wiring has been checked."""
     steps: list[Step] = []
     aliases: dict[str, str] = {}
@@ -128,7 +128,7 @@ def build(graph: Any, any_key: bool) -> Plan:
             steps += inner_steps
             aliases |= inner_aliases
 
-    frozen = set(paths.select(dict.fromkeys(s.path for s in steps), graph.frozen, "layer"))
+    frozen = set(paths.select(dict.fromkeys(s.path for s in steps), frozen_paths, "layer"))
     frozen |= {step.owner for step in steps if step.path in frozen}
     paths.select((step.path for step in steps), graph.remat, "layer")
     steps = [

@@ -34,7 +34,7 @@ def load_weights(
 ) -> tuple[Params, State]:
     """New `(params, state)` with the values of `source`, cast to the dtypes that they replace.
 
-    Anything missing, extra or misshapen is an error, all listed at once.
+    Anything missing, extra or misshapen is an error; one message lists the first 20 of them.
 
     Args:
       net, params, state: the network and its freshly initialised variables.

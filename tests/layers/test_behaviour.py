@@ -75,6 +75,10 @@ def test_padding_in_front_is_skipped_too(layer):
     assert_close(run(layer, SEQUENCE, masks=GAPPY).outputs[:1, 1:3], alone)
 
 
+def test_attention_takes_a_batch_of_no_rows():
+    assert run(L.SelfAttention(2), np.ones((0, 3, 4))).shape == (0, 3, 4)
+
+
 def test_the_final_state_is_the_last_real_output():
     final = run(L.LSTM(2, return_sequences=False), SEQUENCE, masks=GAPPY).outputs
     assert_close(final, run(L.LSTM(2), SEQUENCE, masks=GAPPY).outputs[:, 2])
@@ -227,6 +231,12 @@ def test_a_users_layer_never_sees_padding_that_would_spoil_its_gradient(real):
         (lambda: L.Dense(2, activation="rleu"), "Did you mean 'relu'"),
         (lambda: L.Dense(2, kernel_init=jax.nn.initializers.he_normal), "call it"),
         (lambda: L.Dense(2, l2=-1), "l2 must not be negative"),
+        (lambda: L.Dense(2, l1=np.float32(-1)), "l1 must not be negative"),
+        (lambda: L.VariationalAutoencoder(2, encoder=8), "encoder must be a list"),
+        (lambda: L.VariationalAutoencoder(2, decoder=[4, 0]), "decoder must be a list of positive"),
+        (lambda: L.Reshape((-1, -1)), "at most one -1"),
+        (lambda: L.Reshape((1.5, 2)), "positive ints"),
+        (lambda: jaxdl.losses.Huber(delta=0), "delta must be positive"),
         (lambda: L.Dropout(1), "share dropped"),
         (lambda: L.Conv2D(2, (3, 0)), "kernel_size"),
         (lambda: L.Conv1D(2, 3, padding=2), "at most 2 steps"),

@@ -174,3 +174,16 @@ def test_masked_ids_and_labels_may_be_anything():
     assert jaxdl.evaluate(net, *variables, data)["confusion_matrix"].sum() == 3
     with pytest.raises(ValueError, match="holds -100 in row 0"):
         jaxdl.evaluate(net, *variables, data.replace(features=abs(ids), feature_masks=ids < 9))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: jaxdl.Sequential(D), "a list of layers, got Dense"),
+        (lambda: jaxdl.Graph(["x"], [D], ["y"]), "For a list of layers use Sequential"),
+        (lambda: jaxdl.Sequential([D]).freeze(["dense_0"]), r"as text; got \['dense_0'\]"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(make, message):
+    with pytest.raises(TypeError, match=message):
+        make()

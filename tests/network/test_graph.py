@@ -184,3 +184,20 @@ def test_mermaid_keeps_names_as_text():
     assert [line.strip() for line in text.splitlines()] == [
         "flowchart TD", 'n0(["a#34;#60;b#62;"])', 'n1[["end<br/>Scale"]]', "n0 --> n1",
     ]  # fmt: skip
+
+
+def test_a_chain_may_come_from_a_generator():
+    chain = jaxdl.Sequential(L.Dense(units) for units in (2, 3))
+    assert chain.layers == (L.Dense(2), L.Dense(3))
+
+
+def test_a_users_state_may_start_as_a_plain_number():
+    class Counter(L.Layer):
+        def init(self, key, x):
+            return {}, {"calls": 0}
+
+        def apply(self, params, state, ctx, x):
+            return L.Result(x, state={"calls": state["calls"] + 1})
+
+    net = jaxdl.Sequential([Counter()])
+    assert net.apply(*net.init(KEY, X), X)[1]["counter_0"]["calls"] == 1

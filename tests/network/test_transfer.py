@@ -100,3 +100,10 @@ def test_from_torch_gives_torchs_outputs_and_gradients():
     out.sum().backward()
     ours, pull_back = jax.vjp(lambda x: net.apply(*variables, x)[0], x)
     assert_close((ours, *pull_back(np.ones_like(ours))), (out.detach().numpy(), given.grad.numpy()))
+
+
+def test_shared_weights_stay_frozen_when_the_node_that_froze_them_is_cut_off():
+    assert siamese().freeze("right").cut("left").frozen_paths == (
+        "left/dense_0",
+        "left/batch_norm_0",
+    )
