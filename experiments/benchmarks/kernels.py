@@ -1,9 +1,10 @@
 """Forward plus backward of single kernels, against stock JAX and, if installed, PyTorch."""
 
+import argparse
 import dataclasses
 import functools
-import importlib.util
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,141 +12,89 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from experiments.benchmarks.timing import machine, print_table, race
-from jaxdl import kernels
+from experiments.benchmarks.grid.cases import CASES, Case, Conv
+from experiments.benchmarks.grid.peaks import Peaks, measure_peaks
+from experiments.benchmarks.isolation import Worker, race_workers, workers
+from experiments.benchmarks.options import add_shared_options, print_conditions, write_figures
+from experiments.benchmarks.timing import Timing, print_table, race
 
-HAS_TORCH = importlib.util.find_spec("torch") is not None
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """`torch` takes `torch.nn.functional`, then NCHW images and OIHW filters."""
-
-    name: str
-    shapes: tuple[tuple[int, ...], ...]
-    ours: Callable[..., jax.Array]
-    stock: Callable[..., jax.Array]
-    torch: Callable[..., Any]
+RIVALS = {
+    "jaxdl": "experiments.benchmarks.grid.rivals:Ours",
+    "stock": "experiments.benchmarks.grid.rivals:Stock",
+    "torch": "experiments.benchmarks.grid.torch_peer:Torch",
+}
+PEERS = {"stock": "stock JAX", "torch": "PyTorch"}
 
 
-def stock_conv(x, w, stride=1, groups=1):
-    padding = [(size // 2,) * 2 for size in w.shape[:2]]
-    numbers = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, w, (stride, stride), padding, dimension_numbers=numbers, feature_group_count=groups
-    )
+def check_results(case: Case, results: Mapping[str, Sequence[np.ndarray]], dtype: str) -> None:
+    """Each rival's output and gradients must be jaxdl's, up to the rounding of the arithmetic."""
+    tolerance = 2e-4 if jax.default_backend() == "cpu" else 3e-3  # TensorFloat-32
+    for name, arrays in results.items():
+        for ours, theirs in zip(results["jaxdl"], arrays, strict=True):
+            allowed = (tolerance if dtype == "float32" else 5e-2) * float(abs(theirs).max())
+            if ours.shape != theirs.shape or not abs(ours - theirs).max() <= allowed:
+                raise ValueError(f"{case.name}: the results of jaxdl and {name} differ.")
 
 
-def conv(name, x, size, filters, stride=1, groups=1) -> Case:
-    return Case(
-        f"{name} {size}x{size}/{stride} to {filters}",
-        (x, (size, size, x[3] // groups, filters)),
-        functools.partial(kernels.conv2d, stride=stride, padding=size // 2, groups=groups),
-        functools.partial(stock_conv, stride=stride, groups=groups),
-        lambda F, x, w: F.conv2d(x, w, stride=stride, padding=size // 2, groups=groups),
-    )
+def measure(case: Case, rivals: Mapping[str, Worker], dtype: str, rounds: int) -> dict[str, Timing]:
+    first = {}
+    for name, worker in rivals.items():
+        worker.build(case, dtype)
+        first[name] = worker.call("seconds", 1)
+    times = race_workers(rivals, first, rounds=rounds, seconds_per_turn=0.06)
+    check_results(case, {name: worker.call("results") for name, worker in rivals.items()}, dtype)
+    return times
 
 
-def max_pool(x, size, stride, padding=0) -> Case:
-    edges = ((0, 0), (padding, padding), (padding, padding), (0, 0))
-    return Case(
-        f"max pool {size}x{size}/{stride}",
-        (x,),
-        lambda x: kernels.max_pool(x, size, stride=stride, padding=padding),
-        lambda x: lax.reduce_window(
-            x, -jnp.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), edges
-        ),
-        lambda F, x: F.max_pool2d(x, size, stride, padding),
-    )
+def record(case: Case, times: dict[str, Timing], peaks: Peaks, dtype: str) -> dict[str, Any]:
+    ours = times["jaxdl"]
+    bytes_moved = case.values_moved * jnp.dtype(dtype).itemsize
+    share, limit = peaks.share(case.flops, bytes_moved, ours.median)
+    return {
+        "speedups": {peer: ours.speedup_over(times[peer]) for peer in PEERS if peer in times},
+        "share_of_peak": share,
+        "limit": limit,
+        "rivals": {name: timing.record() for name, timing in times.items()},
+    }
 
 
-def batch_norm(x) -> Case:
-    def stock(x, scale, bias):
-        mean, var = x.mean((0, 1, 2)), x.var((0, 1, 2))
-        return (x - mean) * (lax.rsqrt(var + 1e-5) * scale) + bias
+def run_grid(cases: Sequence[Case], dtype: str, rounds: int) -> dict[str, Any]:
+    peaks, records = measure_peaks(dtype), {}
+    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s, {peaks.bytes / 1e9:.1f} GB/s.")
 
-    return Case(
-        "batch norm",
-        (x, x[3:], x[3:]),
-        lambda x, scale, bias: kernels.batch_norm(x, scale, bias, bias, scale, train=True).out,
-        stock,
-        lambda F, x, scale, bias: F.batch_norm(x, None, None, scale, bias, training=True),
-    )
-
-
-CASES = [
-    max_pool((64, 32, 32, 64), 2, 2),
-    max_pool((64, 32, 32, 64), 3, 2, padding=1),
-    conv("depthwise", (32, 32, 32, 64), 3, 64, groups=64),
-    conv("conv", (64, 32, 32, 32), 3, 64),
-    batch_norm((64, 32, 32, 64)),
-]
-
-
-def both_passes(f: Callable[..., jax.Array], arrays: list[Any], dout: Any) -> Callable[[], Any]:
-    @jax.jit
-    def run(arrays, dout):
-        out, pull_back = jax.vjp(f, *arrays)
-        return out, pull_back(dout)
-
-    return functools.partial(run, *jax.device_put((arrays, dout)))
-
-
-def torch_passes(f: Callable[..., Any], arrays: list[Any], dout: Any) -> Callable[[], Any]:
-    import torch
-
-    def tensor(array, axes):
-        value = torch.from_numpy(array).to("cuda" if torch.cuda.is_available() else "cpu")
-        if array.ndim < 4:
-            return value
-        return value.permute(axes).contiguous(memory_format=torch.channels_last)
-
-    x, dout = tensor(arrays[0], (0, 3, 1, 2)), tensor(dout, (0, 3, 1, 2))
-    inputs = [t.requires_grad_() for t in (x, *(tensor(a, (3, 2, 0, 1)) for a in arrays[1:]))]
-
-    def run():
-        torch.autograd.grad(f(torch.nn.functional, *inputs), inputs, dout)
-        if x.is_cuda:
-            torch.cuda.synchronize()
-
-    return run
-
-
-def random_arrays(shapes) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def kernel_rows() -> Iterator[tuple[Any, ...]]:
-    for case in CASES:
-        *arrays, dout = random_arrays(
-            (*case.shapes, jax.eval_shape(case.stock, *random_arrays(case.shapes)).shape)
-        )
-        rivals = {
-            name: both_passes(getattr(case, name), arrays, dout) for name in ("ours", "stock")
-        }
-        if HAS_TORCH:
-            rivals["torch"] = torch_passes(case.torch, arrays, dout)
-        times = race(rivals)
-        for ours, stock in zip(
-            *(jax.tree.leaves(rivals[n]()) for n in ("ours", "stock")), strict=True
-        ):
-            np.testing.assert_allclose(ours, stock, atol=1e-2 * float(abs(stock).max()))
-        yield (
+    def row(case: Case) -> tuple[Any, ...]:
+        times = measure(case, rivals, dtype, rounds)
+        found = records[case.name] = record(case, times, peaks, dtype)
+        return (
             case.name,
-            "x".join(map(str, case.shapes[0])),
-            times["ours"],
-            f"{times['ours'].speedup_over(times['stock']):.2f}x",
-            f"{times['ours'].speedup_over(times['torch']):.2f}x" if HAS_TORCH else "skipped",
-            f"{times['ours'].compile:.2f} / {times['stock'].compile:.2f} s",
+            times["jaxdl"],
+            *(f"{found['speedups'][p]:.2f}x" if p in times else "skipped" for p in PEERS),
+            f"{found['share_of_peak']:.0%} of {found['limit']}",
+            f"{times['jaxdl'].compile:.2f} / {times['stock'].compile:.2f} s",
         )
+
+    against = [f"vs {title}" for title in PEERS.values()]
+    with workers(RIVALS) as (rivals, skipped):
+        header = ("kernel", "jaxdl", *against, "share of peak", "compile, jaxdl / stock")
+        print_table(header, map(row, cases))
+    print()
+    for peer, title in PEERS.items():
+        if peer in skipped:
+            print(f"{title} was skipped: {skipped[peer]}.")
+            continue
+        ratios = {name: found["speedups"][peer] for name, found in records.items()}
+        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+        print(f"Against {title}: geometric mean {mean:.2f}x, least {ratios[worst]:.2f}x ({worst}).")
+    return {"peaks": dataclasses.asdict(peaks), "skipped": skipped, "kernels": records}
 
 
 def loop_rows(steps: int = 8) -> Iterator[tuple[Any, ...]]:
     """A gradient step on a convolution's filter, `steps` times from Python and in one scan."""
-    xs, w = jax.device_put(random_arrays([(steps, 32, 16, 16, 16), (3, 3, 16, 16)]))
+    case, rng = Conv("loop", (32, 16, 16, 16), 3, 16), np.random.default_rng(0)
+    shapes = (steps, *case.x), case.shapes[1]
+    xs, w = (jnp.array(rng.standard_normal(shape, np.float32)) for shape in shapes)
     batches = list(xs)
-    for name, convolve in (("jaxdl", kernels.conv2d), ("stock JAX", stock_conv)):
+    for name, convolve in (("jaxdl", case.ours), ("stock JAX", case.stock)):
 
         def step(w, x, convolve=convolve):
             dw, dx = jax.grad(lambda w, x: jnp.square(convolve(x, w)).mean(), (0, 1))(w, x)
@@ -162,11 +111,25 @@ def loop_rows(steps: int = 8) -> Iterator[tuple[Any, ...]]:
         yield name, outside, inside, f"{times['outside'].speedup_over(times['inside']):.2f}x"
 
 
-def main() -> None:
-    print(f"{machine()}, float32. Median (quartiles) of interleaved rounds.")
-    header = ("kernel", "input", "jaxdl", "vs stock JAX", "vs PyTorch", "compile, jaxdl / stock")
-    print_table(header, kernel_rows())
-    print_table(("conv step, 32x16x16x16", "outside", "in lax.scan", "slowdown"), loop_rows())
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help='a part of the names to run, or "scan"')
+    add_shared_options(parser, rounds=5)
+    options = parser.parse_args(arguments)
+    wanted = options.only.lower()
+    cases = [case for case in CASES if wanted in case.name.lower()]
+    if not cases and wanted != "scan":
+        parser.error(f"no kernel's name holds {options.only!r}; one is {CASES[0].name!r}")
+
+    print_conditions(options)
+    report: dict[str, Any] = {}
+    if cases:
+        report |= run_grid(cases, options.dtype, options.rounds)
+    if not wanted or not cases:
+        report["loop"] = list(loop_rows())
+        header = ("float32 conv step, 32x16x16x16", "outside", "in lax.scan", "slowdown")
+        print_table(header, report["loop"])
+    write_figures(options, report)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,10 @@ def machine() -> str:
     return f"{name}, JAX {jax.__version__}, Python {platform.python_version()}"
 
 
+def megabytes(size: int | None) -> str:
+    return "n/a" if size is None else f"{size / 1e6:.0f} MB"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """As Markdown, a row at a time."""
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)

@@ -1,15 +1,14 @@
 """Whole Adam steps of seven models, against Flax, Keras and PyTorch where they are installed."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 from typing import Any
 
+from experiments.benchmarks.options import add_shared_options, print_conditions, write_figures
 from experiments.benchmarks.steps.models import CONVOLUTIONAL, MODELS
 from experiments.benchmarks.steps.suite import TITLES, Result, measure
-from experiments.benchmarks.timing import machine, print_table
+from experiments.benchmarks.timing import megabytes, print_table
 
 PEERS = ("flax", "keras", "torch")
 
@@ -22,10 +21,6 @@ def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
         return names
 
     return parse
-
-
-def megabytes(size: int | None) -> str:
-    return "n/a" if size is None else f"{size / 1e6:.0f} MB"
 
 
 def speedups(results: dict[str, Result]) -> dict[str, float]:
@@ -90,8 +85,11 @@ class Report:
             }
             for key, results in self.results.items()
         }
-        summary = {"skipped": self.skipped, "geometric_means": self.geometric_means()}
-        return {"machine": machine(), "dtype": self.dtype, **summary, "models": models}
+        return {
+            "skipped": self.skipped,
+            "geometric_means": self.geometric_means(),
+            "models": models,
+        }
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -99,22 +97,15 @@ def main(arguments: list[str] | None = None) -> None:
     listed = ", ".join(f"{key}: {model.name}" for key, model in MODELS.items())
     parser.add_argument("--models", type=some_of(MODELS), default=list(MODELS), help=listed)
     parser.add_argument("--peers", type=some_of(PEERS), default=list(PEERS), help=",".join(PEERS))
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--json", type=Path, help="where to write the figures, for the chart")
+    add_shared_options(parser, rounds=7)
     options = parser.parse_args(arguments)
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
 
-    print(f"{machine()}, {options.dtype}. Median (quartiles) of interleaved rounds.")
+    print_conditions(options)
     report = Report(options.peers, options.dtype)
     rows = report.measured_rows(options.models, rounds=options.rounds)
     print_table(report.header("Adam step"), rows)
     report.print_comparisons()
-    if options.json:
-        options.json.write_text(json.dumps(report.record(), indent=1) + "\n")
+    write_figures(options, report.record())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from experiments.benchmarks.embeddings import click_model
 from jaxdl import layers as L
 
 LEARNING_RATE = 1e-3
-BATCHES = 8
 
 
 def two_conv_net(**options: Any) -> jaxdl.Graph:
@@ -117,7 +116,7 @@ class Model:
     network: Callable[..., jaxdl.Graph]
     shape: tuple[int, ...]
 
-    def problem(self, dtype: str = "float32") -> Problem:
+    def problem(self, dtype: str = "float32", batch_count: int = 8) -> Problem:
         net = self.network(compute_dtype=None if dtype == "float32" else dtype)
         rng, rows = np.random.default_rng(0), self.shape[0]
         layers = [layer for layer, *_ in net.nodes.values()]
@@ -135,7 +134,7 @@ class Model:
                 return noise / math.sqrt(math.prod(leaf.shape[:-1]))
             return 0.1 * noise + (path[-1].key == "scale")
 
-        batches = [batch() for _ in range(BATCHES)]
+        batches = [batch() for _ in range(batch_count)]
         shapes, _ = jax.eval_shape(net.init, jax.random.key(0), batches[0][0])
         return Problem(net, jax.tree.map_with_path(weights, shapes), batches)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.benchmarks.isolation import race_workers, workers
+from experiments.benchmarks.isolation import Worker, race_workers, workers
 from experiments.benchmarks.steps.models import Problem
 from experiments.benchmarks.timing import Timing
 
@@ -49,19 +49,29 @@ def check_losses(losses: Mapping[str, Sequence[float]], *, bfloat16: bool = Fals
             )
 
 
+def start(worker: Worker, problem: Problem) -> tuple[float, list[float]]:
+    """The seconds that the first step takes, and the first losses."""
+    worker.build(problem)
+    return worker.call("first_steps", CHECKED_STEPS)
+
+
+def finish(
+    rivals: Mapping[str, Worker], starts: Mapping[str, tuple[float, list[float]]], rounds: int
+) -> dict[str, Result]:
+    first = {name: seconds for name, (seconds, _) in starts.items()}
+    times = race_workers(rivals, first, rounds=rounds, seconds_per_turn=0.2)
+    return {
+        name: Result(times[name], starts[name][1], w.call("peak_bytes"), w.call("planned_bytes"))
+        for name, w in rivals.items()
+    }
+
+
 def measure(
-    problem: Problem, peers: Sequence[str], *, rounds: int = 7, seconds_per_turn: float = 0.2
+    problem: Problem, peers: Sequence[str], *, rounds: int
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """By library, the results, and the reasons for skipping those that have none."""
     with workers({name: RIVALS[name] for name in ("jaxdl", *peers)}) as (rivals, skipped):
-        first, losses = {}, {}
-        for name, worker in rivals.items():
-            worker.build(problem)
-            first[name], losses[name] = worker.call("first_steps", CHECKED_STEPS)
+        starts = {name: start(worker, problem) for name, worker in rivals.items()}
+        losses = {name: losses for name, (_, losses) in starts.items()}
         check_losses(losses, bfloat16=problem.bfloat16)
-        times = race_workers(rivals, first, rounds=rounds, seconds_per_turn=seconds_per_turn)
-        results = {
-            name: Result(times[name], losses[name], w.call("peak_bytes"), w.call("planned_bytes"))
-            for name, w in rivals.items()
-        }
-    return results, skipped
+        return finish(rivals, starts, rounds), skipped

@@ -1,0 +1,1 @@
+"""Single kernels on shapes from real networks. `experiments.benchmarks.kernels` runs them."""
