@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 
 # Pins new public names in tests/stored/api.txt, and rewrites docs/api.md.
 api: $(VENV)/.dev
-	$(BIN)/python -m tests.public_api
+	$(BIN)/python -m tests.api
 
 # PyTorch takes part if it is installed: .venv/bin/pip install torch==2.13.0
 bench: $(VENV)/.dev

@@ -1,9 +1,6 @@
 """jaxdl: a functional neural network engine on JAX."""
 
-import importlib as _importlib
-import typing as _typing
-
-from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, stats
+from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, spark, stats
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
@@ -49,16 +46,6 @@ __all__ = [
     "predict",
     "pretrain",
     "save",
+    "spark",
     "stats",
 ]
-
-# jaxdl.spark needs extras, so it is imported on first use. A type checker that saw __getattr__
-# would accept any misspelt name.
-if _typing.TYPE_CHECKING:
-    from jaxdl import spark as spark
-else:
-
-    def __getattr__(name):
-        if name == "spark":
-            return _importlib.import_module("jaxdl.spark")
-        raise AttributeError(f"module 'jaxdl' has no attribute {name!r}")

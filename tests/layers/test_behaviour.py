@@ -76,7 +76,7 @@ def test_padding_in_front_is_skipped_too(layer):
 
 
 def test_attention_takes_a_batch_of_no_rows():
-    assert run(L.SelfAttention(2), np.ones((0, 3, 4))).shape == (0, 3, 4)
+    assert run(L.SelfAttention(2), np.ones((0, 3, 4))).outputs.shape == (0, 3, 4)
 
 
 def test_the_final_state_is_the_last_real_output():
