@@ -2,15 +2,15 @@
 
 from jaxdl.parallel.averaging import ParameterAveraging
 from jaxdl.parallel.exchange import Codec
+from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.messages import Message, decode, encode
 from jaxdl.parallel.processes import initialize
-from jaxdl.parallel.sharing import SharingFigures, lookahead, sharing_figures, threshold_sharing
+from jaxdl.parallel.sharing import lookahead, sharing_figures, threshold_sharing
 from jaxdl.parallel.strategy import AllReduce
 from jaxdl.parallel.threshold_strategy import ThresholdSharing
 from jaxdl.parallel.thresholds import (
     Adaptive,
     Clipping,
-    Fixed,
     Quantile,
     TargetSparsity,
     average_threshold,
@@ -21,7 +21,6 @@ __all__ = [
     "AllReduce",
     "Clipping",
     "Codec",
-    "Fixed",
     "Message",
     "ParameterAveraging",
     "Quantile",

@@ -45,6 +45,7 @@ class ParameterAveraging(Strategy):
     per_device = ("params", "state", "opt_state", "memory")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.frequency, int | np.integer) or self.frequency < 1:
             raise ValueError(f"frequency must be a positive int, got {self.frequency!r}.")
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ _MAX_BUCKETS = 9
 _SMALLEST_BUCKET = 16
 
 
+@runtime_checkable
 class Codec(Protocol):
     """A compressor of your own. What it does not send stays in the residual."""
 
@@ -67,14 +68,18 @@ def by_threshold(
     most: jax.Array,
     encode: Callable[..., tuple[messages.Message, jax.Array]],
     residual: jax.Array,
+    blank: jax.Array,
     axis_name: Hashable,
 ) -> Exchanged:
-    """Uses the first bucket that holds `most`, the largest count of any worker."""
+    """Uses the first bucket that holds `most`, the largest count of any worker.
+
+    The messages are added to `blank`, a vector of zeros, or of NaN for a step that has failed.
+    """
 
     def through(bucket: Bucket, residual: jax.Array) -> Exchanged:
         message, rest = encode(residual, capacity=bucket.capacity, format=bucket.format)
         code = messages.FORMATS.index(bucket.format)
-        return _sum(message, messages.add_decoded, rest, code, axis_name)
+        return _sum(message, messages.add_decoded, rest, blank, code, axis_name)
 
     if len(offered) == 1:
         return through(offered[0], residual)
@@ -82,7 +87,9 @@ def by_threshold(
     return lax.switch(index, [functools.partial(through, bucket) for bucket in offered], residual)
 
 
-def by_codec(codec: Codec, residual: jax.Array, key: jax.Array, axis_name: Hashable) -> Exchanged:
+def by_codec(
+    codec: Codec, residual: jax.Array, key: jax.Array, blank: jax.Array, axis_name: Hashable
+) -> Exchanged:
     def add(total: jax.Array, message: Any) -> jax.Array:
         decoded = codec.decode(message, residual.size)
         if decoded.shape != residual.shape:
@@ -90,18 +97,24 @@ def by_codec(codec: Codec, residual: jax.Array, key: jax.Array, axis_name: Hasha
         return total + decoded.astype(total.dtype)
 
     message = jax.tree.map(jnp.asarray, codec.encode(residual, key))
-    return _sum(message, add, residual - add(jnp.zeros_like(residual), message), 0, axis_name)
+    return _sum(
+        message, add, residual - add(jnp.zeros_like(residual), message), blank, 0, axis_name
+    )
 
 
 def _sum(
-    message: Any, add: Callable[..., jax.Array], rest: jax.Array, code: int, axis_name: Hashable
+    message: Any,
+    add: Callable[..., jax.Array],
+    rest: jax.Array,
+    blank: jax.Array,
+    code: int,
+    axis_name: Hashable,
 ) -> Exchanged:
-    zeros = jnp.zeros(rest.shape, rest.dtype)
     # With K workers a gather brings each K - 1 messages, a ring all-reduce 2 (K - 1) / K vectors.
-    if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(zeros):
-        total = lax.psum(add(zeros, message), axis_name)
-        return Exchanged(total, rest, jnp.float32(byte_count(zeros)), jnp.int32(DENSE))
+    if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(blank):
+        total = lax.psum(add(blank, message), axis_name)
+        return Exchanged(total, rest, jnp.float32(byte_count(blank)), jnp.int32(DENSE))
     gathered = all_gather(message, axis_name)
     # Worker by worker, since a GPU adds up one scatter's repeated indices in any order.
-    total, _ = lax.scan(lambda total, each: (add(total, each), None), zeros, gathered)
+    total, _ = lax.scan(lambda total, each: (add(total, each), None), blank, gathered)
     return Exchanged(total, rest, jnp.float32(byte_count(message)), jnp.int32(code))

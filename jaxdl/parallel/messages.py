@@ -78,7 +78,7 @@ def encode(
         raise ValueError(f"encode takes a vector, got shape {residual.shape}.")
     size = residual.size
     check_size(size)
-    if isinstance(threshold, int | float) and not threshold > 0:
+    if isinstance(threshold, int | float | np.number) and not threshold > 0:
         raise ValueError(f"The threshold must be positive, got {threshold}.")
     if format not in (None, *FORMATS) or (capacity is not None and capacity < 1):
         raise ValueError(
@@ -86,7 +86,7 @@ def encode(
         )
     threshold = jnp.asarray(threshold, jnp.float32)
     if capacity is None:
-        count = count_over(residual, threshold)
+        count = count_set(abs(residual) >= threshold)
         capacity = size if isinstance(count, jax.core.Tracer) else max(int(count), 1)
     capacity = min(capacity, size)
     format = format or ("indices" if capacity < bitmap_words(size) else "bitmap")
@@ -110,8 +110,9 @@ def add_decoded(total: jax.Array, message: Message) -> jax.Array:
     return total + (sent * (1 - 2 * negative)).ravel()[: message.size] * magnitude
 
 
-def count_over(residual: jax.Array, threshold: jax.Array) -> jax.Array:
-    return lax.population_count(_flags(residual, threshold)).sum(dtype=jnp.int32)
+def count_set(flags: jax.Array) -> jax.Array:
+    """`flags.sum()`, for which XLA would first write the flags out as int32."""
+    return lax.population_count(_words(flags)).sum(dtype=jnp.int32)
 
 
 def _pack(flags: jax.Array, width: int) -> jax.Array:
@@ -119,11 +120,10 @@ def _pack(flags: jax.Array, width: int) -> jax.Array:
     return (rows.astype(jnp.uint32) << np.arange(width, dtype=np.uint32)[None]).sum(1, jnp.uint32)
 
 
-def _flags(residual: jax.Array, threshold: jax.Array) -> jax.Array:
+def _words(flags: jax.Array) -> jax.Array:
     """A bit per entry. The ragged end goes apart, since padding would slow the whole pass."""
-    whole = residual.size // 32 * 32
-    parts = (part for part in (residual[:whole], residual[whole:]) if part.size)
-    return jnp.concatenate([_pack(abs(part) >= threshold, 32) for part in parts])
+    whole = flags.size // 32 * 32
+    return jnp.concatenate([_pack(part, 32) for part in jnp.split(flags, [whole]) if part.size])
 
 
 def _places(
@@ -133,7 +133,7 @@ def _places(
 
     It searches running counts of packed words; `jnp.nonzero` takes some 30 times as long.
     """
-    flags = _flags(residual, threshold)
+    flags = _words(abs(residual) >= threshold)
     counts = lax.population_count(flags)
     ends = jnp.cumsum(counts, dtype=jnp.uint32)
     total, slots = ends[-1], jnp.arange(capacity, dtype=jnp.uint32)

@@ -7,12 +7,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from numpy.typing import ArrayLike, DTypeLike
 
 _HEARTBEAT_SECONDS = 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -59,7 +60,7 @@ def _exit(status: int) -> None:
     os._exit(status)
 
 
-def gather(values: Sequence[Any], dtype: Any = np.int32) -> np.ndarray:
+def gather(values: ArrayLike, dtype: DTypeLike = np.int32) -> np.ndarray:
     """Every process's `values`, as (processes, len(values))."""
     return np.asarray(multihost_utils.process_allgather(np.array(values, dtype)))
 

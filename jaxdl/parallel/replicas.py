@@ -1,10 +1,12 @@
 """The only file that calls `pmap` or knows that replicas are stacked along a leading axis."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,6 +18,8 @@ class Replicas:
 
     def __init__(self, devices: int | Sequence[Any] | None = None) -> None:
         available = jax.devices()
+        if isinstance(devices, np.integer):
+            devices = int(devices)
         if isinstance(devices, int) and not 1 <= devices <= len(available):
             raise ValueError(
                 f"devices={devices}, but JAX sees {len(available)}. For virtual CPU devices set "
@@ -39,10 +43,17 @@ class Replicas:
         """`f` compiled to run on every replica.
 
         `same` marks, as a prefix of the result, the parts that are equal on all devices. These come
-        back as one copy, and the others stacked. `donate` consumes the first argument.
+        back as one copy, and the others stacked. With `donate` the first result takes the
+        place of the first argument, which is consumed.
         """
+
+        @functools.wraps(f)
+        def in_place(first: Any, *others: Any) -> Any:
+            new, *results = f(_fence(first), *others)
+            return _fence(new), *results
+
         return jax.pmap(
-            f,
+            in_place if donate and self.devices[0].platform == "cpu" else f,
             AXIS,
             devices=self.devices,
             out_axes=jax.tree.map(lambda flag: None if flag else 0, same),
@@ -77,3 +88,13 @@ class Replicas:
         """The inverse of `gather`."""
         own = slice(self.process * len(self.local), (self.process + 1) * len(self.local))
         return jax.tree.map(lambda leaf: jax.device_put(leaf[own], self._sharding), gathered)
+
+
+def _fence(tree: Any) -> Any:
+    """The identity, as a loop of no turns, which XLA does not fuse across.
+
+    On the CPU it would fuse `pmap`'s reshapes of the leading axis into each array's update, which
+    then needs a copy of the array. JAX 0.10 drops a plain barrier too early to prevent that.
+    See experiments/benchmarks/slow_link.py.
+    """
+    return lax.while_loop(lambda _: lax.optimization_barrier(False), lax.optimization_barrier, tree)

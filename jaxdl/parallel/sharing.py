@@ -8,49 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from flax import struct
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdl.masking import at_least_float32
 from jaxdl.meshes import all_gather, tracks_variance, varying_axes
-from jaxdl.parallel import exchange, messages, thresholds
+from jaxdl.parallel import exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
+from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.thresholds import Algorithm
 
-PERCENTILES = {"p50": 50, "p95": 95, "p99": 99, "p99_9": 99.9, "p99_99": 99.99}
 PostProcessor = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-
-
-@struct.dataclass
-class SharingFigures:
-    """One step's figures, the same on every device. The first three are None with a codec.
-
-    Attributes:
-      threshold: the workers' mean.
-      density: the share of entries that a worker sent, on average.
-      format: 0 for indices, 1 for a bitmap, 2 where a dense all-reduce was cheaper.
-      bytes_sent: the size of one worker's message, padding included.
-      residual_norm: the workers' mean L2 norm before encoding.
-      non_finite: how many entries of the workers' updates were NaN or infinite.
-      residual_mean, residual_max, residual_p50, ...: in debug mode, of the magnitudes of this
-        worker's residual before encoding.
-    """
-
-    threshold: Any
-    density: Any
-    format: Any
-    bytes_sent: Any
-    residual_norm: Any
-    non_finite: Any
-    residual_mean: Any = None
-    residual_max: Any = None
-    residual_p50: Any = None
-    residual_p95: Any = None
-    residual_p99: Any = None
-    residual_p99_9: Any = None
-    residual_p99_99: Any = None
 
 
 class SharingState(NamedTuple):
@@ -90,12 +60,14 @@ class SharingOptions:
             raise ValueError(
                 "A codec replaces threshold=, residual= and boundary=; leave them out."
             )
+        if isinstance(self.codec, type) or not isinstance(self.codec, Codec | None):
+            raise TypeError(f"codec must be an object with encode and decode, got {self.codec!r}.")
 
     @property
     def algorithm(self) -> Algorithm:
-        if isinstance(self.threshold, int | float):
-            return thresholds.Fixed(self.threshold)
-        return self.threshold or thresholds.Quantile()
+        if isinstance(self.threshold, int | float | np.integer | np.floating):
+            return thresholds.Fixed(float(self.threshold))
+        return thresholds.Quantile() if self.threshold is None else self.threshold
 
 
 def threshold_sharing(
@@ -144,6 +116,7 @@ def lookahead(params: Any, opt_state: Any) -> Any:
     Without it a worker keeps pushing for what is already waiting, and Adam loses accuracy.
     """
     state = _find(opt_state)
+    _check_fits(state, params, "params")
     pending = _unravel(params, state.residual * state.share)
     return optax.apply_updates(params, pending)
 
@@ -168,28 +141,35 @@ def _unravel(like: Any, flat: jax.Array) -> Any:
     return jax.tree.map(lambda part, leaf: part.astype(leaf.dtype), wide, like)
 
 
+def _size(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+
+def _check_fits(state: SharingState, tree: Any, name: str) -> None:
+    if state.residual.shape != (_size(tree),):
+        raise ValueError(
+            f"The {name} have {_size(tree):,} values, but threshold_sharing's residual has shape "
+            f"{state.residual.shape}. Give one device's state, and the params that it was made for."
+        )
+
+
 def init(options: SharingOptions, params: Any) -> SharingState:
-    leaves = jax.tree.leaves(params)
-    size = sum(math.prod(leaf.shape) for leaf in leaves)
-    messages.check_size(size)
-    residual = jnp.zeros(size, jnp.result_type(jnp.float32, *leaves))
-    real, whole = (
-        functools.partial(jnp.zeros, (), jnp.float32),
-        functools.partial(jnp.zeros, (), jnp.int32),
+    messages.check_size(_size(params))
+    return SharingState(
+        residual=jnp.zeros(_size(params), jnp.result_type(jnp.float32, *jax.tree.leaves(params))),
+        threshold=jnp.zeros((), jnp.float32),
+        density=jnp.zeros((), jnp.float32),
+        step=jnp.zeros((), jnp.int32),
+        share=jnp.zeros((), jnp.float32),
+        figures=figures.zeros(thresholded=options.codec is None, debug=options.debug),
     )
-    encoded: tuple[Any, Any, Any] = (
-        (real(), real(), whole()) if options.codec is None else (None, None, None)
-    )
-    debug = {name: real() for name in _DEBUG_FIELDS if options.debug}
-    figures = SharingFigures(*encoded, real(), real(), whole(), **debug)
-    return SharingState(residual, real(), real(), whole(), real(), figures)
 
 
 def update(
     options: SharingOptions, axis_name: Hashable, updates: Any, state: SharingState
 ) -> tuple[Any, SharingState]:
+    _check_fits(state, updates, "updates")
     flat = ravel_pytree(jax.tree.map(at_least_float32, updates))[0]
-    workers, size = lax.axis_size(axis_name), flat.size
     if tracks_variance(axis_name) and axis_name not in varying_axes(flat):
         raise ValueError(
             f"threshold_sharing got updates that are the same on every device of {axis_name!r}, so "
@@ -197,7 +177,7 @@ def update(
             "and take them at parallel.lookahead(params, opt_state), or at "
             f"jax.lax.pcast(params, {axis_name!r}, to='varying')."
         )
-    finite = jnp.isfinite(flat)
+    finite, size = jnp.isfinite(flat), flat.size
     residual = state.residual + jnp.where(finite, flat, 0)
     key = jax.random.fold_in(
         jax.random.fold_in(jax.random.key(0), state.step), lax.axis_index(axis_name)
@@ -206,19 +186,22 @@ def update(
     if options.codec is None:
         chosen = options.algorithm.choose(state.threshold, state.density, residual, noise)
         threshold = jnp.maximum(chosen, jnp.finfo(jnp.float32).tiny).astype(jnp.float32)
-        count = messages.count_over(residual, threshold)
+        count = messages.count_set(abs(residual) >= threshold)
 
     # One small gather settles the bucket and gives every worker the same figures.
     norm = jnp.sqrt(jnp.square(residual).sum()).astype(jnp.float32)
     floats = lax.bitcast_convert_type(jnp.stack([threshold, norm]), jnp.int32)
-    report = jnp.concatenate([floats, jnp.stack([count, (~finite).sum(dtype=jnp.int32)])])
-    reports = all_gather(report, axis_name)
+    report = jnp.concatenate([floats, jnp.stack([count, messages.count_set(~finite)])])
+    reports = all_gather(report, axis_name).T
     (all_thresholds, norms), (counts, bad) = (
-        lax.bitcast_convert_type(reports.T[:2], jnp.float32),
-        reports.T[2:],
+        lax.bitcast_convert_type(reports[:2], jnp.float32),
+        reports[2:],
     )
+    # XLA reuses a buffer only for what depends on its last reader. So `blank` and `offset` are
+    # made from the reports: the total then takes the updates' memory, and encoding is in place.
+    blank = jnp.full(size, jnp.where(bad.any(), jnp.nan, 0), residual.dtype)
 
-    encoded: tuple[Any, Any, Any] = None, None, None
+    found = figures.of_residual(residual) if options.debug else {}
     if options.codec is None:
         aimed = options.algorithm.capacity(size)
         limit = min(aimed or size, max(1, int(size * (options.boundary or 1))))
@@ -226,39 +209,29 @@ def update(
             messages.encode,
             threshold=threshold,
             mean_magnitude=options.algorithm.mean_magnitude,
-            offset=noise,
+            offset=jnp.where(counts.max() > limit, noise, 0),
         )
         offered = exchange.buckets(size, limit, only_largest=aimed is not None)
-        done = exchange.by_threshold(offered, counts.max(), encode, residual, axis_name)
-        density = (jnp.minimum(counts, limit) / size).mean().astype(jnp.float32)
-        encoded = thresholds.average_threshold(all_thresholds), density, done.format
+        done = exchange.by_threshold(offered, counts.max(), encode, residual, blank, axis_name)
+        found["threshold"] = thresholds.average_threshold(all_thresholds)
+        found["density"] = (jnp.minimum(counts, limit) / size).mean().astype(jnp.float32)
+        found["format"] = done.format
     else:
-        done = exchange.by_codec(options.codec, residual, key, axis_name)
+        done = exchange.by_codec(options.codec, residual, key, blank, axis_name)
 
-    debug = _describe(residual) if options.debug else {}
-    share = 1 / workers if options.average else 1.0
+    rest = done.residual
+    share = 1 / lax.axis_size(axis_name) if options.average else 1.0
     new_state = SharingState(
-        options.residual(done.residual, threshold, state.step)
-        if options.residual
-        else done.residual,
-        threshold,
-        (count / size).astype(jnp.float32),
-        optax.safe_increment(state.step),
-        jnp.float32(share),
-        SharingFigures(*encoded, done.bytes_sent, norms.mean(), bad.sum(dtype=jnp.int32), **debug),
+        residual=options.residual(rest, threshold, state.step) if options.residual else rest,
+        threshold=threshold,
+        density=(count / size).astype(jnp.float32),
+        step=optax.safe_increment(state.step),
+        share=jnp.float32(share),
+        figures=SharingFigures(
+            bytes_sent=done.bytes_sent,
+            residual_norm=norms.mean(),
+            non_finite=bad.sum(dtype=jnp.int32),
+            **found,
+        ),
     )
-    return _unravel(updates, done.total * jnp.where(bad.any(), jnp.nan, share)), new_state
-
-
-_DEBUG_FIELDS = [f"residual_{name}" for name in ("mean", "max", *PERCENTILES)]
-
-
-def _describe(residual: jax.Array) -> dict[str, jax.Array]:
-    magnitudes = abs(residual).astype(jnp.float32)
-    ranks = (residual.size - math.ceil(p / 100 * residual.size) + 1 for p in PERCENTILES.values())
-    values = [
-        magnitudes.mean(),
-        magnitudes.max(),
-        *(thresholds.largest(magnitudes, r) for r in ranks),
-    ]
-    return dict(zip(_DEBUG_FIELDS, values, strict=True))
+    return _unravel(updates, done.total * share), new_state

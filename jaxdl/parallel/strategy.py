@@ -94,6 +94,10 @@ class Strategy:
     # The fields of a replica that may differ between devices.
     per_device: ClassVar[tuple[str, ...]] = ()
 
+    def __post_init__(self) -> None:
+        if not self.timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, got {self.timeout}.")
+
     @property
     def period(self) -> int:
         """The steps from one communication to the next."""

@@ -13,7 +13,6 @@ from jax import lax
 from jaxdl import paths, sparse_rows
 from jaxdl.parallel import exchange, messages, sharing
 from jaxdl.parallel.strategy import (
-    Gradients,
     Outcome,
     Replica,
     Strategy,
@@ -51,6 +50,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
     per_device = ("opt_state", "memory")
 
     def __post_init__(self) -> None:
+        Strategy.__post_init__(self)
         sharing.SharingOptions.__post_init__(self)
 
     def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
@@ -68,28 +68,31 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         own, rows = sparse_rows.split(found.grads, task.tables)
         found = dataclasses.replace(found, grads=paths.merge(own, mean_of(rows, axis_name)))
 
-        updates, opt_state = self._updates(found, replica, task, axis_name)
+        before = replica.opt_state
+        calmer = _calmed(before, lax.axis_size(axis_name)) if self._rescales else before
+        updates, opt_state = task.updates(found, calmer, replica.params)
         own, row_updates = sparse_rows.split(updates, task.tables)
         shared, memory = sharing.update(self, axis_name, own, replica.memory)
+        if self._rescales:
+            # The true moment is the one to keep. It waits for the exchange, so that XLA can
+            # overwrite the old one, which the update reads, without a copy.
+            failed, true = (
+                memory.figures.non_finite > 0,
+                task.updates(found, before, replica.params)[1],
+            )
+            opt_state = _with_adam_moments(
+                lambda _, old, new: jnp.where(failed, old, new), opt_state, before, true
+            )
+
         updates = paths.merge(shared, row_updates)
         new = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
         sent = memory.figures.bytes_sent + jnp.float32(byte_count(rows))
         return new, Outcome(found, updates, sent, memory.figures)
 
-    def _updates(
-        self, found: Gradients, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Any, Any]:
-        plain = task.updates(found, replica.opt_state, replica.params)
+    @property
+    def _rescales(self) -> bool:
         by_default = self.codec is None and isinstance(self.algorithm, Quantile)
-        if not (by_default if self.rescale_adam is None else self.rescale_adam):
-            return plain
-        # Through the moment and not the update, which would scale weight decay too.
-        factor = min(lax.axis_size(axis_name), _MAX_RESCALING)
-        calmer = _with_adam_moments(
-            lambda nu: jax.tree.map(lambda leaf: leaf / factor, nu), replica.opt_state
-        )
-        updates, opt_state = task.updates(found, calmer, replica.params)
-        return updates, _with_adam_moments(lambda _, true: true, opt_state, plain[1])
+        return by_default if self.rescale_adam is None else self.rescale_adam
 
     def regroup(self, stacked: Replica, count: int, fresh: Replica) -> Replica:
         """The pending update is split evenly, so that what it will add to the params is kept."""
@@ -120,6 +123,11 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         return ", ".join(parts)
 
 
+def _calmed(opt_state: Any, workers: int) -> Any:
+    """Rescales through the moment and not the update, which would scale weight decay too."""
+    return _with_adam_moments(lambda nu: nu / min(workers, _MAX_RESCALING), opt_state)
+
+
 def _with_adam_moments(change: Callable[..., Any], *opt_states: Any) -> Any:
     """The first state, with `change` of all states' second moments. Sparse tables keep theirs."""
 
@@ -129,7 +137,7 @@ def _with_adam_moments(change: Callable[..., Any], *opt_states: Any) -> Any:
                 dense=_with_adam_moments(change, *(s.dense for s in (first, *others)))
             )
         if isinstance(first, optax.ScaleByAdamState):
-            return first._replace(nu=change(*(s.nu for s in (first, *others))))
+            return first._replace(nu=jax.tree.map(change, *(s.nu for s in (first, *others))))
         return first
 
     kinds = (sparse_rows.SplitState, optax.ScaleByAdamState)

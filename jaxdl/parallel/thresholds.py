@@ -14,6 +14,7 @@ _DECAY = 0.5 ** (1 / 20)  # halves the threshold in 20 steps
 _MIN_SAMPLE = 1 << 16
 _SAMPLE_HITS = 200
 _MIN_CAPACITY = 16
+_MAX_TOP_K = 512  # top_k slows down as k grows, and bisection does not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +129,11 @@ class Quantile(Algorithm):
 
 
 def largest(values: jax.Array, rank: int) -> jax.Array:
-    """The `rank`-th largest magnitude, by bisecting its bits; sorting takes 20 times as long."""
-    bits = lax.bitcast_convert_type(abs(values).astype(jnp.float32), jnp.int32)
+    """The `rank`-th largest magnitude, without a sort, which takes 20 times as long."""
+    magnitudes = abs(values).astype(jnp.float32)
+    if rank <= _MAX_TOP_K:
+        return lax.top_k(magnitudes, rank)[0].min()
+    bits = lax.bitcast_convert_type(magnitudes, jnp.int32)  # bisected, from the highest down
 
     def refine(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         return jnp.where((bits >= found | bit).sum() >= rank, found | bit, found), None

@@ -16,9 +16,9 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from jaxdl.data import MultiDataSet
+from jaxdl.data import MultiDataSet, spark_errors
 from jaxdl.data.batching import round_up
-from jaxdl.data.reading import sources, spark_frames
+from jaxdl.data.reading import sources
 from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.parallel import processes
 from jaxdl.spark.job import JOB, RESULT, TRAINING, VALIDATION, Job
@@ -72,7 +72,7 @@ def _gather(own: Any) -> list[Any]:
     lengths = processes.gather([len(own)]).reshape(-1)
     longest = round_up(int(lengths.max()), 64)  # so that each row is aligned as Arrow wants it
     padded = np.pad(np.frombuffer(own, np.uint8), (0, longest - len(own)))
-    rows = processes.gather(padded, np.uint8).reshape(len(lengths), -1)  # type: ignore[arg-type]
+    rows = processes.gather(padded, np.uint8).reshape(len(lengths), -1)
     return [pa.py_buffer(row[:length]) for row, length in zip(rows, lengths, strict=True)]
 
 
@@ -91,7 +91,7 @@ def main(folder: Path, coordinator: str, count: int, number: int) -> None:
         _train(folder, number)
     except BaseException as error:
         traceback.print_exc()
-        print(f"\n{spark_frames.describe(error)}", flush=True)
+        print(f"\n{spark_errors.describe(error)}", flush=True)
         watcher.join()
 
 

@@ -91,9 +91,9 @@ def test_average_threshold_skips_unused_workers():
 
 
 def test_largest_is_exact():
-    values = normal(500)
-    assert [thresholds.largest(values, rank) for rank in (1, 77, 500)] == list(
-        np.sort(abs(values))[[-1, -77, 0]]
+    values, ranks = normal(1500), np.array([1, 77, 600, 1500])  # by top_k, then by bisection
+    assert [thresholds.largest(values, rank) for rank in ranks] == list(
+        np.sort(abs(values))[-ranks]
     )
 
 
@@ -110,6 +110,11 @@ def test_a_model_beyond_int32_is_refused_before_anything_is_allocated():
         lambda: parallel.ThresholdSharing(residual="clip"),
         lambda: parallel.ThresholdSharing(boundary=100),
         lambda: parallel.ThresholdSharing(codec=object(), threshold=1.0),
+        lambda: parallel.ThresholdSharing(codec=object()),
+        lambda: parallel.ThresholdSharing(threshold=""),
+        lambda: parallel.ThresholdSharing(timeout=0),
+        lambda: parallel.ParameterAveraging(timeout=-1),
+        lambda: parallel.encode(np.ones(2), np.float32(0)),
         lambda: parallel.Adaptive(min_density=0.5, max_density=0.1),
         lambda: parallel.Quantile(0),
         lambda: parallel.Clipping(multiple=0.5),

@@ -45,6 +45,18 @@ def test_a_fixed_threshold_by_hand():
     assert_close(state.residual[0], np.array([0.2, -1.5]))
 
 
+def test_a_numpy_number_is_a_threshold():
+    assert share([[[0.7, -0.2]]], threshold=np.float32(0.5))[0].tolist() == [[0.5, 0]]
+
+
+def test_a_state_made_for_other_params_is_refused():
+    tx = parallel.threshold_sharing("d")
+    with pytest.raises(ValueError, match=r"params have 5 values, .* shape \(3,\)"):
+        parallel.lookahead(jnp.ones(5), tx.init(jnp.ones(3)))
+    with pytest.raises(ValueError, match=r"updates have 1 values, .* shape \(3,\)"):
+        tx.update(jnp.ones(1), tx.init(jnp.ones(3)))
+
+
 def test_messages_are_averaged_or_summed():
     updates = np.zeros((1, 4, SIZE))
     updates[0, :3, 5] = 1

@@ -9,6 +9,7 @@ import pytest
 import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel
+from jaxdl.parallel.replicas import Replicas
 from tests.helpers import assert_close, assert_identical, normal
 from tests.training.test_fit import KEY, LINEAR, fit, spy
 
@@ -37,6 +38,18 @@ def test_one_compile_on_four_devices():
         jaxdl.Sequential([spy(traces), *LINEAR.layers]), batch_size=8, strategy=parallel.AllReduce()
     )
     assert traces == [(2, 3)]
+
+
+@pytest.mark.parametrize("strategy", [parallel.AllReduce, parallel.ThresholdSharing])
+def test_a_step_updates_its_state_in_place(strategy):
+    """It needs room for the gradients and one more such vector, and none for copies of moments."""
+    net = jaxdl.Sequential([L.Dense(1024), L.Dense(1024), L.Output(2)])
+    batch = jaxdl.MultiDataSet(normal(2, 1024), np.arange(2))
+    trainer = jaxdl.Trainer(net, optax.adam(0.1), strategy=strategy(devices=2))
+    replicas = Replicas(np.int64(2))
+    ts = jax.eval_shape(jax.vmap(lambda _: trainer.pure_init(KEY, batch)), np.arange(2))
+    step = replicas.map(trainer.pure_step, donate=True).lower(ts, replicas.split(batch)).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 2.4 * 4 * net.summary(batch).total_params
 
 
 def local_sgd(steps, frequency, average_momentum):

@@ -1,0 +1,61 @@
+"""What threshold sharing reports of a step."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxdl.parallel.thresholds import largest
+
+_PERCENTILES = {"p50": 50, "p95": 95, "p99": 99, "p99_9": 99.9, "p99_99": 99.99}
+_DEBUG_FIELDS = [f"residual_{name}" for name in ("mean", "max", *_PERCENTILES)]
+
+
+@struct.dataclass
+class SharingFigures:
+    """One step's figures, the same on every device. The first three are None with a codec.
+
+    Attributes:
+      threshold: the workers' mean.
+      density: the share of entries that a worker sent, on average.
+      format: 0 for indices, 1 for a bitmap, 2 where a dense all-reduce was cheaper.
+      bytes_sent: the size of one worker's message, padding included.
+      residual_norm: the workers' mean L2 norm before encoding.
+      non_finite: how many entries of the workers' updates were NaN or infinite.
+      residual_mean, residual_max, residual_p50, ...: in debug mode, of the magnitudes of this
+        worker's residual before encoding.
+    """
+
+    threshold: Any = None
+    density: Any = None
+    format: Any = None
+    bytes_sent: Any = None
+    residual_norm: Any = None
+    non_finite: Any = None
+    residual_mean: Any = None
+    residual_max: Any = None
+    residual_p50: Any = None
+    residual_p95: Any = None
+    residual_p99: Any = None
+    residual_p99_9: Any = None
+    residual_p99_99: Any = None
+
+
+def zeros(*, thresholded: bool, debug: bool) -> SharingFigures:
+    """The figures before the first step."""
+    names = ["bytes_sent", "residual_norm", "non_finite", *(_DEBUG_FIELDS if debug else ())]
+    names += ["threshold", "density", "format"] if thresholded else []
+    counts = ("format", "non_finite")
+    return SharingFigures(
+        **{name: jnp.zeros((), jnp.int32 if name in counts else jnp.float32) for name in names}
+    )
+
+
+def of_residual(residual: jax.Array) -> dict[str, jax.Array]:
+    """The fields of debug mode."""
+    magnitudes = abs(residual).astype(jnp.float32)
+    ranks = (residual.size - math.ceil(p / 100 * residual.size) + 1 for p in _PERCENTILES.values())
+    values = [magnitudes.mean(), magnitudes.max(), *(largest(magnitudes, rank) for rank in ranks)]
+    return dict(zip(_DEBUG_FIELDS, values, strict=True))
