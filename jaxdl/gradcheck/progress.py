@@ -3,7 +3,8 @@
 import time
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from jaxdl.progress import can_show_bar, new_bar
 
 _SECONDS_BEFORE_BAR = 2.0
 _SECONDS_BETWEEN_LINES = 10.0
@@ -14,16 +15,8 @@ class ProgressDisplay:
 
     def __init__(self, total: int, *, enabled: bool) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, quiet=not enabled)
-        self._interactive = enabled and (self._console.is_terminal or self._console.is_jupyter)
-        self._bar = Progress(
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-        )
+        self._interactive = enabled and can_show_bar(self._console)
+        self._bar = new_bar(self._console, redirect_stdout=False)
         self._task = self._bar.add_task("", total=total)
         self._total, self._done = total, 0
         self._quiet_since = time.monotonic()

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl import paths
-from jaxdl.sparse_rows import is_sparse
 from jaxdl.stats.config import StatsConfig, as_config
 from jaxdl.stats.recorder import Recorder, checked_sinks, scalar_fields
 from jaxdl.stats.storage import Location, check_location
@@ -51,6 +49,8 @@ class StatsListener:
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
         self._opened: Recorder | None = None
         self._finished = False
+        self._watch_until = 0
+        self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
 
     @property
     def _recorder(self) -> Recorder:
@@ -62,8 +62,7 @@ class StatsListener:
         self._opened = Recorder(self._location, self.config, sinks=self._sinks, writes=run.is_chief)
         self._finished = False
         self._model = _describe(run.trainer)
-        self._watch_until = run.step + _WATCHED_STEPS
-        self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
+        self._watch_until = self._watch_until or run.step + _WATCHED_STEPS
         strategy = run.trainer.strategy
         self._sends = strategy is not None and self.config.sharing
         # Otherwise the figures that the host sees between reports are this process's alone.
@@ -87,7 +86,7 @@ class StatsListener:
         self._recorder.record(
             info.step,
             loss,
-            params=_with_tables_updated(trace.params, trace.updates),
+            params=trace.params,
             grads=trace.grads,
             updates=trace.updates,
             activations={path: trace.activations[path] for path in order},
@@ -123,19 +122,20 @@ class StatsListener:
     def flush(self) -> None:
         self._recorder.flush()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The variants may round differently, so a resumed run must watch the same steps."""
+        return {"watch_until": self._watch_until, "losses": list(self._losses)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._watch_until = state["watch_until"]
+        self._losses.extend(state["losses"])
+
     def close(self) -> None:
+        self._watch_until = 0
+        self._losses.clear()
         recorder, self._opened = self._opened, None
         if recorder is not None:
             recorder.close(failed=not self._finished)
-
-
-def _with_tables_updated(params: Any, updates: Any) -> Any:
-    """XLA would copy a sparse table to read it as it was. It merges this update with the step's."""
-    for keys, update in jax.tree.leaves_with_path(updates, is_leaf=is_sparse):
-        if is_sparse(update):
-            path = paths.path_of(keys)
-            params = paths.put(params, path, update.added_to(paths.get(params, path)))
-    return params
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:

@@ -13,7 +13,8 @@ from jaxdl.layers.base import Params, State
 from jaxdl.metrics import improves_upwards
 from jaxdl.text import listing
 from jaxdl.training import identity
-from jaxdl.training.run import check_counts
+from jaxdl.training.options import check_counts
+from jaxdl.training.packing import pack, unpack
 from jaxdl.training.step import TrainState
 from jaxdl.training.store import Store
 from jaxdl.training.trainer import Trainer
@@ -69,7 +70,7 @@ class Checkpoints:
         return max(ranked, key=scores.__getitem__, default=None)
 
     def save(
-        self, trainer: Trainer, ts: TrainState, *, extra: Any = None, metric: float | None = None
+        self, trainer: Trainer, ts: Any, *, extra: Any = None, metric: float | None = None
     ) -> int:
         """Writes `ts` and returns its step.
 
@@ -100,9 +101,7 @@ class Checkpoints:
         self._store.write(step, meta, arrays, self._sign * float(metric or 0) if ranked else None)
         return step
 
-    def restore(
-        self, trainer: Trainer, ts: TrainState, *, step: int | None = None
-    ) -> tuple[TrainState, Any]:
+    def restore(self, trainer: Trainer, ts: Any, *, step: int | None = None) -> tuple[Any, Any]:
         """`(state, extra)` of the latest checkpoint, or of `step`; `(ts, None)` if there is none.
 
         `ts` is what `trainer.init` gave. A checkpoint of another network, optimiser or strategy is
@@ -115,20 +114,13 @@ class Checkpoints:
             self._refuse(identity.differences(meta, self._identity(trainer, ts)))
         stored = {path: trees.unpack(leaf, arrays) for path, leaf in meta["trainer"].items()}
         template = _shapes(trainer, ts)
+        wanted = paths.flatten(template)
         found = {path: _one_device(leaf, path, meta["per_device"]) for path, leaf in stored.items()}
         # A strategy fits its own memory to the new devices and batch.
-        ours = {
-            p: leaf
-            for p, leaf in paths.flatten(template).items()
-            if not _within(p, ["replica/memory"])
-        }
-        theirs = {
-            p: leaf for p, leaf in found.items() if p in ours or p not in paths.flatten(template)
-        }
+        ours = {p: leaf for p, leaf in wanted.items() if not _within(p, ["replica/memory"])}
+        theirs = {p: leaf for p, leaf in found.items() if p in ours or p not in wanted}
         self._refuse(paths.shape_differences(ours, theirs), False)
-        self._refuse(
-            [f"{p!r} is missing" for p in paths.flatten(template) if p not in stored], False
-        )
+        self._refuse([f"{p!r} is missing" for p in wanted if p not in stored], False)
         host = jax.tree.map_with_path(lambda keys, _: stored[paths.path_of(keys)], template)
         return _to_devices(trainer, host, template), trees.unpack(meta["extra"], arrays)
 
@@ -148,7 +140,7 @@ class Checkpoints:
                 * can_override
             )
 
-    def _identity(self, trainer: Trainer, ts: TrainState) -> dict[str, Any]:
+    def _identity(self, trainer: Trainer, ts: Any) -> dict[str, Any]:
         if self._known is None or self._known[0] is not trainer:
             self._known = trainer, identity.of_trainer(trainer, _shapes(trainer, ts).replica)
         return self._known[1]
@@ -162,25 +154,26 @@ def _one_device(leaf: Any, path: str, stacked: list[str]) -> Any:
     return leaf[0] if _within(path, stacked) else leaf
 
 
-def _shapes(trainer: Trainer, ts: TrainState) -> TrainState:
-    skip = 0 if trainer._replicas is None else 1
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[skip:], leaf.dtype), ts)
+def _shapes(trainer: Trainer, ts: Any) -> TrainState:
+    if trainer._replicas is None:
+        return jax.eval_shape(unpack, ts)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), ts)
 
 
-def _to_host(trainer: Trainer, ts: TrainState) -> tuple[TrainState, list[str]]:
+def _to_host(trainer: Trainer, ts: Any) -> tuple[TrainState, list[str]]:
     """One copy of what the devices share and a stack of the rest, and the paths of the stacks."""
     replicas, own = trainer._replicas, trainer._recipe.strategy.per_device
     if replicas is None:
-        return jax.device_get(ts), []
+        return unpack(jax.device_get(ts)), []
     stacks = {name: replicas.gather(getattr(ts.replica, name)) for name in own}
     shared = replicas.first(_with(ts, dict.fromkeys(own)))
     return _with(jax.device_get(shared), stacks), [f"replica/{name}" for name in own]
 
 
-def _to_devices(trainer: Trainer, host: TrainState, template: TrainState) -> TrainState:
+def _to_devices(trainer: Trainer, host: TrainState, template: TrainState) -> Any:
     replicas, strategy = trainer._replicas, trainer._recipe.strategy
     if replicas is None:
-        return jax.tree.map(jax.numpy.array, host)
+        return jax.jit(pack)(host)
     replica = strategy.regroup(host.replica, len(replicas.devices), template.replica)
     stacks = {name: replicas.scatter(getattr(replica, name)) for name in strategy.per_device}
     return _with(replicas.replicate(_with(host, dict.fromkeys(stacks))), stacks)

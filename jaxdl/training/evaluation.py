@@ -18,7 +18,7 @@ from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan
 from jaxdl.parallel.strategy import Strategy
-from jaxdl.training.prediction import Runner
+from jaxdl.training.inference import Runner
 from jaxdl.training.step import LossFn
 from jaxdl.training.trainer import Trainer
 

@@ -17,13 +17,15 @@ from jaxdl.network.value_checks import check_values
 from jaxdl.parallel import processes
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.training import identity
+from jaxdl.training.audience import Audience
 from jaxdl.training.checkpoints import Checkpoints
 from jaxdl.training.evaluation import Evaluator
 from jaxdl.training.history import History
 from jaxdl.training.loop import Loop
+from jaxdl.training.options import check_counts
 from jaxdl.training.progress import ProgressDisplay
 from jaxdl.training.resuming import Saver
-from jaxdl.training.run import Audience, Run, check_counts
+from jaxdl.training.run import Run
 from jaxdl.training.step import Augment, LossFn
 from jaxdl.training.team import Team
 from jaxdl.training.trainer import Trainer
@@ -116,7 +118,8 @@ def fit(
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)
     audience = Audience(listeners, [ProgressDisplay()] if progress and process == 0 else [])
-    settings = identity.of_data(batches, seed, shuffle, count)
+    compared = checkpoint_dir is not None or count > 1
+    settings = identity.of_data(batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
         checkpoint_dir = Checkpoints(checkpoint_dir)
     loop = Loop(
@@ -146,8 +149,8 @@ def fit(
             stack.enter_context(loop.interruption.held())
             if run.step and run.is_chief:
                 print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
-        signal = loop.train()
-        result = FitResult(*run.variables(), run.history, run.step, run.stop_reason)
+        if not (signal := loop.train()):
+            result = FitResult(*run.variables(), run.history, run.step, run.stop_reason)
     if signal := signal or loop.interruption.received:
         if run.is_chief and run.step:
             print(f"Interrupted; the run is saved at step {run.step}.", flush=True)

@@ -51,6 +51,9 @@ class History(Mapping[str, list[float]]):
     def _add_epoch(self, figures: Mapping[str, float]) -> None:
         self._epochs.append(dict(figures))
 
+    def _loss_at(self, step: int) -> float:
+        return self._steps["loss"][step - 1]
+
     def _step_rows(self, start: int) -> list[dict[str, float]]:
         columns = zip(*(values[start:] for values in self._steps.values()), strict=True)
         rows = (dict(zip(self._steps, values, strict=True)) for values in columns)

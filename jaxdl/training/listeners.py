@@ -13,8 +13,9 @@ from typing import Any
 from jaxdl.metrics import Evaluation, improves_upwards
 from jaxdl.text import did_you_mean, listing
 from jaxdl.training.evaluation import Evaluator
+from jaxdl.training.options import check_counts
 from jaxdl.training.progress import describe
-from jaxdl.training.run import Run, check_counts
+from jaxdl.training.run import Run
 
 Log = Callable[[str], Any]
 

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 
 from jaxdl.data import batching
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.training.audience import Audience
 from jaxdl.training.evaluation import Evaluator
+from jaxdl.training.interruption import Interruption
 from jaxdl.training.reports import Reports
-from jaxdl.training.resuming import Interruption, Saver
-from jaxdl.training.run import Audience, Run
+from jaxdl.training.resuming import Saver
+from jaxdl.training.run import Run
 from jaxdl.training.team import Team
+from jaxdl.training.trainer import STEPS_IN_FLIGHT
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -103,12 +106,17 @@ class Loop:
         seed = None if self.shuffle_seed is None else (self.shuffle_seed % 2**63, self.epoch)
         return opened or self.batches.epoch(seed, self.position)
 
+    def _read_ahead(self) -> contextlib.AbstractContextManager[Iterator[MultiDataSet]]:
+        if self.team is None and self.batches.dataset is not None:
+            # Rows in memory are gathered while earlier steps run; a thread would only compete.
+            return contextlib.nullcontext(self._open())
+        depth = STEPS_IN_FLIGHT if self.team is None else self.team.interval
+        return contextlib.closing(batching.prefetch(self._open(), depth))
+
     def _train_epoch(self) -> bool:
         """Whether it reached the epoch's end."""
         run, team = self._run, self.team
-        with contextlib.closing(
-            batching.prefetch(self._open(), team.interval if team else 2)
-        ) as own:
+        with self._read_ahead() as own:
             for batch in own if team is None else team.batches(own, run.step):
                 if self._done():
                     return False

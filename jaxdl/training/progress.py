@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import Progress
 
-if TYPE_CHECKING:
-    from jaxdl.training.run import Run
+from jaxdl.progress import can_show_bar, new_bar
+from jaxdl.training.run import Run
 
 _SECONDS_BETWEEN_LINES = 30
 _SHOWN = ("loss", "accuracy", "auc", "mse")
@@ -28,21 +27,13 @@ class ProgressDisplay:
         self._bar: Progress | None = None
         self._epoch_began = self._last_line = time.monotonic()
 
-    def on_fit_start(self, run: "Run") -> None:
-        if self._console.is_terminal or self._console.is_jupyter:
-            self._bar = Progress(
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeRemainingColumn(),
-                TextColumn("{task.description}", markup=False),
-                console=self._console,
-                transient=True,
-                refresh_per_second=4,
-            )
+    def on_fit_start(self, run: Run) -> None:
+        if can_show_bar(self._console):
+            self._bar = new_bar(self._console, refresh_per_second=4)
             self._task = self._bar.add_task("compiling", total=run.total_steps, completed=run.step)
             self._bar.start()
 
-    def on_step(self, run: "Run") -> None:
+    def on_step(self, run: Run) -> None:
         now = time.monotonic()
         if now - self._last_line < (_SECONDS_BETWEEN_LINES if self._bar is None else 0.1):
             return
@@ -54,7 +45,7 @@ class ProgressDisplay:
         else:
             self._bar.update(self._task, completed=run.step, description=f"epoch {run.epoch}{loss}")
 
-    def on_epoch_end(self, run: "Run") -> None:
+    def on_epoch_end(self, run: Run) -> None:
         now = time.monotonic()
         self._console.print(
             f"epoch {run.epoch}  step {run.step}  {describe(run.metrics)}  "
@@ -62,7 +53,7 @@ class ProgressDisplay:
         )
         self._epoch_began = self._last_line = now
 
-    def on_fit_end(self, run: "Run") -> None:
+    def on_fit_end(self, run: Run) -> None:
         if run.stop_reason is not None:
             self._console.print(f"Stopped at step {run.step}: {run.stop_reason}")
 

@@ -13,6 +13,7 @@ from jaxdl import masking, paths
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.network import feeding
 from jaxdl.parallel import ThresholdSharing
+from jaxdl.training.packing import unpack
 from jaxdl.training.run import Run
 from jaxdl.training.step import StepInfo
 from jaxdl.training.trainer import STEPS_IN_FLIGHT
@@ -38,6 +39,9 @@ class Reports:
         self._waiting.append((self._run.step, info, batch))
         if len(self._waiting) > STEPS_IN_FLIGHT:
             self._read()
+        # Always equally late, even after a drain or a resume, so that listeners see each loss once.
+        if self._run.step > STEPS_IN_FLIGHT:
+            self._run.recent_loss = self._run.history._loss_at(self._run.step - STEPS_IN_FLIGHT)
 
     def drain(self) -> None:
         while self._waiting:
@@ -46,8 +50,7 @@ class Reports:
     def check_params(self) -> None:
         """The last update's damage shows in no loss yet."""
         self.drain()
-        replica = self._run._ts.replica
-        finite = jax.device_get(_finite({"params": replica.params, "state": replica.state}))
+        finite = jax.device_get(_finite(self._run._ts))
         for path, is_finite in paths.flatten(finite).items():
             if not is_finite:
                 raise NonFiniteError(
@@ -71,7 +74,6 @@ class Reports:
             figures["bytes_sent"] = float(info.bytes_sent)
             self._log(step, figures)
         self._run.history._add_step(figures)
-        self._run.recent_loss = loss
 
     def _log(self, step: int, figures: dict[str, float]) -> None:
         strategy, now = self._run.trainer.strategy, time.monotonic()
@@ -96,5 +98,7 @@ _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_globa
 
 
 @jax.jit
-def _finite(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.numpy.isfinite(leaf).all(), tree)
+def _finite(ts: Any) -> Any:
+    replica = unpack(ts).replica
+    variables = {"params": replica.params, "state": replica.state}
+    return jax.tree.map(lambda leaf: jax.numpy.isfinite(leaf).all(), variables)

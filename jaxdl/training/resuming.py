@@ -1,16 +1,13 @@
 """When `fit` saves, and what it keeps in a checkpoint besides the trainer's state."""
 
-import contextlib
 import math
-import signal
-import threading
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from jaxdl.text import did_you_mean, listing
+from jaxdl.training.audience import Audience
 from jaxdl.training.checkpoints import Checkpoints
 from jaxdl.training.history import History
-from jaxdl.training.run import Audience, Run
+from jaxdl.training.run import Run
 
 # These decide only where an epoch's batches begin, so they may change between epochs.
 _BATCHING = ("batch_size", "the number of processes")
@@ -85,35 +82,3 @@ class Saver:
                 f"{listing(run.metrics, 99)}.{did_you_mean(name, run.metrics)}"
             )
         return self._checkpoints._sign * run.metrics.get(name or "val_loss", math.nan)
-
-
-class Interruption:
-    """Holds back SIGTERM and Ctrl-C until the run is saved. A second one takes effect at once."""
-
-    def __init__(self) -> None:
-        self.received = 0
-        self._handlers: dict[int, Any] = {}
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    self._handlers[number] = signal.signal(number, self._note)
-        try:
-            yield
-        finally:
-            for held, handler in self._handlers.items():
-                signal.signal(held, signal.SIG_DFL if handler is None else handler)
-
-    def _note(self, number: int, frame: Any) -> None:
-        if self.received:
-            self.deliver(number)
-        self.received = number
-
-    def deliver(self, number: int) -> NoReturn:
-        """Does what the signal would have done, and ends the run whatever that was."""
-        handler = self._handlers.get(number)
-        if callable(handler):
-            handler(number, None)
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -17,6 +17,7 @@ from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
 from jaxdl.sparse_rows import SparseRows, TouchedRows
+from jaxdl.training.packing import Packed, pack, unpack
 from jaxdl.training.updater import Updater
 
 LossFn = Callable[..., tuple[jax.Array, State]]
@@ -25,7 +26,10 @@ Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 
 @struct.dataclass
 class TrainState:
-    """Opaque; read it with `Trainer.variables`. `key` is raw key data, which can be stored."""
+    """Opaque; read it with `Trainer.variables`. `key` is raw key data, which can be stored.
+
+    `Trainer` keeps it packed on one device, and stacked on several.
+    """
 
     replica: Replica
     frozen: Params
@@ -35,7 +39,7 @@ class TrainState:
 
 @struct.dataclass
 class StepInfo:
-    """What a step reports. Reading a field waits for the device.
+    """What a step reports, as scalars of JAX or NumPy. Reading a field may wait for the device.
 
     Attributes:
       loss: of the global batch, before the update.
@@ -46,9 +50,9 @@ class StepInfo:
     """
 
     loss: jax.Array
-    step: jax.Array
-    examples: jax.Array
-    bytes_sent: jax.Array
+    step: Any
+    examples: Any
+    bytes_sent: Any
     sharing: Any = None
 
 
@@ -58,7 +62,8 @@ class StepTrace:
 
     Attributes:
       info: what the step will report.
-      params: all of them, before the update.
+      params: all of them, before the update; but a sparse table is as the step leaves it, since
+        to read it as it was XLA would have to copy it.
       grads, updates: for the params that are not frozen.
       opt_state: the optimiser's state after the update.
       activations, masks: of this device's rows, by layer; a mask is None or False for padding.
@@ -127,11 +132,12 @@ class Recipe:
 
     def step(
         self,
-        ts: TrainState,
+        given: TrainState | Packed,
         batch: MultiDataSet,
         axis_name: Hashable | None,
         observers: Sequence[Any] = (),
-    ) -> tuple[TrainState, StepInfo]:
+    ) -> tuple[Any, StepInfo]:
+        ts = unpack(given)
         key, augment_key = jax.random.split(
             jax.random.fold_in(jax.random.wrap_key_data(ts.key), ts.step)
         )
@@ -147,11 +153,13 @@ class Recipe:
             bytes_sent=outcome.bytes_sent,
             sharing=outcome.sharing,
         )
+        dense = sparse_rows.without(ts.replica.params, task.tables)
+        tables = sparse_rows.split(replica.params, task.tables)[1]
         for observer in observers:
             observer.observe(
                 StepTrace(
                     info,
-                    paths.merge(ts.replica.params, ts.frozen),
+                    paths.merge(paths.merge(dense, tables), ts.frozen),
                     outcome.gradients.grads,
                     outcome.updates,
                     replica.opt_state,
@@ -161,7 +169,8 @@ class Recipe:
                     local=local,
                 )
             )
-        return dataclasses.replace(ts, replica=replica, step=info.step), info
+        ts = dataclasses.replace(ts, replica=replica, step=info.step)
+        return pack(ts) if isinstance(given, Packed) else ts, info
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,10 +220,8 @@ class _Task:
             return dense
 
         def loss_of(trainable: Any) -> tuple[jax.Array, Any]:
-            full, seen = (
-                paths.merge(assemble(trainable[0], trainable[1], as_params=True), self.frozen),
-                None,
-            )
+            full = paths.merge(assemble(trainable[0], trainable[1], as_params=True), self.frozen)
+            seen = None
             if loss_fn is None or self.observed:
                 run = objective.forward(
                     plan, full, state, self.batch, keep_all=self.observed, **mode

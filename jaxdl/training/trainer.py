@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxdl import paths, trees
@@ -20,6 +21,8 @@ from jaxdl.parallel import processes
 from jaxdl.parallel.replicas import AXIS, Replicas
 from jaxdl.parallel.strategy import AllReduce, Strategy
 from jaxdl.text import listing
+from jaxdl.training import one_device
+from jaxdl.training.packing import Packed, pack, unpack
 from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState
 from jaxdl.training.updater import Updater
 
@@ -74,16 +77,15 @@ class Trainer:
         *,
         params: Params | None = None,
         state: State | None = None,
-    ) -> TrainState:
+    ) -> Any:
         """`init` for one device, neither compiled nor copying."""
-        init_key, train_key = jax.random.split(key)
         sample = self._sample(batch, 1)
-        variables = self._variables_for(init_key, sample, params, state)
-        return self._recipe.start(train_key, *variables, self._recipe.touched(sample))
+        start = self._start_from(key, sample, params, state)
+        return self._recipe.start(*start, self._recipe.touched(sample))
 
     def pure_step(
-        self, ts: TrainState, batch: Any, *, axis_name: Hashable | None = None
-    ) -> tuple[TrainState, StepInfo]:
+        self, ts: Any, batch: Any, *, axis_name: Hashable | None = None
+    ) -> tuple[Any, StepInfo]:
         """`step` for one device, uncompiled, for your own `vmap`, `scan` or `shard_map`.
 
         With `axis_name` it shares the step over that axis by the strategy, or else by `AllReduce`.
@@ -99,58 +101,64 @@ class Trainer:
         *,
         params: Params | None = None,
         state: State | None = None,
-    ) -> TrainState:
+    ) -> Any:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
-        init_key, train_key = jax.random.split(key)
         replicas = self._replicas
         sample = self._sample(batch, 1 if replicas is None else len(replicas.local))
-        variables = self._variables_for(init_key, sample, params, state)
-        # Compiled, so that every leaf has a buffer of its own to donate.
-        start = functools.partial(self._recipe.start, touched=self._recipe.touched(sample))
-        ts = jax.jit(start)(train_key, *variables)
-        del variables
-        if replicas is not None and replicas.processes > 1:
+        touched = self._recipe.touched(sample)
+
+        @jax.jit  # so that every leaf has a buffer of its own to donate
+        def start(key: jax.Array, params: Params, state: State) -> Any:
+            ts = self._recipe.start(key, params, state, touched)
+            return pack(ts) if replicas is None else ts
+
+        ts = start(*self._start_from(key, sample, params, state))
+        if replicas is None:
+            ts.steps = np.int32(0)
+            return ts
+        if replicas.processes > 1:
             corners = [leaf.ravel()[:64] for leaf in jax.tree.leaves((ts.key, ts.replica.params))]
             checksum = f"{sum(map(trees.checksum, jax.device_get(corners))):x}"
             processes.check_same(
                 checksum, "their starting checksums", "Give all the same seed and params."
             )
-        return ts if replicas is None else replicas.replicate(ts)
+        return replicas.replicate(ts)
 
-    def step(
-        self, ts: TrainState, batch: Any, *, observers: Sequence[Any] = ()
-    ) -> tuple[TrainState, StepInfo]:
+    def step(self, ts: Any, batch: Any, *, observers: Sequence[Any] = ()) -> tuple[Any, StepInfo]:
         """One step on a MultiDataSet or `(inputs, labels)`. It consumes `ts`.
 
         With several processes, `batch` holds this process's rows. Each observer's
         `observe(trace)` is traced into a variant of the step, which is compiled once.
         """
-        _check_alive(ts)
-        batch, replicas = as_dataset(batch), self._replicas
-        if replicas is not None:
-            if len(batch) % len(replicas.local):
-                batch = batch.pad(round_up(len(batch), len(replicas.local)))
-            batch = replicas.split(batch)
-        variant = tuple(map(id, observers))
+        if type(ts) is not Packed or ts.steps is None:
+            _check_alive(ts)
+            if self.strategy is None and not isinstance(ts, Packed):  # from pure_init
+                ts = pack(ts)
+        variant = tuple(map(id, observers)) if observers else ()
         if variant not in self._compiled:
             self._compiled[variant] = self._compile(tuple(observers))
-        ts, info = self._compiled[variant](ts, batch)
+        if self._replicas is None:
+            return self._compiled[variant](ts, batch)
+
+        batch, devices = as_dataset(batch), len(self._replicas.local)
+        if len(batch) % devices:
+            batch = batch.pad(round_up(len(batch), devices))
+        ts, info = self._compiled[variant](ts, self._replicas.split(batch))
         if not self._recipe.strategy.synchronous:
             info = _merge_local(info)
         self._in_flight.append(info.loss)
         if len(self._in_flight) > STEPS_IN_FLIGHT:
-            jax.block_until_ready(self._in_flight.popleft())
+            self._in_flight.popleft().block_until_ready()
         return ts, info
 
-    def variables(self, ts: TrainState) -> tuple[Params, State]:
+    def variables(self, ts: Any) -> tuple[Params, State]:
         """Copies of `(params, state)`, which stay valid after further steps.
 
         With several processes, all must call it.
         """
         _check_alive(ts)
-        if self._replicas is None or ts.step.ndim == 0:
-            params, state = jax.tree.map(jnp.copy, (ts.replica.params, ts.replica.state))
-            return paths.merge(params, jax.tree.map(jnp.copy, ts.frozen)), state
+        if self._replicas is None or isinstance(ts, Packed) or ts.step.ndim == 0:
+            return _copied_variables(ts)
         joint = ts.replica.params, ts.replica.state
         if not self._recipe.strategy.synchronous:
             joint = self._joint_variables(ts.replica)
@@ -163,13 +171,13 @@ class Trainer:
         return self._replicas.map(lambda replica: self._recipe.strategy.variables(replica, AXIS))
 
     def _compile(self, observers: tuple[Any, ...]) -> Callable[..., Any]:
-        recipe, axis_name = self._recipe, None if self._replicas is None else AXIS
+        recipe = self._recipe
+        if self._replicas is None:
+            return one_device.compile_step(recipe, observers)
 
         def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            return recipe.step(ts, batch, axis_name, observers)
+            return recipe.step(ts, batch, AXIS, observers)
 
-        if self._replicas is None:
-            return jax.jit(train_step, donate_argnums=0)
         return self._replicas.map(
             train_step, same=(False, recipe.strategy.synchronous), donate=True
         )
@@ -182,11 +190,13 @@ class Trainer:
             return sample
         return jax.eval_shape(self._recipe.augmented, jax.random.key(0), sample)
 
-    def _variables_for(
+    def _start_from(
         self, key: jax.Array, sample: MultiDataSet, params: Params | None, state: State | None
-    ) -> tuple[Params, State]:
+    ) -> tuple[jax.Array, Params, State]:
+        """The key for training, and the variables that were given or else new ones."""
+        key, train_key = jax.random.split(key)
         if params is None and state is None:
-            return self.net.init(key, sample)
+            return train_key, *self.net.init(key, sample)
         expected = shapes.infer(self.net.plan, sample)
         for name, given in (("params", params), ("state", state)):
             differences = paths.shape_differences(getattr(expected, name), given)
@@ -199,7 +209,7 @@ class Trainer:
             params = self.net.init(key, sample)[0]
         if state is None:
             state = self._fresh_state(key, sample, expected.state)
-        return params, state
+        return train_key, params, state
 
     def _fresh_state(self, key: jax.Array, sample: MultiDataSet, expected: State) -> State:
         if stuck := [path for path in self.net.frozen_paths if paths.get(expected, path)]:
@@ -210,13 +220,20 @@ class Trainer:
         return jax.jit(lambda key: self.net.init(key, sample)[1])(key) if expected else {}
 
 
-def _check_alive(ts: TrainState) -> None:
-    if not isinstance(ts, TrainState):
+def _check_alive(ts: Any) -> None:
+    if not isinstance(ts, TrainState | Packed):
         raise TypeError(f"Expected the state that Trainer.init() gave, got {type(ts).__name__}.")
-    if not isinstance(ts.step, jax.core.Tracer) and getattr(ts.step, "is_deleted", bool)():
+    leaf = ts.buffers[-1] if isinstance(ts, Packed) else ts.step
+    if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_deleted", bool)():
         raise ValueError(
             "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
         )
+
+
+@jax.jit
+def _copied_variables(ts: Any) -> tuple[Params, State]:
+    ts = unpack(ts)
+    return jax.tree.map(jnp.copy, (paths.merge(ts.replica.params, ts.frozen), ts.replica.state))
 
 
 @jax.jit

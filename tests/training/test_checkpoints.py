@@ -12,7 +12,7 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl import listeners, parallel
+from jaxdl import listeners, parallel, stats
 from tests.helpers import assert_close, assert_identical, normal
 from tests.training import test_sparse
 from tests.training.test_fit import KEY, LINEAR, NOISY, X, Y, fit
@@ -76,6 +76,29 @@ def test_a_crash_resumes_from_the_last_save_and_a_finished_run_takes_no_step(tmp
     expected = fit(epochs=3, batch_size=4)
     assert_same_run(fit(**options, listeners=[At(6, fail)]), expected)
     assert_same_run(fit(**options, listeners=[At(9, fail)]), expected)
+
+
+def test_a_resumed_run_takes_the_measuring_variant_on_the_same_steps(tmp_path):
+    """The variants may round differently. The loss leaps at step 15, which is seen at 17."""
+
+    def watched(**options):
+        listener, steps = stats.StatsListener(stats.MemoryStorage(), config), []
+
+        class Spy:
+            def observes(self, step):
+                steps.extend([step] * listener.observes(step))
+                return False
+
+            def observe(self, trace): ...
+
+        fit(data=batches, optimizer=optax.sgd(0.0), listeners=[listener, Spy()], **options)
+        return steps
+
+    off = dict.fromkeys(("parameters", "gradients", "updates", "activations"), False)
+    config = stats.StatsConfig(reporting_frequency=99, update_ratios=False, **off)
+    batches = [(X, Y * (100 if step == 15 else 1)) for step in range(1, 31)]
+    parts = (watched(steps=steps, checkpoint_dir=tmp_path) for steps in (15, 30))
+    assert [step for part in parts for step in part] == [*range(1, 11), *range(18, 28)]
 
 
 class Scores:
@@ -206,6 +229,10 @@ def make_newer(folder):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 99}))
 
 
+# When one read fails, Orbax closes its event loop under the others, which then say so.
+@pytest.mark.filterwarnings(
+    "ignore:(?s).*Event loop is closed:pytest.PytestUnraisableExceptionWarning"
+)
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [

@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 
 import numpy as np
+import optax
 import pytest
 
 import jaxdl
@@ -133,6 +134,15 @@ def test_limits_on_time_and_score():
     )
     assert result.steps == 4
     assert "exceeded 50" in result.stop_reason
+
+
+def test_a_loss_just_before_an_epochs_end_is_not_overlooked():
+    result = fit(
+        data=[(X, Y), (X, Y), (X, 100 * Y), (X, Y)],
+        optimizer=optax.sgd(0.0),
+        listeners=[listeners.EarlyStopping(None, max_loss=50)],
+    )
+    assert result.steps == 5
 
 
 def test_early_stopping_on_a_figure_that_is_not_there():

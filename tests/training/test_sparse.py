@@ -76,10 +76,11 @@ def test_nothing_the_size_of_the_table_is_made_or_sent(strategy):
     moved = (trainer.variables(ts)[0]["table"]["embedding"] != before).any(1)
     assert set(np.flatnonzero(moved)) == {*WORDS[:8].ravel(), *batch.features[1][:, 1]} - {-7}
 
-    (step,) = trainer._compiled.values()
-    compiled = step.lower(
-        ts, batch if strategy is None else trainer._replicas.split(batch)
-    ).compile()
+    if strategy is None:
+        step = jax.jit(trainer.step, donate_argnums=0)
+    else:
+        (step,), batch = trainer._compiled.values(), trainer._replicas.split(batch)
+    compiled = step.lower(ts, batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < size
     assert not re.search(rf"{size},3\]\S* (copy|all-reduce|all-gather)\(", compiled.as_text())
 

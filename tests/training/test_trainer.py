@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdl
 from tests.helpers import assert_close, assert_identical, normal
-from tests.training.test_fit import KEY, NOISY
+from tests.training.test_fit import KEY, LINEAR, NOISY
 
 BATCH = jaxdl.MultiDataSet(normal(8, 3), normal(8))
 TRAINER = jaxdl.Trainer(NOISY, optax.sgd(0.1, momentum=0.9))
@@ -75,3 +75,60 @@ def test_pure_step_under_shard_map():
     ts, info = jax.jit(step)(TRAINER.pure_init(KEY, BATCH), BATCH)
     assert info.examples == 8
     assert_close(TRAINER.variables(ts), stepped(KEY, 1))
+
+
+def test_states_pass_between_the_compiled_and_the_pure_functions():
+    ts, _ = TRAINER.step(TRAINER.pure_init(KEY, BATCH), BATCH)
+    ts, _ = jax.lax.scan(lambda ts, _: TRAINER.pure_step(ts, BATCH), ts, length=2)
+    ts, info = TRAINER.step(jax.device_get(ts), BATCH)
+    assert (info.step, TRAINER.step(jax.tree.map(jnp.copy, ts), BATCH)[1].step) == (4, 5)
+    assert_close(TRAINER.variables(ts), stepped(KEY, 4))
+
+
+def test_examples_are_the_rows_that_were_trained_on():
+    def halved(key, batch):
+        return batch.replace(row_mask=batch.row_mask & (jnp.arange(8) % 2 == 0))
+
+    padded = BATCH[:5].pad(8)
+    for trainer, batch, rows in (
+        (TRAINER, padded, 5),
+        (TRAINER, jax.device_put(padded), 5),
+        (jaxdl.Trainer(NOISY, optax.sgd(0.1), augment=halved), padded, 3),
+    ):
+        assert trainer.step(trainer.init(KEY, batch), batch)[1].examples == rows
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ((BATCH.features, BATCH.labels[:3]), "same number of rows"),
+        ((BATCH.features, np.array(list("abcdefgh"))), "must hold numbers"),
+        ((BATCH.features, np.ma.masked_less(BATCH.labels, 0)), "masked array"),
+        ((None, None), "needs features"),
+    ],
+)
+def test_a_bad_pair_is_refused_and_leaves_the_state_usable(batch, message):
+    ts = TRAINER.init(KEY, BATCH)
+    with pytest.raises((TypeError, ValueError), match=message):
+        TRAINER.step(ts, batch)
+    assert TRAINER.step(ts, BATCH)[1].step == 1
+
+
+def test_an_optimiser_state_of_many_kinds_survives_packing():
+    def update(grads, state, params):
+        key, wide, *rest = state
+        noise = jax.random.normal(key) + wide.sum() + sum(leaf.sum() for leaf in rest)
+        state = jax.random.fold_in(key, 1), wide + 1, *(leaf + leaf for leaf in rest)
+        return jax.tree.map(lambda g: jnp.full_like(g, noise), grads), state
+
+    def init(params):
+        small = jnp.zeros((2, 0)), jnp.ones((1, 2), "bfloat16"), jnp.arange(3), jnp.ones(2, bool)
+        return jax.random.key(1), jnp.zeros((40, 40)), *small
+
+    trainer = jaxdl.Trainer(LINEAR, optax.GradientTransformation(init, update))
+    ts, state, expected = trainer.init(KEY, BATCH), init(None), np.zeros((3, 1), "f4")
+    for _ in range(3):
+        ts, _ = trainer.step(ts, BATCH)
+        change, state = update(expected, state, None)
+        expected = expected + change
+    assert_close(trainer.variables(ts)[0]["w"]["kernel"], expected)
