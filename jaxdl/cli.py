@@ -83,7 +83,7 @@ def _diagnose(options: argparse.Namespace) -> int:
 
 def _some_runs(places: Sequence[Path]) -> dict[str, Path]:
     _check_exist(places)
-    if runs := find_runs(places):
+    if runs := find_runs(places, set_aside=False):
         return runs
     raise FileNotFoundError(
         f"There is no {FILE_NAME} in or under {listing(places)}. Give the folder that a "

@@ -57,7 +57,8 @@ def _uses(layer: LayerArrays, functions: set[str]) -> bool:
     """Whether the layer applies one of these; it may, if there is no graph to tell."""
     if layer.node is None:
         return True
-    return bool(functions & {layer.node["layer"], *layer.node.get("options", {}).values()})
+    names = layer.node["layer"], *layer.node.get("options", {}).values()
+    return any(str(name) in functions for name in names)
 
 
 def dead(evidence: Evidence) -> Found:

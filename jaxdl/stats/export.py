@@ -59,7 +59,7 @@ class TensorBoard:
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
         self._library = require("tensorboardX", "tensorboard")
-        self._logdir = os.fspath(logdir)
+        self._logdir = os.path.expanduser(logdir)
         self._writer: Any = None
 
     def start(self, info: RunInfo, after_step: int | None) -> None:

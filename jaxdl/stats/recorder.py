@@ -62,6 +62,7 @@ class Recorder:
         this call, a first report that follows stored ones of the same config resumes them.
         `model` is plain data as in `RunInfo`, which lets the dashboard draw a graph.
         """
+        _check_model(model or {})
         self._submit(Writer.start, int(step), examples, model or {})
         self._worker.wait()
 
@@ -183,7 +184,10 @@ class Recorder:
             self._writer.count_step(step, loss, examples, bytes_sent)
 
     def add_evaluation(self, step: int, figures: Mapping[str, Any]) -> None:
-        """On the host, stores figures such as "val_loss" that were found after `step`."""
+        """On the host, stores figures such as "val_loss" that were found after `step`.
+
+        A second call for the same step adds to the first's figures.
+        """
         numbers = {name: float(value) for name, value in figures.items() if name != "step"}
         jax.effects_barrier()
         self._submit(Writer.add_evaluation, int(step), numbers)
@@ -223,6 +227,14 @@ class Recorder:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("This Recorder is closed. Train inside its `with` block.")
+
+
+def _check_model(model: Mapping[str, Any]) -> None:
+    for node in model.get("nodes", ()):
+        if not isinstance(node, Mapping) or not {"path", "layer", "inputs"} <= node.keys():
+            raise ValueError(
+                f"A model's node is a dict with 'path', 'layer' and 'inputs', got {node!r}."
+            )
 
 
 def checked_sinks(sinks: Sequence[Sink]) -> tuple[Sink, ...]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdl.files import local_path
 from jaxdl.stats.encoding import as_floats, report_from_json, to_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
 
@@ -31,6 +32,7 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+SET_ASIDE = "earlier-"  # and a number: the folders that hold the runs that were there before
 _LATEST_KEPT = 10
 LANDMARKS = ("first_measured", "first_non_finite")
 
@@ -57,10 +59,12 @@ def check_location(location: Any) -> None:
         raise TypeError(
             f"A run is kept in a folder such as 'runs/a' or in a MemoryStorage(), got {location!r}."
         )
+    if not isinstance(location, MemoryStorage):
+        local_path(location)  # refuses a URL, also in a process that will not write
 
 
 def _file_of(location: str | os.PathLike[str]) -> Path:
-    path = Path(location).absolute()
+    path = local_path(location)
     return path if path.name == FILE_NAME else path / FILE_NAME
 
 
@@ -82,8 +86,8 @@ class Tables:
 
     def revision(self) -> str:
         """A text that changes whenever anything is written."""
-        query = """SELECT (SELECT max(step) FROM reports), (SELECT max(step) FROM evaluations),
-                   (SELECT sum(length(value)) FROM run)"""
+        query = """SELECT (SELECT max(step) FROM reports), (SELECT sum(length(value)) FROM run),
+                   (SELECT step || figures FROM evaluations ORDER BY step DESC LIMIT 1)"""
         return f"{self.value('writer')} {self.status()} {self._execute(query).fetchone()}"
 
     def landmark(self, key: str) -> Report | None:
@@ -109,6 +113,10 @@ class Tables:
             steps = [steps[n] for n in spaced] + steps[-latest:]
         query = "SELECT report FROM reports WHERE step = ?"
         return [report_from_json(self._execute(query, (step,)).fetchone()[0]) for step in steps]
+
+    def evaluation(self, step: int) -> dict[str, float]:
+        row = self._execute("SELECT figures FROM evaluations WHERE step = ?", (step,)).fetchone()
+        return as_floats(json.loads(row[0])) if row else {}
 
     def evaluations(self) -> list[dict[str, float]]:
         rows = self._execute("SELECT step, figures FROM evaluations ORDER BY step")
@@ -224,7 +232,7 @@ class Store:
     def _set_aside(self) -> None:
         if self._file is None:
             raise ValueError("This MemoryStorage holds another run's reports; make a new one.")
-        folders = (self._file.parent / f"earlier-{n}" for n in itertools.count(1))
+        folders = (self._file.parent / f"{SET_ASIDE}{n}" for n in itertools.count(1))
         folder = next(folder for folder in folders if not folder.exists())
         with contextlib.closing(_open_for_writing(folder / FILE_NAME)) as copy:
             self._connection.backup(copy)
@@ -234,7 +242,10 @@ class Store:
         self._write("reports VALUES (?, ?, ?)", report.step, report.loss, to_json(report))
 
     def add_evaluation(self, step: int, figures: Mapping[str, float]) -> None:
-        self._write("evaluations VALUES (?, ?)", step, to_json(dict(figures)))
+        """Adds to the figures that the step has."""
+        with self.tables() as tables:
+            merged = {**tables.evaluation(step), **figures}
+            self._write("evaluations VALUES (?, ?)", step, to_json(merged))
 
     def set(self, key: str, value: Any) -> None:
         self._write("run VALUES (?, ?)", key, value if isinstance(value, str) else to_json(value))

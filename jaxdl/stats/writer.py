@@ -194,7 +194,8 @@ class Writer:
 
     def add_evaluation(self, step: int, figures: Mapping[str, float]) -> None:
         self.read_steps(before=step + 1)
-        self._start_unannounced(step + 1)
+        # An evaluation before any training begins a new run, even where a step 0 is stored.
+        self._start_unannounced(step + 1 if step else 0)
         self._store.add_evaluation(step, figures)
         self._tell_sinks("add_evaluation", step, figures)
 

@@ -172,6 +172,16 @@ def test_saving_loses_nothing(tmp_path):
     assert os.listdir(tmp_path / "new" / "folder") == ["vectorizer.json"]
 
 
+def test_a_tilde_is_the_home_folder_and_a_url_is_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    vec = Vectorizer({"x": "x"}).fit({"x": [1]})
+    vec.save("~/vec")
+    assert Vectorizer.load(tmp_path / "home" / "vec") == Vectorizer.load("~/vec") == vec
+    with pytest.raises(ValueError, match="is a URL"):
+        vec.save("nowhere://bucket/vec")
+
+
 def test_the_first_format_still_opens():
     assert_reads_the_table(Vectorizer.load(Path(__file__).parent / "vectorizer_v1"))
 

@@ -157,6 +157,17 @@ def test_a_softmax_and_a_batch_too_small_to_tell_get_no_finding():
     assert named(findings) == [("saturation", "softmax")]
 
 
+def test_a_graph_of_ones_own_tells_which_layers_can_die():
+    summary = Summary(shape=(64, 10), count=640, dead_units=0.9)
+    nodes = [
+        {"path": name, "layer": "Conv", "inputs": [], "options": {"size": [3, 3], "f": name}}
+        for name in ("relu", "gelu")
+    ]
+    run = stored([Report(step=1, loss=1.0, activations={"relu": summary, "gelu": summary})])
+    run = dataclasses.replace(run, info=RunInfo(model={"nodes": nodes}))
+    assert named(stats.diagnose(run)) == [("dead_units", "relu")]
+
+
 def test_a_residual_that_never_levels_off_is_found_without_other_figures():
     def run(norm):
         steps = np.arange(100, 3001, 100)

@@ -1,6 +1,7 @@
 import gc
 import threading
 import types
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -265,6 +266,20 @@ def test_a_sinks_error_is_raised_as_itself_and_jax_still_works(run):
     jax.effects_barrier()
 
 
+def test_a_sink_is_told_of_the_runs_course_if_it_has_the_methods(run):
+    sink = mock.Mock(spec=["__call__", "start", "add_evaluation", "flush", "close"])
+    with stats.Recorder(run, every(1), sinks=[sink]) as recorder:
+        recorder.record(1, 1.0)
+        recorder.add_evaluation(1, {"val_loss": 2})
+    assert sink.mock_calls == [
+        mock.call.start(mock.ANY, None),
+        mock.call(*stats.read(run)),
+        mock.call.add_evaluation(1, {"val_loss": 2}),
+        mock.call.flush(),
+        mock.call.close(),
+    ]
+
+
 def test_a_step_that_outlives_its_recorder_says_so(run, caplog):
     with stats.Recorder(run, every(1)) as recorder:
         train = jax.jit(recorder.record)
@@ -299,6 +314,7 @@ def test_a_process_that_does_not_write_makes_no_file(tmp_path):
         (lambda r: r.record(1, jnp.ones(3)), ValueError, r"'loss' must be a scalar, got shape \(3"),
         (lambda r: r.record(1, 1.0, scalars={"a": "b"}), TypeError, "'a' must be a number"),
         (lambda r: r.record(1, 1.0, scalars={1: 1}), TypeError, "named by strings"),
+        (lambda r: r.start(model={"nodes": [{"path": "a"}]}), ValueError, "'layer' and 'inputs'"),
         (lambda r: stats.Recorder(StatsConfig()), TypeError, "kept in a folder"),
         (lambda r: stats.StatsListener("a", sinks=print), TypeError, "list of functions"),
     ],

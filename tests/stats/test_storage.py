@@ -81,6 +81,39 @@ def test_a_new_run_sets_the_old_one_aside(tmp_path, caplog):
     assert "earlier-1" in caplog.text
 
 
+def test_an_evaluation_before_training_does_not_resume_a_run_that_counted_from_0(tmp_path):
+    record(tmp_path, [0, 1, 2])
+    with stats.Recorder(tmp_path, StatsConfig(reporting_frequency=1)) as recorder:
+        recorder.add_evaluation(0, {"val_loss": 2.0})
+        recorder.record(0, 2.0)
+    assert losses(tmp_path) == [(0, 2)]
+    assert losses(tmp_path / "earlier-1") == [(0, 1), (1, 1), (2, 1)]
+
+
+def test_evaluations_of_one_step_add_up_and_a_reader_notices(tmp_path):
+    revisions = set()
+    with stats.Recorder(tmp_path) as recorder:
+        for figures in ({"val_loss": 1, "worst": math.inf}, {"test_loss": 2}, {"val_loss": 3}):
+            recorder.add_evaluation(5, figures)
+            recorder.flush()
+            with reading(tmp_path) as tables:
+                revisions.add(tables.revision())
+    expected = {"step": 5, "val_loss": 3, "worst": math.inf, "test_loss": 2}
+    assert stats.read_run(tmp_path).evaluations == [expected]
+    assert len(revisions) == 3
+
+
+def test_a_tilde_is_the_home_folder_and_a_url_is_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    record("~/run", [1])
+    assert losses(tmp_path / "home" / "run") == losses("~/run") == [(1, 1)]
+    for use in (stats.Recorder, stats.StatsListener, stats.read):
+        with pytest.raises(ValueError, match="is a URL"):
+            use("nowhere://bucket/run")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
 def test_a_second_run_in_memory_is_refused_and_the_first_kept():
     run = stats.MemoryStorage()
     record(run, [1, 2])

@@ -14,6 +14,7 @@ from jaxdl.data.reading.chunks import Block, Chunk, Origin, counted_from_zero
 from jaxdl.data.reading.database import Database
 from jaxdl.data.spelling import fold
 from jaxdl.data.tables import Table, is_spark, paths_of
+from jaxdl.files import local_path
 
 _PARQUET = (".parquet", ".pq", ".parq")
 _CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".csv.zip")
@@ -44,9 +45,7 @@ def chunks(table: Table, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 def _files(name: str) -> list[tuple[Path, dict[str, str]]]:
     """Each file with the columns that its folders give it, as in `day=3/part-0.parquet`."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", name):
-        raise ValueError(f"{name!r} is a URL, and only local files are read. Download it first.")
-    root = Path(name).expanduser()
+    root = local_path(name)
     if root.is_file():
         return [(root, {})]
     if not name or not root.is_dir():

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from jaxdl.data.vectorizing.numeric import PassThrough, Standardize
 from jaxdl.data.vectorizing.recipe import Recipe
 from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.data.vectorizing.unseen import Sightings, UnseenValues
+from jaxdl.files import local_path
 from jaxdl.text import did_you_mean, listing
 
 Spec = str | Encoder | Sequence[str | Encoder]
@@ -157,13 +157,13 @@ class Vectorizer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model."""
-        storage.write(Path(folder), self._recipe, self._learnt)
+        storage.write(local_path(folder), self._recipe, self._learnt)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
         """What `save` wrote."""
         loaded = cls.__new__(cls)
-        loaded._recipe, loaded._fitted = storage.read(Path(folder))
+        loaded._recipe, loaded._fitted = storage.read(local_path(folder))
         return loaded
 
     @property
