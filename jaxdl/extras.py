@@ -3,6 +3,15 @@
 import importlib
 from typing import Any
 
+# An error names these and not "jaxdl[extra]", so that its command works however jaxdl came here.
+PACKAGES = {
+    "dataframe": ("pandas",),
+    "spark": ("duckdb", "pandas", "pyarrow", "pyspark"),
+    "tables": ("duckdb", "pyarrow"),
+    "tensorboard": ("tensorboardX",),
+    "ui": ("plotly",),
+}
+
 
 def require(module_name: str, extra: str) -> Any:
     """The module, or an ImportError that says how to install it."""
@@ -11,6 +20,6 @@ def require(module_name: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"This needs {error.name}, from jaxdl's extra {extra!r}. "
-            f'In a clone of jaxdl run: pip install ".[{extra}]"',
+            f"Run: pip install {' '.join(PACKAGES[extra])}",
             name=error.name,
         ) from error

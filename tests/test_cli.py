@@ -44,6 +44,13 @@ def test_diagnose_prints_findings_and_tells_by_its_status(capsys):
     assert capsys.readouterr().out.startswith("dead: dead_units: 100% of the units of")
 
 
+def test_a_run_that_was_set_aside_counts_only_if_it_is_named(capsys):
+    write_run(Path("runs/healthy/earlier-1"), dead=1.0)
+    assert cli.main(["diagnose", "runs/healthy"]) == 0
+    assert capsys.readouterr().out == "healthy: no findings\n"
+    assert cli.main(["diagnose", "runs/healthy/earlier-1"]) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -69,7 +76,7 @@ def test_without_plotly_the_install_command_is_given(capsys, monkeypatch):
     page.plotly_bundle.cache_clear()
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
     assert cli.main(["report", "runs"]) == 2
-    assert 'pip install ".[ui]"' in capsys.readouterr().err
+    assert "pip install plotly" in capsys.readouterr().err
 
 
 @pytest.mark.slow

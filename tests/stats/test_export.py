@@ -54,5 +54,5 @@ def test_tensorboard_reads_back_scalars_and_histograms_once_after_a_resume(tmp_p
 
 def test_a_missing_extra_is_named_before_training_begins(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[tensorboard\]"'):
+    with pytest.raises(ModuleNotFoundError, match="pip install tensorboardX"):
         stats.TensorBoard("board")
