@@ -25,7 +25,7 @@ class Table:
       sep: between a CSV file's fields. None tries comma, semicolon, tab and "|" on the header.
       names: of the columns of a CSV file that has no header.
       skip: lines to pass over at the top of each file. A header is found below a title without it.
-      skip_after_header: rows to pass over below the header, such as one of units.
+      skip_after_header: rows to pass over below the header, such as one of units. Blank ones count.
       skip_footer: rows to leave out at the end. None is 0, but refuses a last row of totals.
       encoding: of a CSV file, by its name in Python. None is UTF-8.
     """

@@ -111,6 +111,9 @@ def test_tables_in_memory(make):
         '"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"\n',
         HEADER.upper().replace("_", " ") + BODY,
         "Clicks by city, 2024\n\n" + CLEAN,
+        '"Best" cities\n' + CLEAN.replace("New York", '"New York"'),
+        '"Clicks\nby city",,,,\n' + CLEAN,
+        '"a\nnote",' + HEADER + "".join("," + row for row in ROWS),
         "sep=;\n" + SEMICOLONS,
         ",place,,,\n" + CLEAN,
         HEADER + "\n" + ROWS[0] + "   \n,,,,\n" + ROWS[1] + ROWS[2] + ",,,,\n\n",
@@ -170,12 +173,33 @@ def test_a_message_names_the_option_that_reads_the_file(content, message, option
         ((HEADER + "1,a,2024-01-01,1,1\n" * 9000 + BODY).encode("cp1252"), "not UTF-8.*encoding="),
         (HEADER + ROWS[0] * 9000 + BODY.replace("\n", "\r\n"), "line end changes"),
         (b"PAR1 cut short", "not a whole Parquet file"),
+        (CLEAN + CLEAN, r"data row 4 \(line 5\).*repeats the header"),
+        (2 * ("\ufeff" + CLEAN.replace(",", ", ")), r"\(line 5\).*repeats the header"),
+        ('"a\ntitle"\n' + CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 5"),
+        ('"a\ntitle"\n' + CLEAN.replace("0.25", "low"), r"'low' in data row 2 \(line 5\)"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_broken_file_is_never_read_in_part(content, message, saved):
     with pytest.raises(ValueError, match=message):
         VECTORIZER.fit(saved(content))
+
+
+@pytest.mark.parametrize("title", ['"two\nlines",,,,\n', '"never closed\n\n', '"a" b\n"c" d\n'])
+def test_skip_counts_lines_whatever_quotes_they_hold(title, saved):
+    assert_clean(Table(saved(title + CLEAN.replace("New York", '"New York"')), skip=2))
+
+
+def test_a_byte_order_mark_is_no_part_of_utf8_text(saved):
+    assert_clean(Table(saved("\ufeff" + CLEAN.replace("user_id", '"user_id"')), encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("header", "options"), [("0,1", {}), ("a", {}), ("a,b", {"names": ["a", "b"]})]
+)
+def test_a_row_of_data_that_equals_the_header_is_kept(header, options, saved):
+    table = Table(saved(f"{header}\n" * 2), **options)
+    assert Vectorizer({"x": Index(header[0])}).fit(table).vocabulary("x") == (header[0],)
 
 
 def test_a_point_that_may_group_thousands_is_not_guessed(saved):
@@ -198,6 +222,8 @@ def test_a_file_without_a_header(saved):
     with pytest.raises(ValueError, match=r"'\|1x3 Cross validator'.*skip="):
         assert_clean(Table(path, names=names))
     assert_clean(Table(path, names=names, skip=1))
+    with pytest.raises(ValueError, match="no header with the given names=.*with skip="):
+        assert_clean(Table(path, names=names, skip_after_header=1))
     assert_clean(Table(saved(CLEAN), names=names))
 
 

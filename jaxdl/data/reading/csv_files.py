@@ -1,6 +1,5 @@
 """CSV files. Every cell is read as text: what it means is for its encoder to say."""
 
-import codecs
 import contextlib
 import functools
 import re
@@ -30,6 +29,11 @@ _TOO_FEW = (
     "has fewer fields than there are columns, or a quote that is never closed. If it is not data, "
     "leave it out with jaxdl.data.Table(..., skip=), skip_after_header= or skip_footer=."
 )
+_HEADER_AGAIN = (
+    "repeats the header, as in files that were joined. Remove it, or pass the files as a list. If "
+    "it is data, read the file with jaxdl.data.Table(..., names=[...])."
+)
+_PROBLEMS = {"long": _TOO_MANY, "short": _TOO_FEW, "header_again": _HEADER_AGAIN}
 
 
 def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> list[Block]:
@@ -46,7 +50,7 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
         try:
             with _readable(path, table, layout) as readable:
                 for part in _without_footer(_rows(readable, layout, db), origin):
-                    _check_widths(part, origin)
+                    _check_rows(part, origin)
                     columns = pa.table(part.columns[: len(wanted)], list(wanted))
                     yield Chunk(columns, part["row"].to_numpy(), origin)
         except ReadError as error:
@@ -56,18 +60,24 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
 
 
 def _readable(path: Path, table: Table, layout: Layout) -> contextlib.AbstractContextManager[Path]:
-    """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end."""
-    is_utf8 = codecs.lookup(table.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
-    if is_utf8 and not layout.mixed_line_ends and path.suffix.lower() != ".zip":
+    """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end.
+
+    DuckDB skips records and not lines, so a stray quote in a title would swallow rows of data.
+    """
+    if csv_layout.is_utf8(table) and not layout.irregular and path.suffix.lower() != ".zip":
         return contextlib.nullcontext(path)
-    return _plain_copy(path, table)
+    return _plain_copy(path, table, blanked=layout.skip)
 
 
 @contextlib.contextmanager
-def _plain_copy(path: Path, table: Table) -> Iterator[Path]:
+def _plain_copy(path: Path, table: Table, blanked: int = 0) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="jaxdl-") as folder:
         copy = Path(folder, "rows.csv")
-        with csv_layout.open_text(path, table) as text, copy.open("w", encoding="utf-8") as out:
+        with (
+            csv_layout.open_text(path, table, blanked) as text,
+            copy.open("w", encoding="utf-8") as out,
+        ):
+            out.write("-\n" * blanked)  # so that DuckDB's errors give the original's line numbers
             shutil.copyfileobj(text, out)
         yield copy
 
@@ -81,11 +91,13 @@ def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
     cells = ", ".join([f"nullif(trim({name}), '')" for name in names] + ["''"] * lone)
     # Trimming is slow, and needless where the row starts with a visible ASCII character.
     first_cell = f"CASE WHEN c0 >= '!' AND c0 < '~' THEN c0 ELSE coalesce({cells}) END"
+    header_again, header_options = _header_test(layout.header)
     query = f"""
         SELECT {"".join(f"c{i} AS wanted{n}, " for n, i in enumerate(layout.positions))}
             {first_cell} AS first_cell,
             {"false" if lone else f"c{layout.named - 1} IS NULL"} AS short,
-            {"false" if lone else f"c{layout.width} IS NOT NULL"} AS long
+            {"false" if lone else f"c{layout.width} IS NOT NULL"} AS long,
+            {header_again} AS header_again
         FROM read_csv(
             $path, columns = $columns, sep = $sep, skip = $skip, nullstr = $null,
             null_padding = {not lone}, allow_quoted_nulls = false, quote = '"', escape = '"',
@@ -94,6 +106,7 @@ def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
         )
     """
     options = {"sep": layout.sep, "skip": layout.skip, "null": "" if lone else "\x01\x02"}
+    options |= header_options
     count = 0
     for part in _scan(db, query, path, columns=dict.fromkeys(names, "VARCHAR"), **options):
         part = part.append_column("row", pa.array(np.arange(count, count + len(part))))
@@ -101,6 +114,15 @@ def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
         yield (
             part.filter(pc.is_valid(part["first_cell"])) if part["first_cell"].null_count else part
         )
+
+
+def _header_test(header: list[str]) -> tuple[str, dict[str, Any]]:
+    """SQL that is true for a row that equals the header, and its parameters."""
+    if len(header) < 2 or not any(map(str.isalpha, "".join(header))):
+        return "false", {}  # a row of data may well equal a lone name, or a header such as 0,1
+    cells = ", ".join(f"trim(c{i}, $padding)" for i in range(len(header)))
+    test = f"CASE WHEN contains(c{len(header) - 1}, $last) THEN [{cells}] = $header END"
+    return test, {"header": header, "last": header[-1], "padding": " \ufeff"}
 
 
 def _scan(db: Database, query: str, path: Path, **parameters: Any) -> Iterator[pa.Table]:
@@ -145,13 +167,13 @@ def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Ta
         yield rest[: len(rest) - (footer or 0)]
 
 
-def _check_widths(part: pa.Table, origin: Origin) -> None:
-    short, long = (flags(part[name].combine_chunks()) for name in ("short", "long"))
-    if (short | long).any():
-        position = int((short | long).argmax())
+def _check_rows(part: pa.Table, origin: Origin) -> None:
+    found = {problem: flags(part[name].combine_chunks()) for name, problem in _PROBLEMS.items()}
+    if (bad := np.logical_or.reduce(list(found.values()))).any():
+        position = int(bad.argmax())
         place = origin.locate(part["row"][position].as_py())
         start = part["first_cell"][position].as_py()[:60]
-        problem = _TOO_MANY if long[position] else _TOO_FEW
+        problem = next(problem for problem, rows in found.items() if rows[position])
         raise ValueError(f"The row that starts with {start!r}, {place}, {problem}")
 
 

@@ -1,5 +1,6 @@
 """Finds a CSV file's header and separator, by looking for the wanted columns in its first lines."""
 
+import codecs
 import contextlib
 import csv
 import dataclasses
@@ -9,7 +10,7 @@ import itertools
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,20 +28,25 @@ ENCODING_ADVICE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     sep: str
-    skip: int  # records above the data
+    skip: int  # lines above the data
+    header: list[str]  # empty if the caller names the columns
     positions: list[int]  # of the wanted columns
     named: int  # a row has at least this many fields,
     width: int  # and at most this many: some programs end each row with a separator
-    mixed_line_ends: bool
+    irregular: bool  # its line ends are mixed, or a line above the data is no record by itself
     doubtful_numbers: frozenset[str]
 
 
+def is_utf8(table: Table) -> bool:
+    return codecs.lookup(table.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
+
+
 @contextlib.contextmanager
-def open_text(path: Path, table: Table) -> Iterator[IO[str]]:
-    """The file's text, unpacked, with every line ending in "\\n"."""
+def open_text(path: Path, table: Table, skip: int = 0) -> Iterator[IO[str]]:
+    """The file's text below `skip` lines, unpacked, with every line ending in "\\n"."""
     try:
         with contextlib.ExitStack() as stack:
             raw: Any
@@ -49,12 +55,18 @@ def open_text(path: Path, table: Table) -> Iterator[IO[str]]:
                 raw = archive.open(_only_member(archive, path))
             else:
                 raw = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
-            yield stack.enter_context(io.TextIOWrapper(raw, table.encoding or "utf-8-sig"))
+            text = io.TextIOWrapper(raw, "utf-8-sig" if is_utf8(table) else table.encoding)
+            _pass_over(stack.enter_context(text), skip)
+            yield text
     except UnicodeError as error:
         encoding = table.encoding or "UTF-8"
         raise ValueError(f"{str(path)!r} is not {encoding} text. {ENCODING_ADVICE}") from error
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise ValueError(f"Cannot unpack {str(path)!r}: {error}.") from error
+
+
+def _pass_over(items: Iterator[Any], count: int) -> None:
+    next(itertools.islice(items, count, count), None)
 
 
 def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
@@ -68,9 +80,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 
 def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
     owner = f"The file {str(path)!r}"
-    with open_text(path, table) as file:
-        for _ in zip(range(table.skip), file, strict=False):
-            pass
+    with open_text(path, table, table.skip) as file:
         head = file.readlines(_HEAD_CHARACTERS)
         mixed = isinstance(getattr(file, "newlines", None), tuple)
     if not any(line.strip() for line in head):
@@ -80,13 +90,18 @@ def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
     readings = {sep: _records(head[:_TITLE_LINES], sep) for sep in table.sep or _SEPARATORS}
     if table.names is None:
         sep, line = _find_header(readings, wanted)
-        names, skip = _records(head[:_TITLE_LINES], sep)[line], line + 1 + table.skip_after_header
+        names, skip = readings[sep][line], line + 1 + table.skip_after_header
         advice = _header_advice(names, wanted)
     else:
         names, skip, advice = list(table.names), 0, ""
         sep = max(readings, key=lambda sep: sum(len(r) >= len(names) for r in readings[sep]))
         if [fold(cell) for cell in readings[sep][0]] == [fold(name) for name in names]:
             skip = 1 + table.skip_after_header  # it has a header after all
+        elif table.skip_after_header:
+            raise ValueError(
+                f"{owner} has no header with the given names=, so skip_after_header= has no place "
+                "to begin. Pass over its first lines with skip=."
+            )
     positions = find_columns(wanted, names, owner, advice)
 
     sample = [row for row in _records(head if sep == ";" else head[: skip + 9], sep)[skip:] if row]
@@ -95,14 +110,42 @@ def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
     width = len(names) if any(first[len(names) :]) else max(len(names), len(first))
     doubts = sep == ";" and table.decimal is None
     doubtful = [n for n, i in zip(wanted, positions, strict=True) if doubts and _doubt(sample, i)]
-    return Layout(sep, table.skip + skip, positions, named, width, mixed, frozenset(doubtful))
+    lines_above, are_records = _lines_above(path, table, sep, skip)
+    return Layout(
+        sep=sep,
+        skip=lines_above,
+        header=[name.strip() for name in names[:named]] if table.names is None else [],
+        positions=positions,
+        named=named,
+        width=width,
+        irregular=mixed or not are_records,
+        doubtful_numbers=frozenset(doubtful),
+    )
+
+
+def _reader(lines: Iterable[str], sep: str, *, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=sep, skipinitialspace=sep != " ", strict=strict)
 
 
 def _records(lines: Sequence[str], sep: str) -> list[list[str]]:
     records: list[list[str]] = []
     with contextlib.suppress(csv.Error):  # an open quote, which DuckDB reports when it gets there
-        records.extend(csv.reader(lines, delimiter=sep, skipinitialspace=sep != " "))
+        records.extend(_reader(lines, sep))
     return records or [[]]
+
+
+def _lines_above(path: Path, table: Table, sep: str, records: int) -> tuple[int, bool]:
+    """How many lines `skip=` and then these records take, and whether each is a whole record."""
+    with open_text(path, table, table.skip) as file, contextlib.suppress(csv.Error):
+        reader = _reader(file, sep)
+        _pass_over(reader, records)
+    count = table.skip + reader.line_num
+    with open_text(path, table) as file:
+        try:
+            whole = sum(1 for _ in _reader(itertools.islice(file, count), sep, strict=True))
+        except csv.Error:
+            return count, False
+    return count, whole == count
 
 
 def _find_header(readings: dict[str, list[list[str]]], wanted: Sequence[str]) -> tuple[str, int]:
@@ -139,16 +182,14 @@ def _doubt(sample: list[list[str]], position: int) -> bool:
 def locate(path: Path, table: Table, layout: Layout, row: int) -> str:
     """Counts lines anew, since only an error needs them."""
     place = f"data row {row + 1}"
-    with contextlib.suppress(csv.Error), open_text(path, table) as file:
-        reader = csv.reader(file, delimiter=layout.sep, skipinitialspace=layout.sep != " ")
-        for _ in itertools.islice(reader, layout.skip):
-            pass
-        line, seen = reader.line_num + 1, 0
+    with contextlib.suppress(csv.Error), open_text(path, table, layout.skip) as file:
+        reader = _reader(file, layout.sep)
+        line, seen = layout.skip + 1, 0
         for record in reader:
             if record or layout.width == 1:
                 if seen == row:
                     place += f" (line {line})"
                     break
                 seen += 1
-            line = reader.line_num + 1
+            line = layout.skip + reader.line_num + 1
     return f"{place} of {str(path)!r}"
