@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxdl.data import Table, Vectorizer
+from jaxdl.data import Table, Vectorizer, spark_errors
 from jaxdl.data.tables import as_table, is_spark, is_table
 from jaxdl.extras import require
 from jaxdl.network.graph import Graph
@@ -70,7 +70,7 @@ def fit(
     try:
         train = functools.partial(task.run, job, columns, _PIECE_BYTES)
         stage = rows.repartition(int(num_workers)).mapInArrow(train, task.PIECE, barrier=True)
-        with spark_frames.raising_reported_errors():
+        with spark_errors.raising_reported_errors():
             # Run as a job's last stage, which Spark does not repeat after an error.
             on_disk = require("pyspark", "spark").StorageLevel.DISK_ONLY
             pieces = stage.localCheckpoint(eager=True, storageLevel=on_disk)

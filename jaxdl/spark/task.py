@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import BarrierTaskContext
 
-from jaxdl.data.reading.spark_frames import ERROR_MARK, describe
+from jaxdl.data.spark_errors import ERROR_MARK, describe
 from jaxdl.spark.job import JOB, RESULT
 
 PIECE = "start long, piece binary"

@@ -15,7 +15,8 @@ from jaxdl.text import did_you_mean, listing
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
-    from jaxdl.data.reading.hashing import Counts, Lookup
+    from jaxdl.data.reading.counting import Counts
+    from jaxdl.data.reading.hashing import Lookup
     from jaxdl.data.vectorizing.unseen import Sightings
 
 MOST_COUNTED = 20_000_000  # distinct values in a column
@@ -70,7 +71,7 @@ class Counted(_Categorical):
         raise NotImplementedError
 
     def _new_tally(self) -> "Counts":
-        from jaxdl.data.reading.hashing import Counts
+        from jaxdl.data.reading.counting import Counts
 
         return Counts()
 

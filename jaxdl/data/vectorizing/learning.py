@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxdl.data import spark_errors
 from jaxdl.data.batching import prefetch
 from jaxdl.data.tables import Table, is_spark
 from jaxdl.data.vectorizing.categorical import Counted, Pruned
@@ -56,7 +57,7 @@ def _tally_on_spark(encoders: Sequence[Encoder], table: Table) -> tuple[int, lis
     template = spark_frames.without_source(table)
 
     def summarize(batches: Iterator[Any]) -> Iterator[Any]:
-        with spark_frames.reporting_errors():
+        with spark_errors.reporting_errors():
             for number, chunk in enumerate(spark_frames.chunks(batches, columns, template)):
                 yield from _summaries(encoders, chunk, f"{spark_frames.partition()}/{number}")
 
@@ -65,7 +66,7 @@ def _tally_on_spark(encoders: Sequence[Encoder], table: Table) -> tuple[int, lis
     sums = summaries.groupBy("encoder", "value").sum("count", "mean", "squares")
     sums = sums.toDF("encoder", "value", "count", "mean", "squares").persist()
     try:
-        with spark_frames.raising_reported_errors():
+        with spark_errors.raising_reported_errors():
             totals = dict(sums.groupBy("encoder").sum("count").collect())
             own = (sums.where(sums["encoder"] == number) for number in range(len(encoders)))
             return totals.get(_ROWS, 0), [
