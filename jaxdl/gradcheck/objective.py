@@ -65,9 +65,8 @@ class Objective:
         return self(sweeps.with_leaf(point, slot, self.place(values.reshape(point[slot].shape))))
 
     def _trace(self, transform: Callable[[Any], Any] = lambda f: f) -> Program:
-        def objective(
-            point: Point, constants: Point
-        ) -> jax.Array:  # new, so JAX has no trace of it
+        # A new function each time, so that JAX has no cached trace of it.
+        def objective(point: Point, constants: Point) -> jax.Array:
             return self._problem(point, constants)
 
         function = widening.widened(transform(objective)) if self.replayed else transform(objective)

@@ -87,7 +87,8 @@ class Report:
     The counts are sums of those in `leaves`.
 
     Attributes:
-      value: the function's value at the checked point.
+      value: of the checked scalar. `check_vjp`, and `assert_gradients` of a function, check a sum
+        of the outputs under random weights, so this and the failures' slopes are that sum's.
       dtype: the name of the type in which it was checked.
       notes: anything else that bears on the result, in sentences.
     """
