@@ -5,6 +5,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -67,7 +68,14 @@ def race_workers(
     return {name: Timing(turns[name], first[name]) for name in rivals}
 
 
+def _exit_with_parent() -> None:
+    """Or a worker would wait for ever for the orders of a benchmark that was killed."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _prepare(path: str, platform: str) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     jax.config.update("jax_enable_compilation_cache", False)
     module, name = path.split(":")
     try:
