@@ -14,6 +14,9 @@ from jaxdl.data.dataset import MultiDataSet, as_dataset
 
 T = TypeVar("T")
 
+_ALIGNMENT = 64  # bytes
+_WORTH_ALIGNING = 1 << 15
+
 READ_ONCE = (
     "The data is an iterator, which can be read only once. For several passes give a list of "
     "batches, or an object whose __iter__ starts afresh."
@@ -107,9 +110,7 @@ class Batches:
         if self.single_pass and self._passes > 1:
             raise ValueError(READ_ONCE)
         if self.dataset is not None:
-            return map(
-                self._own_rows, self.dataset.batches(self.batch_size, seed=seed, start=start)
-            )
+            return self._gathered(self.dataset, seed, start)
         if isinstance(self._data, Stream):
             self._rows = rows = -(-self.batch_size // self._share[1])
             own = self._data.read_batches(rows, seed=seed, start=start, share=self._share)
@@ -119,6 +120,18 @@ class Batches:
     def first(self) -> MultiDataSet | None:
         """The first batch of an unshuffled pass."""
         return next(self.epoch(), None)
+
+    def _gathered(self, dataset: MultiDataSet, seed: Any, start: int) -> Iterator[MultiDataSet]:
+        """Batches the rows' numbers, so that only this process's rows are copied, and only once."""
+        numbers = MultiDataSet(np.arange(len(dataset)), row_mask=dataset.row_mask)
+        arrays, plain = jax.tree.flatten(dataset.replace(row_mask=None))
+        masked = jax.tree.structure(dataset.replace(row_mask=np.ones(len(dataset), bool)))
+        for own in map(self._own_rows, numbers.batches(self.batch_size, seed=seed, start=start)):
+            rows = [_take(array, own.features) for array in arrays]
+            if own.row_mask is None:
+                yield jax.tree.unflatten(plain, rows)
+            else:
+                yield jax.tree.unflatten(masked, [*rows, own.row_mask])
 
     def _own_rows(self, batch: MultiDataSet) -> MultiDataSet:
         index, count = self._share
@@ -138,6 +151,18 @@ class Batches:
                 except ValueError as error:
                     raise ValueError(f"In batch {number + 1} of this pass: {error}") from error
                 yield batch.pad(self._rows)
+
+
+def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]`, at an address from which JAX on the CPU reads it without another copy."""
+    size = array.nbytes // len(array) * len(rows)
+    # `np.take` would first copy the whole of an array that is not contiguous.
+    if size < _WORTH_ALIGNING or not array.flags.c_contiguous or not array.flags.aligned:
+        return array[rows]
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    out = room[-room.ctypes.data % _ALIGNMENT :][:size].view(array.dtype)
+    # The default mode would go through a buffer of its own.
+    return np.take(array, rows, 0, out.reshape(len(rows), *array.shape[1:]), mode="clip")
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -58,7 +58,8 @@ def unpack(packed: Any) -> Any:
     """The inverse of `pack`, for tracers or NumPy arrays. Any other tree comes back as it is."""
     if not isinstance(packed, Packed):
         return packed
-    layout, leaves = packed.layout, {}
+    layout = packed.layout
+    leaves: dict[int, Any] = {}
     for group, buffer in zip(layout.groups, packed.buffers, strict=True):
         parts = _split(buffer, [layout.shapes[number] for number in group])
         leaves.update(zip(group, parts, strict=True))

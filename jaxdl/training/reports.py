@@ -60,18 +60,18 @@ class Reports:
 
     def _read(self) -> None:
         step, info, batch = self._waiting.popleft()
-        loss = float(info.loss)
+        loss = _number(info.loss)
         if not math.isfinite(loss):
             raise NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
-        figures = {"loss": loss, "examples": float(info.examples)}
+        figures = {"loss": loss, "examples": _number(info.examples)}
         if info.sharing is not None:
-            figures |= {name: float(v) for name, v in vars(info.sharing).items() if v is not None}
+            figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
             if count := figures.pop("non_finite"):
                 raise NonFiniteError(
                     f"{count:.0f} updates are not finite at step {step}. {_ADVICE}", step
                 )
         if self._run.trainer.strategy is not None:
-            figures["bytes_sent"] = float(info.bytes_sent)
+            figures["bytes_sent"] = _number(info.bytes_sent)
             self._log(step, figures)
         self._run.history._add_step(figures)
 
@@ -95,6 +95,10 @@ class Reports:
 
 
 _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
+
+
+def _number(scalar: Any) -> float:
+    return float(np.asarray(scalar))  # several times as fast as `float` of a JAX array
 
 
 @jax.jit

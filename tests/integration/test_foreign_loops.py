@@ -97,7 +97,7 @@ def test_from_a_flax_nnx_loop(tmp_path):
     with stats.Recorder(tmp_path, CONFIG) as recorder:
         compiled = jax.pmap(step, "devices")
         for number in range(STEPS):
-            replicas, loss = compiled(np.full(DEVICES, number), *replicas, *SHARDS)
+            replicas, loss = compiled(np.full(DEVICES, number, "i4"), *replicas, *SHARDS)
             losses.append(np.asarray(loss).mean())
             if number == 0:
                 mean = np.asarray(replicas[1]["mean"].get_value())
@@ -146,7 +146,7 @@ def test_from_an_equinox_loop(tmp_path):
     replicas, losses = replicated((model, TX.init(eqx.filter(model, eqx.is_array)))), []
     with stats.Recorder(tmp_path, CONFIG) as recorder:
         for number in range(STEPS):
-            replicas, loss = step(np.full(DEVICES, number), *replicas, *SHARDS)
+            replicas, loss = step(np.full(DEVICES, number, "i4"), *replicas, *SHARDS)
             losses.append(np.asarray(loss).mean())
     params = eqx.filter(replicas[0], eqx.is_array)
     assert_trained_and_recorded(tmp_path, losses, params, {"filters", "scale", "head/weight"})

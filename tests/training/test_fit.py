@@ -10,6 +10,7 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
+from jaxdl.data.batching import Batches
 from tests.helpers import assert_close, assert_identical, normal
 
 KEY = jax.random.key(0)
@@ -230,3 +231,14 @@ def test_validation_on_labels_that_only_the_loss_fn_understands():
     result = fit(net, data, loss_fn=skip_unknown, validation=data)
     known = jaxdl.evaluate(net, result.params, {}, jaxdl.MultiDataSet(*data)[data[1] >= 0])
     assert result.history["val_accuracy"][-1] == known["accuracy"]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(("size", "row_mask"), [(4, None), (5, None), (6, np.arange(12) % 3 > 0)])
+def test_batches_of_wide_rows_are_the_data_sets_own(order, size, row_mask):
+    wide = np.asarray(normal(12, 50, 60), order=order)
+    data = jaxdl.MultiDataSet({"wide": wide, "id": np.arange(12)}, -wide, row_mask=row_mask)
+    found = list(Batches(data, size, lambda _: None).epoch(seed=3, start=1))
+    assert_identical(found, list(data.batches(size, seed=3, start=1)))
+    second_half = Batches(data, size, lambda _: None, share=(1, 2), devices=4).epoch(3, 1)
+    assert_identical(list(second_half), [batch.pad(8)[4:] for batch in found])
