@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
-from jaxdl.kernels.operands import per_channel, widen
+from jaxdl.kernels.operands import per_channel
+from jaxdl.masking import at_least_float32
 
 
 def bias_add(
@@ -56,7 +57,9 @@ def relu_backward(x: ArrayLike, dout: ArrayLike, *, layout: str = "NHWC") -> jax
 
 
 def _add(axis: int, x: jax.Array, bias: jax.Array, multiplier: jax.Array) -> jax.Array:
-    return (widen(x) + per_channel(multiplier * widen(bias), x, axis)).astype(x.dtype)
+    return (at_least_float32(x) + per_channel(multiplier * at_least_float32(bias), x, axis)).astype(
+        x.dtype
+    )
 
 
 def _multiply(axis: int, x: jax.Array, bias: jax.Array) -> jax.Array:
@@ -66,7 +69,7 @@ def _multiply(axis: int, x: jax.Array, bias: jax.Array) -> jax.Array:
 def _sums(axis: int, x: jax.Array) -> jax.Array:
     # Row by row first, which keeps the partial sums small and so the rounding error.
     within_row = tuple(a for a in range(1, x.ndim) if a != axis)
-    return widen(x).sum(within_row).sum(0).astype(x.dtype)
+    return at_least_float32(x).sum(within_row).sum(0).astype(x.dtype)
 
 
 def _where_positive(_: None, x: jax.Array, dout: jax.Array) -> jax.Array:

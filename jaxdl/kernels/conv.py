@@ -16,6 +16,7 @@ from jaxdl.kernels.conv_vendor import Conv
 from jaxdl.kernels.geometry import Padding, Size, place_window
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.operands import from_hwio, from_nhwc, to_hwio, to_nhwc
+from jaxdl.masking import at_least_float32
 
 # Per pass: the vendor's algorithm, then the layout conversions of its two operands and its result.
 _PASSES = {
@@ -122,7 +123,8 @@ def _describe(
 def _run(
     op: str, conv: Conv, layout: str, a: jax.Array, b: jax.Array, algorithm: str | None = None
 ) -> jax.Array:
-    algorithm = algorithm or conv_cpu.choose(op, conv)
+    images = len(b if op == "conv2d_backward_data" else a)
+    algorithm = algorithm or conv_cpu.choose(op, conv, images)
     positions = math.prod(conv.window.out)
     if op == "conv2d":
         flops: float = 2 * conv.window.taps * conv.channels // conv.groups
@@ -130,7 +132,7 @@ def _run(
         per_position = 2 * conv.window.taps * conv.filters // conv.groups
         flops = per_position * positions / math.prod(conv.window.image)
     else:
-        flops = 2 * a.shape[0] * positions
+        flops = 2 * images * positions
     return program(_pass, op, algorithm, flops)((op, algorithm, conv, layout), a, b)
 
 
@@ -141,7 +143,7 @@ def _pass(static: tuple[str, str, Conv, str], a: jax.Array, b: jax.Array) -> jax
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         # Vendor convolutions accumulate half floats in float32 by themselves.
-        return tuned(conv, operands.widen(a), operands.widen(b)).astype(a.dtype)
+        return tuned(conv, at_least_float32(a), at_least_float32(b)).astype(a.dtype)
 
     a, b = convert_a(a, layout), convert_b(b, layout)
     elsewhere = functools.partial(vendor, conv)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 Pair = tuple[int, int]
@@ -81,6 +82,20 @@ class Window:
             for row in rows
             for column in columns
         ]
+
+    def stacked_views(self, padded: jax.Array, axis: int) -> jax.Array:
+        """`views` on a new `axis`, by a gather, which fuses into its reader as one loop."""
+        starts = (np.array(list(np.ndindex(self.size))) * self.dilation).astype(np.int32)
+        reach = [(n - 1) * stride + 1 for n, stride in zip(self.out, self.stride, strict=True)]
+        numbers = lax.GatherDimensionNumbers(tuple(a for a in range(5) if a != axis), (), (1, 2))
+        sizes = len(padded), *reach, padded.shape[3]
+        views = lax.gather(padded, starts, numbers, sizes, mode="promise_in_bounds")
+        strides = [1, *self.stride, 1]
+        return lax.slice(views, (0,) * 5, views.shape, (*strides[:axis], 1, *strides[axis:]))
+
+
+def unstrided_window(x: jax.Array, size: Pair, dilation: Pair, padding: Edges) -> Window:
+    return Window((x.shape[1], x.shape[2]), size, (1, 1), dilation, padding)
 
 
 def pad_image(x: jax.Array, edges: Edges, fill: float = 0, *, spread: Pair = (1, 1)) -> jax.Array:

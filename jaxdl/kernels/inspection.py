@@ -94,11 +94,16 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     return Explanation(tuple(_calls(jax.make_jaxpr(f)(*args).jaxpr, 1, on_cpu)))
 
 
+def kernel_of(eqn: Any) -> str | None:
+    """The kernel that an equation of a jaxpr calls, if any."""
+    name = str(eqn.params.get("name", ""))
+    return name.split(":")[1] if name.startswith(_PREFIX) and eqn.outvars else None
+
+
 def _calls(jaxpr: Any, count: int, on_cpu: bool) -> Iterator[KernelCall]:
     for eqn in jaxpr.eqns:
-        name = str(eqn.params.get("name", ""))
-        if name.startswith(_PREFIX) and eqn.outvars:
-            op, algorithm, flops_per_output = name.removeprefix(_PREFIX).split(":")
+        if op := kernel_of(eqn):
+            algorithm, flops_per_output = eqn.params["name"].split(":")[2:]
             output = eqn.outvars[0].aval
             yield KernelCall(
                 op=op,

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
-from jaxdl.kernels.operands import widen
+from jaxdl.masking import at_least_float32
 
 
 @struct.dataclass
@@ -150,7 +150,7 @@ def prepare(
     if isinstance(epsilon, int | float) and not epsilon >= 0:
         raise ValueError(f"batch_norm: epsilon must not be negative, got {epsilon}.")
 
-    dtype = jnp.result_type(widen(x), *vectors.values())
+    dtype = jnp.result_type(at_least_float32(x), *vectors.values())
     statistics = _statistics(norm, x.astype(dtype), mask, old_mean, old_var, epsilon, momentum)
     return Prepared(norm, mask, x, scale.astype(dtype), bias.astype(dtype), statistics)
 
@@ -174,7 +174,9 @@ def batch_norm_backward(
     op = "batch_norm_backward"
     x, dout = operands.as_floats(x, dout)
     (scale,) = operands.as_floats(scale)
-    _, wide_scale, mean, inv_std = operands.as_floats(widen(x), scale, saved_mean, saved_inv_std)
+    _, wide_scale, mean, inv_std = operands.as_floats(
+        at_least_float32(x), scale, saved_mean, saved_inv_std
+    )
     vectors = {"scale": scale, "saved_mean": mean, "saved_inv_std": inv_std}
     norm, mask = _describe(op, x, vectors, train, mask, axis_name, layout)
     operands.check_same_shape(op, x, dout)

@@ -102,11 +102,6 @@ def as_floats(*arrays: ArrayLike) -> list[jax.Array]:
     return [array.astype(dtype) for array in converted]
 
 
-def widen(x: jax.Array) -> jax.Array:
-    """`x` in a dtype fit to accumulate in: at least float32."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Marks the arrays as varying over the same `shard_map` axes.
 

@@ -14,7 +14,10 @@ from jax.typing import ArrayLike
 from jaxdl.kernels import max_routing, operands
 from jaxdl.kernels.geometry import Padding, Pair, Size, Window, pad_image, place_window
 from jaxdl.kernels.inspection import program
-from jaxdl.kernels.operands import from_nhwc, to_nhwc, widen
+from jaxdl.kernels.operands import from_nhwc, to_nhwc
+from jaxdl.masking import at_least_float32
+
+_MAX_UNROLLED_TAPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +140,7 @@ def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _route_back(pool: _Pool, winner: jax.Array, dout: jax.Array) -> jax.Array:
     scatter = max_routing.ALGORITHMS[pool.algorithm].scatter
-    dx = scatter(pool.window, winner, widen(to_nhwc(dout, pool.layout)))
+    dx = scatter(pool.window, winner, at_least_float32(to_nhwc(dout, pool.layout)))
     return from_nhwc(dx.astype(dout.dtype), pool.layout)
 
 
@@ -158,7 +161,12 @@ _max_pool.defvjp(_max_forward, _max_backward)
 
 
 def _window_sums(x: jax.Array, size: Pair, stride: Pair) -> jax.Array:
-    return lax.reduce_window(x, x.dtype.type(0), lax.add, (1, *size, 1), (1, *stride, 1), "VALID")
+    if size[0] * size[1] > _MAX_UNROLLED_TAPS:
+        return lax.reduce_window(
+            x, x.dtype.type(0), lax.add, (1, *size, 1), (1, *stride, 1), "VALID"
+        )
+    window = Window((x.shape[1], x.shape[2]), size, stride, (1, 1), ((0, 0), (0, 0)))
+    return functools.reduce(lax.add, window.views(lax.optimization_barrier(x)))
 
 
 def _divisor(pool: _Pool, dtype: Any) -> np.ndarray:
@@ -176,14 +184,14 @@ def _divisor(pool: _Pool, dtype: Any) -> np.ndarray:
 
 def _average(pool: _Pool, x: jax.Array) -> jax.Array:
     window = pool.window
-    padded = pad_image(widen(to_nhwc(x, pool.layout)), window.padding)
+    padded = pad_image(at_least_float32(to_nhwc(x, pool.layout)), window.padding)
     out = _window_sums(padded, window.size, window.stride) / _divisor(pool, padded.dtype)
     return from_nhwc(out.astype(x.dtype), pool.layout)
 
 
 def _share_back(pool: _Pool, dout: jax.Array) -> jax.Array:
     window = pool.window
-    share = widen(to_nhwc(dout, pool.layout))
+    share = at_least_float32(to_nhwc(dout, pool.layout))
     share = share / _divisor(pool, share.dtype)
     if window.size == window.stride:  # each cell is in one window at most
         covered = jnp.repeat(jnp.repeat(share, window.size[0], axis=1), window.size[1], axis=2)

@@ -1,6 +1,25 @@
+import jax
 import pytest
 
-from jaxdl.kernels import conv_cpu, conv_vendor, max_routing
+from jaxdl.kernels import (
+    conv_cpu,
+    conv_direct,
+    conv_patches,
+    conv_unrolled,
+    conv_vendor,
+    conv_winograd,
+    max_routing,
+)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes every convolution that works in blocks take two images at a time."""
+    for module in (conv_direct, conv_patches, conv_unrolled, conv_winograd):
+        monkeypatch.setattr(module, "block_size", lambda *sizes: 2)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(params=["unrolled", "indexed"])
@@ -10,10 +29,10 @@ def routing(request, monkeypatch):
 
 @pytest.fixture
 def force_conv(monkeypatch):
-    """Makes the convolution's passes take one path: the general one, or the vendor's."""
+    """Makes the convolution's passes take one path, or the general one where they lack it."""
 
     def force(path):
-        def choose(op, conv):
+        def choose(op, conv, images):
             general = "blocked" if op == "conv2d_backward_filter" else "direct"
             return path if path in conv_cpu.ALGORITHMS[op] else general
 

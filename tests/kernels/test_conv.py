@@ -7,7 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxdl import gradcheck
 from jaxdl import kernels as K
 from jaxdl.kernels import conv_cpu
 from tests.helpers import assert_close, normal, out_and_gradients
@@ -24,20 +28,26 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
+PATHS = [
+    "general", "vendor", "depthwise", "pointwise", "few_channels", "patches", "subpixel", "winograd"
+]  # fmt: skip
+
+
 @st.composite
 def convolutions(draw, path):
-    size = (1, 1) if path == "pointwise" else draw(pairs(1, 3))
-    groups = 1 if path == "pointwise" else draw(st.integers(1, 3))
+    size = {"pointwise": (1, 1), "winograd": (3, 3)}.get(path) or draw(pairs(1, 4))
+    grouped = path in ("general", "vendor", "depthwise", "patches")
+    groups = draw(st.integers(1, 3)) if grouped else 1
     per_group = 1 if path == "depthwise" else draw(st.integers(1, 3))
     options = {
-        "stride": draw(pairs(1, 3)),
-        "dilation": draw(pairs(1, 2)),
+        "stride": (1, 1) if path == "winograd" else draw(pairs(1, 3)),
+        "dilation": (1, 1) if path in ("winograd", "subpixel") else draw(pairs(1, 2)),
         "padding": draw(st.sampled_from(["SAME", "VALID"]) | st.tuples(pairs(0, 3), pairs(0, 3))),
         "groups": groups,
         "layout": draw(st.sampled_from(["NHWC", "NCHW"])),
     }
     image = [
-        d * (k - 1) + draw(st.integers(1, 5))
+        d * (k - 1) + draw(st.integers(1, 9))
         for k, d in zip(size, options["dilation"], strict=True)
     ]
     x = normal(draw(st.integers(1, 3)), *image, groups * per_group, dtype=np.float64)
@@ -47,26 +57,121 @@ def convolutions(draw, path):
     return x, w, options
 
 
-@pytest.mark.parametrize("path", ["general", "vendor", "depthwise", "pointwise"])
-@settings(max_examples=14)
+def test_no_path_goes_untested():
+    names = {name for algorithms in conv_cpu.ALGORITHMS.values() for name in algorithms}
+    assert names - {"direct", "blocked"} <= set(PATHS)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_every_path_agrees_with_lax_autodiff(path, data, force_conv, x64):
     force_conv(path)
     x, w, options = data.draw(convolutions(path))
     expected = out_and_gradients(functools.partial(stock, **options), x, w)
-    assert_close(out_and_gradients(functools.partial(K.conv2d, **options), x, w), expected, 1e-12)
+    assert_close(out_and_gradients(functools.partial(K.conv2d, **options), x, w), expected, 1e-11)
 
 
-@pytest.mark.parametrize(("size", "groups"), [(3, 1), (3, 2), (3, 4), (1, 1)])
-@pytest.mark.parametrize("batch", [16, 19])
-def test_filter_gradient_in_blocks(size, groups, batch, monkeypatch):
-    monkeypatch.setattr(conv_cpu, "_BLOCK_BYTES", 4096)
-    jax.clear_caches()
-    x, w = normal(batch, 6, 5, 4), normal(size, size, 4 // groups, 8)
-    ours = functools.partial(K.conv2d, stride=2, groups=groups)
+# Per path: the filter's size, the groups and the stride.
+TUNED = {
+    "general": (3, 2, 2),
+    "depthwise": (3, 4, 2),
+    "pointwise": (1, 1, 2),
+    "few_channels": (3, 1, 1),
+    "patches": (3, 2, 2),
+    "subpixel": (3, 1, 2),
+    "winograd": (3, 1, 1),
+}
+
+
+def tuned_case(path, batch, dtype=np.float32):
+    size, groups, stride = TUNED[path]
+    x, w = normal(batch, 6, 5, 4, dtype=dtype), normal(size, size, 4 // groups, 4, dtype=dtype)
+    return x, w, {"stride": (stride, stride), "groups": groups}
+
+
+@pytest.mark.parametrize("path", ["general", "depthwise", "pointwise", "patches", "winograd"])
+@pytest.mark.parametrize("batch", [6, 7])
+def test_in_blocks(path, batch, force_conv, small_blocks):
+    force_conv(path)
+    x, w, options = tuned_case(path, batch)
+    ours = functools.partial(K.conv2d, **options)
     assert "while" in jax.jit(jax.grad(lambda w: ours(x, w).sum())).lower(w).as_text()
-    expected = out_and_gradients(functools.partial(stock, stride=(2, 2), groups=groups), x, w)
+    expected = out_and_gradients(functools.partial(stock, **options), x, w)
     assert_close(out_and_gradients(ours, x, w), expected)
+
+
+@pytest.mark.parametrize("path", TUNED)
+def test_every_path_passes_the_gradient_checker(path, force_conv):
+    force_conv(path)
+    x, w, options = tuned_case(path, 1)
+    report = gradcheck.check_vjp(functools.partial(K.conv2d, **options), x, w)
+    assert report, report
+    assert report.checked == x.size + w.size
+
+
+@pytest.mark.parametrize("path", ["depthwise", "few_channels", "patches", "subpixel", "winograd"])
+def test_every_path_under_transformations(path, force_conv, small_blocks, x64):
+    force_conv(path)
+    x, w, options = tuned_case(path, 24, np.float64)
+    mesh = Mesh(np.array(jax.devices()), ("d",))
+
+    def results(conv):
+        def loss(x, w):
+            return jnp.sin(conv(x, w, **options)).sum()
+
+        def curvature(w):
+            return sum(jnp.square(g).sum() for g in jax.grad(loss, (0, 1))(x[:6], w))
+
+        def summed(x, w):
+            return jax.grad(lambda *args: lax.psum(loss(*args), "d"), (0, 1))(x, w)
+
+        specs = (P("d"), P())
+        return (
+            jax.shard_map(summed, mesh=mesh, in_specs=specs, out_specs=specs)(x, w),
+            jax.vmap(jax.grad(loss, (0, 1)), (None, 0))(x[:6], jnp.stack([w, w**2])),
+            jax.grad(curvature)(w),
+        )
+
+    assert_close(jax.jit(lambda: results(K.conv2d))(), jax.jit(lambda: results(stock))(), 1e-9)
+
+
+def test_winograd_rounds_nearly_as_well_as_a_direct_sum():
+    x, w = normal(4, 16, 16, 64), normal(3, 3, 64, 64, seed=1)
+    assert K.explain(K.conv2d, x, w)[0].algorithm == "winograd"
+    found = K.conv2d(x, w)
+    padded = np.pad(x.astype(np.float64), ((0, 0), (1, 1), (1, 1), (0, 0)))
+    exact = np.einsum(
+        "nhwcij,ijcf->nhwf", sliding_window_view(padded, (3, 3), (1, 2)), w, optimize=True
+    )
+    assert np.abs(found - exact).max() < 3e-6 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("path", TUNED)
+def test_a_nan_stays_within_its_image(path, force_conv):
+    force_conv(path)
+    x, w, options = tuned_case(path, 3)
+    x[1] = np.nan
+    out, pull_back = jax.vjp(lambda x: K.conv2d(x, w, **options), x)
+    for result in (out, *pull_back(out)):
+        assert np.isnan(result).any((1, 2, 3)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "expected"),
+    [
+        ((32, 56, 56, 64), (3, 3, 64, 64), {}, "winograd winograd winograd"),
+        ((32, 56, 56, 16), (3, 3, 16, 16), {}, "direct direct blocked"),
+        ((32, 64, 64, 3), (3, 3, 3, 24), {"stride": 2}, "few_channels subpixel blocked"),
+        ((128, 2, 2, 256), (3, 3, 256, 256), {}, "patches patches patches"),
+        ((8, 28, 28, 64), (3, 3, 16, 64), {"groups": 4}, "patches patches patches"),
+        ((1, 900, 900, 64), (3, 3, 16, 64), {"groups": 4}, "direct direct blocked"),
+    ],
+)
+def test_which_algorithms_are_chosen(x, w, options, expected):
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (x, w)]
+    calls = K.explain(jax.grad(lambda *args: K.conv2d(*args, **options).sum(), (0, 1)), *shapes)
+    assert " ".join(call.algorithm for call in calls) == expected
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

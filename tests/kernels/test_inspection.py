@@ -14,7 +14,7 @@ def model(w, x):
 
 def test_lists_shapes_algorithms_and_flops():
     conv, pool = K.explain(model, W, X)
-    assert (conv.op, conv.algorithm, conv.flops) == ("conv2d", "direct", FLOPS)
+    assert (conv.op, conv.algorithm, conv.flops) == ("conv2d", "few_channels", FLOPS)
     assert (conv.input_shapes, conv.output_shape) == ((X.shape, W.shape), (2, 4, 4, 4))
     assert (pool.op, pool.output_shape) == ("max_pool", (2, 2, 2, 4))
 

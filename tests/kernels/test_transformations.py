@@ -11,10 +11,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxdl import kernels as K
-from jaxdl.kernels import conv_cpu
 from tests.helpers import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "small_blocks")
 SHAPES = {
     "full": (3, 3, 2, 3),
     "depthwise": (2, 2, 1, 3),
@@ -24,12 +23,6 @@ SHAPES = {
 }
 PARAMS = {name: normal(*shape, dtype=np.float64) for name, shape in SHAPES.items()}
 X = normal(8, 7, 7, 2, dtype=np.float64)
-
-
-@pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(conv_cpu, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr(conv_cpu, "_MIN_BLOCK_IMAGES", 1)
 
 
 def ours(p, x, axis_name=None, forward_mode=False):

@@ -1,0 +1,144 @@
+"""3x3 convolutions by Winograd's minimal filtering: a 4x4 tile takes 36 products, not 144.
+
+Along one axis, 4 outputs are `OUT @ ((FILTER @ w) * (IN @ x))` for 6 inputs and 3 taps. Over both
+axes and all channels, the elementwise product becomes 36 matrix products.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.polynomial import polynomial
+
+from jaxdl.kernels.blocking import block_size, map_blocks, stored, sum_blocks
+from jaxdl.kernels.conv_vendor import Conv
+from jaxdl.kernels.geometry import Edges, Pair, pad_image
+
+TILE = 4
+_SPAN = TILE + 2
+_BLOCK_BYTES = 1 << 20
+_MIN_BLOCK_TILES = 128
+# The usual 0, ±1, ±2 round about four times worse.
+_POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
+
+
+def _powers(count: int) -> np.ndarray:
+    """Evaluates a polynomial of `count` coefficients at the points, and at infinity."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+_OTHERS = [np.delete(_POINTS, n) for n in range(len(_POINTS))]
+_OUT = _powers(TILE).T
+_IN = np.array(
+    [
+        *(np.append(polynomial.polyfromroots(o), 0) for o in _OTHERS),
+        polynomial.polyfromroots(_POINTS),
+    ]
+)
+_FILTER = _powers(3) / np.append(np.prod(_POINTS[:, None] - _OTHERS, axis=1), 1)[:, None]
+# Tiles are indexed (column, row), because rows are transformed first.
+_BOTH_AXES = np.einsum("ai,bj->baij", _FILTER, _FILTER).reshape(_SPAN**2, 9)
+
+
+def tile_counts(image: Pair) -> Pair:
+    return math.ceil(image[0] / TILE), math.ceil(image[1] / TILE)
+
+
+def forward(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
+    return _correlate(conv, x, _filters(_BOTH_AXES, w), "kcf", conv.window.padding, conv.window.out)
+
+
+def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
+    flipped, window = _filters(_BOTH_AXES[:, ::-1], w), conv.window
+    return _correlate(conv, dout, flipped, "kfc", window.transposed_padding, window.image)
+
+
+def backward_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
+    """The adjoint of `forward`'s steps for the filter."""
+    out = conv.window.out
+
+    def of_block(x: jax.Array, dout: jax.Array) -> jax.Array:
+        return jnp.einsum("ktc,ktf->kcf", _inputs(x, conv.window.padding, out), _outputs_back(dout))
+
+    total = sum_blocks(of_block, _images_per_block(conv, out, x), x, dout)
+    dw = _BOTH_AXES.T.astype(x.dtype) @ total.reshape(_SPAN**2, -1)
+    return dw.reshape(3, 3, conv.channels, conv.filters)
+
+
+def _filters(matrix: np.ndarray, w: jax.Array) -> jax.Array:
+    return (matrix.astype(w.dtype) @ w.reshape(9, -1)).reshape(_SPAN**2, *w.shape[2:])
+
+
+def _correlate(
+    conv: Conv, x: jax.Array, filters: jax.Array, axes: str, padding: Edges, out: Pair
+) -> jax.Array:
+    """`axes` names those of `filters`, with "c" for the one that `x`'s channels go into."""
+
+    def of_block(x: jax.Array) -> jax.Array:
+        products = jnp.einsum(f"ktc,{axes}->ktf", _inputs(x, padding, out), filters)
+        return _outputs(products, out)
+
+    shape = (len(x), *out, filters.shape[axes.index("f")])
+    return map_blocks(of_block, _images_per_block(conv, out, x), x, shape)
+
+
+def _images_per_block(conv: Conv, out: Pair, x: jax.Array) -> int:
+    """As few as stay in cache, but enough to make the products tall."""
+    image_bytes = math.prod(out) * max(conv.channels, conv.filters) * x.dtype.itemsize
+    return block_size(
+        image_bytes, _BLOCK_BYTES, math.ceil(_MIN_BLOCK_TILES / math.prod(tile_counts(out)))
+    )
+
+
+def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
+    """`matrix @ parts` on a new `axis`, written so that XLA makes one vectorised loop of it."""
+    others = [a for a in range(parts[0].ndim + 1) if a != axis]
+    columns = np.expand_dims(matrix.T.astype(parts[0].dtype), [a + 1 for a in others])
+    terms = (jnp.expand_dims(part, axis) * c for part, c in zip(parts, columns, strict=True))
+    return functools.reduce(operator.add, terms)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _inputs(x: jax.Array, padding: Edges, out: Pair) -> jax.Array:
+    """(36, tiles, channels) from overlapping 6x6 patches."""
+    rows, columns = (
+        (low, tiles * TILE + 2 - size - low)
+        for (low, _), tiles, size in zip(padding, tile_counts(out), x.shape[1:3], strict=True)
+    )
+
+    def along(axis: int, x: jax.Array) -> jax.Array:
+        ends = range(x.shape[axis] - _SPAN + 1, x.shape[axis] + 1)
+        return _mix(_IN, [lax.slice_in_dim(x, k, end, TILE, axis) for k, end in enumerate(ends)], 0)
+
+    by_rows = stored(functools.partial(along, 1), pad_image(x, (rows, columns)))
+    return along(3, by_rows).reshape(_SPAN**2, -1, x.shape[3])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _outputs(products: jax.Array, out: Pair) -> jax.Array:
+    rows, columns = tile_counts(out)
+    images = products.shape[1] // (rows * columns)
+    tiles = products.reshape(_SPAN, _SPAN, images, rows, columns, -1)
+    by_columns = stored(lambda tiles: _mix(_OUT, _parts(tiles, 0), 4), tiles)
+    whole = _mix(_OUT, _parts(by_columns, 0), 2).reshape(images, rows * TILE, columns * TILE, -1)
+    return whole[:, : out[0], : out[1]]
+
+
+@jax.jit
+def _outputs_back(dout: jax.Array) -> jax.Array:
+    """The adjoint of `_outputs`."""
+    images, height, width, filters = dout.shape
+    whole = pad_image(dout, ((0, -height % TILE), (0, -width % TILE)))
+    tiles = whole.reshape(images, -1, TILE, whole.shape[2] // TILE, TILE, filters)
+    by_rows = _mix(_OUT.T, _parts(tiles, 2), 0)
+    both = stored(lambda by_rows: _mix(_OUT.T, _parts(by_rows, 4), 0), by_rows)
+    return both.reshape(_SPAN**2, -1, filters)
+
+
+def _parts(x: jax.Array, axis: int) -> list[jax.Array]:
+    return [lax.index_in_dim(x, n, axis, keepdims=False) for n in range(x.shape[axis])]
