@@ -16,6 +16,7 @@ from jax.tree_util import tree_leaves
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.training.packing import Packed, unpack
 from jaxdl.training.step import Recipe, StepInfo
+from jaxdl.training.workspace import Step, Workspace
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiDataSet))
 _fields_of = operator.attrgetter(*_FIELDS)
@@ -24,16 +25,18 @@ _ABSENT = (None,) * (len(_FIELDS) - 2)
 _NO_BYTES = np.float32(0)
 
 
-def compile_step(recipe: Recipe, observers: Sequence[Any]) -> Callable[..., Any]:
+def compile_step(
+    recipe: Recipe, observers: Sequence[Any], workspace: Workspace
+) -> Callable[..., Any]:
     """A function `(packed state, batch) -> (packed state, info)` that consumes the state."""
 
-    def compiled(counts_rows: bool) -> Callable[..., Any]:
+    def compiled(counts_rows: bool) -> Step:
         def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
             batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
             new, info = recipe.step(ts, batch, None, observers)
             return new, info.loss, info.examples if counts_rows else None
 
-        return jax.jit(train_step, donate_argnums=0)
+        return Step(train_step, workspace)
 
     counting, plain = compiled(True), compiled(False)
 
@@ -41,11 +44,11 @@ def compile_step(recipe: Recipe, observers: Sequence[Any]) -> Callable[..., Any]
         fields = _fields(batch)
         mask = fields[_ROW_MASK]
         if recipe.augment is None and (mask is None or type(mask) is np.ndarray):
-            new, loss, _ = plain(ts, fields)
+            new, loss, _ = plain.call(ts, fields)
             rows = tree_leaves(fields[0])[0].shape[0] if mask is None else np.count_nonzero(mask)
             examples = np.int32(rows)
         else:
-            new, loss, examples = counting(ts, fields)
+            new, loss, examples = counting.call(ts, fields)
         new.steps = _steps(new) if ts.steps is None else ts.steps + 1
         ts.steps = None
         return new, StepInfo(loss, new.steps, examples, _NO_BYTES)

@@ -25,6 +25,7 @@ from jaxdl.training import one_device
 from jaxdl.training.packing import Packed, pack, unpack
 from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState
 from jaxdl.training.updater import Updater
+from jaxdl.training.workspace import Workspace
 
 # On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
 STEPS_IN_FLIGHT = 2
@@ -64,6 +65,7 @@ class Trainer:
         updater = Updater.of(net.plan, optimizer, sparse_optimizer)
         self._recipe = Recipe(net, updater, strategy or AllReduce(), loss_fn, augment)
         self._compiled: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._workspace = Workspace()
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     @functools.cached_property
@@ -173,7 +175,7 @@ class Trainer:
     def _compile(self, observers: tuple[Any, ...]) -> Callable[..., Any]:
         recipe = self._recipe
         if self._replicas is None:
-            return one_device.compile_step(recipe, observers)
+            return one_device.compile_step(recipe, observers, self._workspace)
 
         def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
             return recipe.step(ts, batch, AXIS, observers)

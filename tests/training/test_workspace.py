@@ -1,0 +1,82 @@
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdl
+from jaxdl import layers as L
+from jaxdl.training import workspace
+from tests.helpers import assert_close, normal
+
+KEY = jax.random.key(0)
+BLOCK = [L.Conv2D(4, 3), L.BatchNorm(), L.Activation("relu")]
+NET = jaxdl.Sequential([*BLOCK, *BLOCK, L.GlobalAvgPool(), L.Output(2)])
+OPTIMIZER = optax.sgd(0.1)
+
+
+def batch(rows):
+    return normal(rows, 6, 6, 3), np.arange(rows) % 2
+
+
+def trained(trainer, step, batches):
+    ts = trainer.init(KEY, batches[0])
+    for one in batches:
+        ts, _ = step(ts, one)
+    return trainer.variables(ts)
+
+
+def kept_shapes(trainer):
+    return [buffer.shape for buffer in trainer._workspace.buffers]
+
+
+@pytest.fixture
+def every_step_is_large(monkeypatch):
+    monkeypatch.setattr(workspace, "_REUSED_BYTES", 0)
+
+
+def test_a_small_step_keeps_nothing():
+    trainer = jaxdl.Trainer(NET, OPTIMIZER)
+    trained(trainer, trainer.step, [batch(4)])
+    assert kept_shapes(trainer) == []
+
+
+@pytest.mark.usefixtures("every_step_is_large")
+class TestLargeSteps:
+    def test_results_are_the_plain_steps_as_the_batch_size_changes(self):
+        trainer, batches = jaxdl.Trainer(NET, OPTIMIZER), [batch(n) for n in (4, 4, 3, 4)]
+        expected = trained(trainer, jax.jit(trainer.pure_step), batches)
+        assert_close(trained(trainer, trainer.step, batches), expected)
+        assert kept_shapes(trainer) == [(4, 6, 6, 4)] * 3  # two outputs, and the second's input
+
+    def test_the_buffers_are_written_over_and_the_network_is_traced_once(self):
+        chex.clear_trace_counter()
+        loss_fn = chex.assert_max_traces(lambda *args, **kw: NET.loss(*args, **kw), 1)
+        trainer = jaxdl.Trainer(NET, OPTIMIZER, loss_fn=loss_fn)
+        ts, places = trainer.init(KEY, batch(4)), []
+        for _ in range(3):
+            ts, _ = trainer.step(ts, batch(4))
+            places.append({b.unsafe_buffer_pointer() for b in trainer._workspace.buffers})
+        assert len(places[0]) == 3
+        assert places[0] == places[1] == places[2]
+
+    def test_a_frozen_layers_activations_are_not_kept(self):
+        trainer = jaxdl.Trainer(NET.freeze("conv2d_0", "batch_norm_0"), OPTIMIZER)
+        trained(trainer, trainer.step, [batch(4)])
+        assert len(kept_shapes(trainer)) == 2
+
+    def test_under_a_users_jit_or_sharding_it_steps_plainly(self):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        expected = trained(trainer, jax.jit(trainer.pure_step), [batch(4)])
+        by_rows = NamedSharding(Mesh(np.array(jax.devices()), ("d",)), P("d"))
+        assert_close(trained(trainer, jax.jit(trainer.step), [batch(4)]), expected)
+        assert_close(trained(trainer, trainer.step, [jax.device_put(batch(4), by_rows)]), expected)
+        assert kept_shapes(trainer) == []
+
+
+def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
+    assert workspace._compiler_options.__wrapped__() == workspace._SMALL_HEAPS
+    monkeypatch.setattr(workspace, "_SMALL_HEAPS", {"xla_long_gone": 1})
+    assert workspace._compiler_options.__wrapped__() == {}
