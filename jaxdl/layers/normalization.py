@@ -90,7 +90,9 @@ class GroupNorm(_Norm):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         (x,), (mask,) = xs, ctx.masks
-        grouped = masking.at_least_float32(x).reshape(*x.shape[:-1], self.groups, -1)
+        grouped = masking.at_least_float32(x).reshape(
+            *x.shape[:-1], self.groups, x.shape[-1] // self.groups
+        )
         axes = (*range(1, x.ndim - 1), x.ndim)
         count = masking.fill(jnp.ones_like(grouped), mask).sum(axes, keepdims=True)
 

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl import masking
+from jaxdl import masking, meshes
 from jaxdl.layers import options
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
 
 Carry = tuple[jax.Array, ...]
+
+_ROWS_FOR_A_PRODUCT = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,22 +57,29 @@ class Recurrent(options.Weighted):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, *initial = ctx.cast(xs)
         real = time_mask(ctx.masks[0], x)
-        # One large product for all steps; only the recurrent one has to stay in the loop.
-        projected = options.affine(params, masking.fill(x, real).swapaxes(0, 1))
-        zeros = jnp.zeros_like(projected, shape=(x.shape[0], self.units))
+        x = masking.fill(x, real).swapaxes(0, 1)
+        # One product for all steps is the faster, unless each step's is already large enough for
+        # the CPU, which is then spared storing it.
+        at_once = x.shape[1] < _ROWS_FOR_A_PRODUCT or jax.default_backend() != "cpu"
+        x = options.affine(params, x) if at_once else x
+        zeros = jnp.zeros((x.shape[1], self.units), x.dtype)
+        zeros = meshes.vary_like(zeros, x, *params.values())
         if initial and initial[0].shape != zeros.shape:
             raise ValueError(f"its initial state must be {zeros.shape}, got {initial[0].shape}.")
         start = (zeros + initial[0] if initial else zeros, *[zeros] * (self.carried - 1))
 
+        # Recomputing the gates in the backward pass costs less than storing each of them.
+        cell = jax.checkpoint(self.cell, prevent_cse=False)
+
         def step(carry: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, jax.Array]:
-            projected, real = inputs
+            x, real = inputs
             # Cast within the loop, so that the weights' gradients add up over time in float32.
             recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
-            new = self.cell(params, carry, projected, recurrent)
+            new = cell(params, carry, x if at_once else options.affine(params, x), recurrent)
             held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
             return held, masking.fill(new[0], real)
 
-        inputs = (projected, None if real is None else real.T)
+        inputs = (x, None if real is None else real.T)
         final, outputs = lax.scan(step, start, inputs, reverse=self.reverse)
         mask = masking.combine(*ctx.masks)
         if self.return_sequences:

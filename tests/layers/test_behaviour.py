@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxdl
 from jaxdl import layers as L
-from tests.helpers import assert_close, assert_identical, normal
+from tests.helpers import assert_close, assert_identical, normal, out_and_gradients
 from tests.layers.catalog import LinenBlock, NnxBlock
 
 KEY = jax.random.key(0)
@@ -259,3 +259,19 @@ def test_a_users_layer_never_sees_padding_that_would_spoil_its_gradient(real):
 def test_mistakes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("cell", [L.SimpleRNN, L.LSTM, L.GRU])
+def test_a_recurrent_layer_gives_the_same_for_few_rows_and_for_many(cell):
+    net, x = jaxdl.Sequential([cell(3)]), normal(40, 4, 2)
+    params, state = net.init(jax.random.key(0), x)
+
+    def first_rows(rows):
+        return out_and_gradients(lambda p: net.apply(p, state, x[:rows])[0][:5], params)
+
+    assert_close(first_rows(40), first_rows(5))
+
+
+def test_group_norm_of_no_rows():
+    net, x = jaxdl.Sequential([L.GroupNorm(2)]), normal(1, 3, 4)
+    assert net.apply(*net.init(jax.random.key(0), x), x[:0])[0].shape == (0, 3, 4)
