@@ -24,9 +24,11 @@ api: $(VENV)/.dev
 	$(BIN)/python -m tests.api
 
 # PyTorch takes part if it is installed: .venv/bin/pip install torch==2.13.0
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
+	$(BIN)/python -m experiments.benchmarks.steps
+	$(BIN)/python -m experiments.benchmarks.steps.epochs
+	$(BIN)/python -m experiments.benchmarks.steps.scaling
 	$(BIN)/python -m experiments.benchmarks.kernels
-	$(BIN)/python -m experiments.benchmarks.cnn_step
 	$(BIN)/python -m experiments.benchmarks.gradcheck speed
 	$(BIN)/python -m experiments.benchmarks.encoding
 	$(BIN)/python -m experiments.benchmarks.embeddings

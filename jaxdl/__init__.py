@@ -2,6 +2,7 @@
 
 from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, spark, stats
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.formats import FormatError
 from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
 from jaxdl.network.weights import load_weights
@@ -10,7 +11,6 @@ from jaxdl.training.checkpoints import Checkpoints
 from jaxdl.training.evaluation import evaluate
 from jaxdl.training.exporting import export
 from jaxdl.training.fitting import FitResult, fit
-from jaxdl.training.formats import FormatError
 from jaxdl.training.prediction import predict
 from jaxdl.training.pretraining import pretrain
 from jaxdl.training.reports import NonFiniteError

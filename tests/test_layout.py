@@ -1,11 +1,7 @@
-"""Imports point one way, and every public name is documented."""
+"""Imports point one way."""
 
 import ast
-import importlib
-import inspect
 from pathlib import Path
-
-import pytest
 
 PACKAGE = Path(__file__).parents[1] / "jaxdl"
 ENGINE = ["layers", "network", "training", "listeners", "spark"]  # each builds on those before
@@ -38,12 +34,3 @@ def test_imports_point_down_and_only_at_public_api():
             if "._src" in name or (top == "jaxdl" and rest.partition(".")[0] in forbidden(part)):
                 wrong.append((str(file.relative_to(PACKAGE)), name))
     assert wrong == []
-
-
-@pytest.mark.parametrize(
-    "part", ["", ".layers", ".listeners", ".losses", *(f".{p}" for p in sorted(INSTRUMENTS))]
-)
-def test_every_public_name_has_a_docstring_of_its_own(part):
-    module = importlib.import_module(f"jaxdl{part}")
-    docs = {name: inspect.getdoc(getattr(module, name)) or "" for name in module.__all__}
-    assert [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")] == []

@@ -48,7 +48,7 @@ def map_blocks(
 def sum_blocks(f: Callable[..., jax.Array], size: int, *arrays: jax.Array) -> jax.Array:
     """`f(*arrays)` for an `f` that sums over images, run on about `size` images at a time."""
     size = _even_size(len(arrays[0]), size)
-    if len(arrays[0]) <= 2 * size:
+    if len(arrays[0]) < 2 * size:
         return f(*arrays)
     blocks, rest = divmod(len(arrays[0]), size)
     f = jax.jit(f)  # traced once for both uses

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxdl.files import local_path
+from jaxdl.formats import FormatError, check_version
 from jaxdl.stats.encoding import as_floats, report_from_json, to_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
 
@@ -164,14 +165,12 @@ def _has_tables(connection: sqlite3.Connection, file: Path) -> bool:
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
     except sqlite3.DatabaseError as error:
-        raise ValueError(f"{file} cannot be read as a jaxdl run: {error}.") from error
+        raise FormatError(f"{file} cannot be read as a jaxdl run: {error}.") from error
     if tables and application != _APPLICATION_ID:
-        raise ValueError(f"{file} is another program's database. Choose another folder.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{file} has format version {version}, and this jaxdl reads up to {FORMAT_VERSION}. "
-            "Upgrade jaxdl."
+        raise FormatError(
+            f"{file} is another program's database. Choose another folder.", "foreign"
         )
+    check_version(version, FORMAT_VERSION, file)
     return bool(tables)
 
 

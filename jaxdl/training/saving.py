@@ -14,15 +14,15 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxdl import data, paths, trees
+from jaxdl import data, formats, paths, trees
 from jaxdl.data.tables import is_table
+from jaxdl.files import local_path
 from jaxdl.layers import BatchNorm, Layer
 from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.network import config
 from jaxdl.network.graph import Graph
 from jaxdl.network.weights import read_safetensors
 from jaxdl.text import listing
-from jaxdl.training import formats
 from jaxdl.training.prediction import predict
 
 VERSION = 1
@@ -59,7 +59,7 @@ def save(
     At every moment the folder holds the whole old model or the whole new one: the new parts are
     written beside the old, and one rename of model.json switches over.
     """
-    folder = formats.local_folder(path)
+    folder = local_path(path)
     _check_variables(net, params, state)
     if (folder / _MANIFEST).exists():
         try:
@@ -108,7 +108,7 @@ def load(
     Raises:
       FormatError: the folder is foreign, damaged or of a newer format, as its `reason` says.
     """
-    folder = formats.local_folder(path)
+    folder = local_path(path)
     manifest = _manifest(folder)
     try:
         net = config.build(manifest["network"], custom)

@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl import trees
-from jaxdl.training import formats
+from jaxdl import formats, trees
+from jaxdl.files import local_path
 
 VERSION = 1
 _UNRANKED = -sys.float_info.max  # Orbax warns of a checkpoint that has no score
@@ -22,7 +22,7 @@ class Store:
     """Keeps the last `keep_last` checkpoints and the one with the highest score."""
 
     def __init__(self, directory: str | os.PathLike[str], keep_last: int | None) -> None:
-        self.directory = formats.local_folder(directory)
+        self.directory = local_path(directory)
         self._keep_last = keep_last
 
     def steps(self) -> list[int]:

@@ -200,7 +200,7 @@ def test_a_file_that_cannot_be_opened_says_why(change, message, tmp_path):
     everything().fit(TABLE).save(tmp_path)
     path = tmp_path / "vectorizer.json"
     path.write_text(change(path.read_text()))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(jaxdl.FormatError, match=message):
         Vectorizer.load(tmp_path)
 
 

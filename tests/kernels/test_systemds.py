@@ -41,7 +41,7 @@ def test_all_cases_are_here():
 
 
 @cases(lambda op: "conv" in op)
-@pytest.mark.parametrize("path", ["general", "vendor"])
+@pytest.mark.parametrize("path", ["general", "vendor", "patches", "subpixel", "few_channels"])
 def test_convolution(case, path, force_conv):
     force_conv(path)
     given, args = arrays(case["inputs"]), case["args"]

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxdl import stats
+from jaxdl import FormatError, stats
 from jaxdl.stats import Report, RunInfo, StatsConfig, Summary
 from jaxdl.stats.storage import FILE_NAME, Store, reading
 
@@ -169,7 +169,7 @@ def test_files_that_are_not_ours_to_read_are_named_and_left_alone(tmp_path):
     for folder, words in ((newer, "version 99"), (foreign, "another program"), (text, "cannot be")):
         before = (folder / FILE_NAME).read_bytes()
         for use in (stats.read, stats.Recorder):
-            with pytest.raises(ValueError, match=words):
+            with pytest.raises(FormatError, match=words):
                 use(folder)
         assert (folder / FILE_NAME).read_bytes() == before
     with pytest.raises(FileNotFoundError, match="holds no stats.sqlite"):
@@ -200,6 +200,7 @@ def test_a_file_of_format_version_1_opens(tmp_path):
 
 ENDLESS_RUN = """
 import itertools, sys
+from jaxdl import FormatError
 from jaxdl import stats
 sinks = [lambda report: print(report.step, flush=True)]
 with stats.Recorder(sys.argv[1], stats.StatsConfig(reporting_frequency=1), sinks=sinks) as recorder:

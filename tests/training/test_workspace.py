@@ -34,7 +34,7 @@ def kept_shapes(trainer):
 
 @pytest.fixture
 def every_step_is_large(monkeypatch):
-    monkeypatch.setattr(workspace, "_REUSED_BYTES", 0)
+    monkeypatch.setattr(workspace, "_WORTH_KEEPING_BYTES", 0)
 
 
 def test_a_small_step_keeps_nothing():
@@ -74,9 +74,3 @@ class TestLargeSteps:
         assert_close(trained(trainer, jax.jit(trainer.step), [batch(4)]), expected)
         assert_close(trained(trainer, trainer.step, [jax.device_put(batch(4), by_rows)]), expected)
         assert kept_shapes(trainer) == []
-
-
-def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
-    assert workspace._compiler_options.__wrapped__() == workspace._SMALL_HEAPS
-    monkeypatch.setattr(workspace, "_SMALL_HEAPS", {"xla_long_gone": 1})
-    assert workspace._compiler_options.__wrapped__() == {}

@@ -11,6 +11,7 @@ from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
 from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Scale, Standardize
 from jaxdl.data.vectorizing.recipe import Recipe
+from jaxdl.formats import FormatError, check_version
 
 FILE_NAME = "vectorizer.json"
 VERSION = 1
@@ -61,14 +62,12 @@ def read(folder: Path) -> tuple[Recipe, Learnt]:
         )
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
-        if document["version"] <= VERSION:
-            return _restore(document)
+        check_version(document["version"], VERSION, repr(str(path)))
+        return _restore(document)
+    except FormatError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"{str(path)!r} is damaged: {error!r}.") from error
-    raise ValueError(
-        f"{str(path)!r} has format version {document['version']}, but this jaxdl reads up to "
-        f"{VERSION}. Upgrade jaxdl."
-    )
+        raise FormatError(f"{str(path)!r} is damaged: {error!r}.") from error
 
 
 def _restore(document: dict[str, Any]) -> tuple[Recipe, Learnt]:

@@ -1,8 +1,6 @@
-"""What stored models and checkpoints have in common: a named, versioned format."""
+"""What all stored data has in common: a named, versioned format."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 
@@ -14,12 +12,6 @@ class FormatError(ValueError):
         self.reason = reason
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):  # it would silently become a local folder named "gs:"
-        raise ValueError(f"{path} is a URL. Mount that storage, and give the folder's path.")
-    return Path(path).expanduser().absolute()
-
-
 def header(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"jaxdl.{kind}", "version": version}
 
@@ -29,10 +21,14 @@ def check_header(found: Any, kind: str, version: int, where: object) -> None:
         raise foreign(kind, where, "something else wrote it")
     if not isinstance(found.get("version"), int):
         raise damaged(kind, where, "it has no version")
-    if found["version"] > version:
+    check_version(found["version"], version, where)
+
+
+def check_version(found: int, known: int, where: object) -> None:
+    if found > known:
         raise FormatError(
-            f"{where} has format version {found['version']}, from a newer jaxdl; this one reads up "
-            f"to version {version}. Upgrade jaxdl.",
+            f"{where} has format version {found}, from a newer jaxdl; this one reads up to version "
+            f"{known}. Upgrade jaxdl.",
             "newer",
         )
 
