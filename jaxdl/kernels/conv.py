@@ -51,7 +51,8 @@ def conv2d(
     """
     x, w = operands.vary_alike(*operands.as_floats(x, w))
     conv = _describe("conv2d", x.shape, w.shape, stride, padding, dilation, groups, layout)
-    if forward_mode:
+    # The tuned algorithms reshape the batch, which an explicit mesh does not allow.
+    if forward_mode or any(any(jax.typeof(array).sharding.spec) for array in (x, w)):
         return _run("conv2d", conv, layout, x, w, algorithm="plain")
     return _conv2d(conv, layout, x, w)
 

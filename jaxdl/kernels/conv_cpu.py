@@ -44,7 +44,7 @@ _FEW_CHANNELS = 4
 _NARROW = 16  # XLA's fast convolution needs more channels than this, on one side at least
 _WIDE = 128
 _FEW_WINDOWS = 256  # then reading the filter is most of the work
-_MAX_PATCH_VALUES = 16 << 20  # of one image
+_MAX_COPIED_VALUES = 16 << 20  # in the patches or the tiles of one image
 _WINOGRAD_MIN_CHANNELS = 32  # with fewer, transforming the images costs more than it saves
 _WINOGRAD_MIN_TILES = 64  # with fewer, transforming the filters does
 _WINOGRAD_MAX_WASTE = 1.5  # the tiles' area over the image's
@@ -80,7 +80,9 @@ def _suits_subpixel(conv: Conv) -> bool:
 def _suits_patches(op: str, conv: Conv, images: int) -> bool:
     window, backward = conv.window, op == "conv2d_backward_data"
     windows, strided = math.prod(window.out), window.stride != (1, 1)
-    if windows * window.taps * (conv.filters if backward else conv.channels) > _MAX_PATCH_VALUES:
+    # By the unstrided windows, which a dilated data gradient and second derivatives do store.
+    cells = windows * math.prod(window.stride)
+    if cells * window.taps * (conv.filters if backward else conv.channels) > _MAX_COPIED_VALUES:
         return False
     # XLA runs groups one by one, and a filter larger than its image in a plain loop, 80x slower.
     overhangs = any(window.extent[a] > min(window.image[a], window.out[a]) for a in (0, 1))
@@ -101,5 +103,6 @@ def _suits_winograd(conv: Conv, images: int) -> bool:
         (window.size, window.stride, window.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and min(conv.channels, conv.filters) >= _WINOGRAD_MIN_CHANNELS
         and images * tiles >= _WINOGRAD_MIN_TILES
+        and tiles * conv_winograd.SPAN**2 * max(conv.channels, conv.filters) <= _MAX_COPIED_VALUES
         and tiles * conv_winograd.TILE**2 <= _WINOGRAD_MAX_WASTE * math.prod(window.out)
     )

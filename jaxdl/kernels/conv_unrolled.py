@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdl.kernels import subpixel
@@ -64,6 +65,10 @@ def depthwise_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
 
     def folded(padded: jax.Array, dout: jax.Array) -> jax.Array:
         views = dataclasses.replace(window, padding=wider).stacked_views(padded, 2)
+        if extra:  # their `dout` is 0, but a NaN would survive that
+            views = jnp.where(
+                np.arange(views.shape[3]).reshape(1, 1, 1, -1, 1) < window.out[1], views, 0
+            )
         products = (views * dout[:, :, None]).reshape(*views.shape[:3], -1, fold, conv.filters)
         return _total(products[:, :, :, :, column] for column in range(fold))
 

@@ -20,7 +20,7 @@ from jaxdl.kernels.conv_vendor import Conv
 from jaxdl.kernels.geometry import Edges, Pair, pad_image
 
 TILE = 4
-_SPAN = TILE + 2
+SPAN = TILE + 2
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_TILES = 128
 # The usual 0, ±1, ±2 round about four times worse.
@@ -42,7 +42,7 @@ _IN = np.array(
 )
 _FILTER = _powers(3) / np.append(np.prod(_POINTS[:, None] - _OTHERS, axis=1), 1)[:, None]
 # Tiles are indexed (column, row), because rows are transformed first.
-_BOTH_AXES = np.einsum("ai,bj->baij", _FILTER, _FILTER).reshape(_SPAN**2, 9)
+_BOTH_AXES = np.einsum("ai,bj->baij", _FILTER, _FILTER).reshape(SPAN**2, 9)
 
 
 def tile_counts(image: Pair) -> Pair:
@@ -66,12 +66,12 @@ def backward_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
         return jnp.einsum("ktc,ktf->kcf", _inputs(x, conv.window.padding, out), _outputs_back(dout))
 
     total = sum_blocks(of_block, _images_per_block(conv, out, x), x, dout)
-    dw = _BOTH_AXES.T.astype(x.dtype) @ total.reshape(_SPAN**2, -1)
+    dw = _BOTH_AXES.T.astype(x.dtype) @ total.reshape(SPAN**2, -1)
     return dw.reshape(3, 3, conv.channels, conv.filters)
 
 
 def _filters(matrix: np.ndarray, w: jax.Array) -> jax.Array:
-    return (matrix.astype(w.dtype) @ w.reshape(9, -1)).reshape(_SPAN**2, *w.shape[2:])
+    return (matrix.astype(w.dtype) @ w.reshape(9, -1)).reshape(SPAN**2, *w.shape[2:])
 
 
 def _correlate(
@@ -112,18 +112,18 @@ def _inputs(x: jax.Array, padding: Edges, out: Pair) -> jax.Array:
     )
 
     def along(axis: int, x: jax.Array) -> jax.Array:
-        ends = range(x.shape[axis] - _SPAN + 1, x.shape[axis] + 1)
+        ends = range(x.shape[axis] - SPAN + 1, x.shape[axis] + 1)
         return _mix(_IN, [lax.slice_in_dim(x, k, end, TILE, axis) for k, end in enumerate(ends)], 0)
 
     by_rows = stored(functools.partial(along, 1), pad_image(x, (rows, columns)))
-    return along(3, by_rows).reshape(_SPAN**2, -1, x.shape[3])
+    return along(3, by_rows).reshape(SPAN**2, -1, x.shape[3])
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _outputs(products: jax.Array, out: Pair) -> jax.Array:
     rows, columns = tile_counts(out)
     images = products.shape[1] // (rows * columns)
-    tiles = products.reshape(_SPAN, _SPAN, images, rows, columns, -1)
+    tiles = products.reshape(SPAN, SPAN, images, rows, columns, -1)
     by_columns = stored(lambda tiles: _mix(_OUT, _parts(tiles, 0), 4), tiles)
     whole = _mix(_OUT, _parts(by_columns, 0), 2).reshape(images, rows * TILE, columns * TILE, -1)
     return whole[:, : out[0], : out[1]]
@@ -137,7 +137,7 @@ def _outputs_back(dout: jax.Array) -> jax.Array:
     tiles = whole.reshape(images, -1, TILE, whole.shape[2] // TILE, TILE, filters)
     by_rows = _mix(_OUT.T, _parts(tiles, 2), 0)
     both = stored(lambda by_rows: _mix(_OUT.T, _parts(by_rows, 4), 0), by_rows)
-    return both.reshape(_SPAN**2, -1, filters)
+    return both.reshape(SPAN**2, -1, filters)
 
 
 def _parts(x: jax.Array, axis: int) -> list[jax.Array]:

@@ -63,7 +63,7 @@ class Recurrent(options.Weighted):
         at_once = x.shape[1] < _ROWS_FOR_A_PRODUCT or jax.default_backend() != "cpu"
         x = options.affine(params, x) if at_once else x
         zeros = jnp.zeros((x.shape[1], self.units), x.dtype)
-        zeros = meshes.vary_like(zeros, x, *params.values())
+        zeros = meshes.vary_like(zeros, x, *jax.tree.leaves(params))
         if initial and initial[0].shape != zeros.shape:
             raise ValueError(f"its initial state must be {zeros.shape}, got {initial[0].shape}.")
         start = (zeros + initial[0] if initial else zeros, *[zeros] * (self.carried - 1))

@@ -44,11 +44,11 @@ def compile_step(
         fields = _fields(batch)
         mask = fields[_ROW_MASK]
         if recipe.augment is None and (mask is None or type(mask) is np.ndarray):
-            new, loss, _ = plain.call(ts, fields)
+            new, loss, _ = plain(ts, fields)
             rows = tree_leaves(fields[0])[0].shape[0] if mask is None else np.count_nonzero(mask)
             examples = np.int32(rows)
         else:
-            new, loss, examples = counting.call(ts, fields)
+            new, loss, examples = counting(ts, fields)
         new.steps = _steps(new) if ts.steps is None else ts.steps + 1
         ts.steps = None
         return new, StepInfo(loss, new.steps, examples, _NO_BYTES)
@@ -64,7 +64,8 @@ def _fields(batch: Any) -> tuple[Any, ...]:
 
 
 def _is_array(leaf: Any) -> bool:
-    return leaf.dtype.kind in "biuf" if type(leaf) is np.ndarray else isinstance(leaf, jax.Array)
+    numeric = leaf.dtype.kind in "biuf" if type(leaf) is np.ndarray else isinstance(leaf, jax.Array)
+    return numeric and leaf.ndim > 0
 
 
 def _steps(ts: Packed) -> Any:

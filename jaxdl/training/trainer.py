@@ -135,7 +135,7 @@ class Trainer:
         if type(ts) is not Packed or ts.steps is None:
             _check_alive(ts)
             if self.strategy is None and not isinstance(ts, Packed):  # from pure_init
-                ts = pack(ts)
+                ts = _packed_copy(ts)
         variant = tuple(map(id, observers)) if observers else ()
         if variant not in self._compiled:
             self._compiled[variant] = self._compile(tuple(observers))
@@ -230,6 +230,12 @@ def _check_alive(ts: Any) -> None:
         raise ValueError(
             "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
         )
+
+
+@jax.jit
+def _packed_copy(ts: TrainState) -> Packed:
+    """`pure_init` does not copy, so its state may hold the caller's own params."""
+    return pack(jax.tree.map(jnp.copy, ts))
 
 
 @jax.jit

@@ -15,6 +15,7 @@ import numpy as np
 from jaxdl.kernels.inspection import kernel_of
 
 _WORTH_KEEPING_BYTES = 8 << 20
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
 
 
 class Workspace:
@@ -23,16 +24,18 @@ class Workspace:
     def __init__(self) -> None:
         self.buffers: Sequence[jax.Array] = ()
 
-    def take(self, wanted: Sequence[Any]) -> Sequence[jax.Array]:
+    def take(self, wanted: Sequence[Any], device: Any) -> Sequence[jax.Array]:
         buffers, self.buffers = self.buffers, ()
-        if [(b.shape, b.dtype) for b in buffers] == [(w.shape, w.dtype) for w in wanted]:
+        held = [(b.shape, b.dtype, b.devices()) for b in buffers]
+        if held == [(w.shape, w.dtype, {device}) for w in wanted]:
             return list(buffers)
         del buffers
-        return jax.device_put([np.empty(w.shape, w.dtype) for w in wanted], may_alias=False)
+        with jax.default_device(device):
+            return jax.device_put([np.empty(w.shape, w.dtype) for w in wanted], may_alias=False)
 
 
 class Step:
-    """`call` is `jax.jit(f, donate_argnums=0)` for `f(state, batch)`.
+    """Acts as `jax.jit(f, donate_argnums=0)` does, for `f(state, batch)`.
 
     If the first call has nothing worth keeping, later ones go straight to that function.
     """
@@ -41,22 +44,24 @@ class Step:
         self._plain, self._workspace = jax.jit(f, donate_argnums=0), workspace
         self._with_buffers = _with_buffers(self._plain)
         self._kept: dict[Any, list[Any]] = {}
-        on_cpu = jax.default_backend() == "cpu"
-        self.call: Callable[[Any, Any], Any] = self._call_in_workspace if on_cpu else self._plain
+        self._always_plain = jax.default_backend() != "cpu"
 
-    def _call_in_workspace(self, state: Any, batch: Any) -> Any:
+    def __call__(self, state: Any, batch: Any) -> Any:
+        if self._always_plain or any(getattr(jax.config, name) for name in _DEBUGGING):
+            return self._plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
-        if not all(map(_is_on_one_device, leaves)):
+        if (device := _only_device(leaves)) is None:
             return self._plain(state, batch)
         kind = structure, tuple(map(jax.typeof, leaves))
         if kind not in self._kept:
             self._kept[kind] = [v.aval for v in _activations(self._plain.trace(state, batch).jaxpr)]
         if not self._kept[kind]:
-            if len(self._kept) == 1:
-                self.call = self._plain
+            self._always_plain = len(self._kept) == 1
             return self._plain(state, batch)
-        buffers = self._workspace.take(self._kept[kind])
-        result, self._workspace.buffers = self._with_buffers(state, batch, buffers)
+        buffers = self._workspace.take(self._kept[kind], device)
+        result, buffers = self._with_buffers(state, batch, buffers)
+        if not isinstance(buffers[0], jax.core.Tracer):  # as they are under a caller's trace
+            self._workspace.buffers = buffers
         return result
 
 
@@ -71,10 +76,12 @@ def _with_buffers(plain: Any) -> Callable[..., Any]:
     return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
 
 
-def _is_on_one_device(leaf: Any) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
-        return False
-    return not isinstance(leaf, jax.Array) or len(leaf.devices()) == 1
+def _only_device(leaves: Sequence[Any]) -> Any:
+    """None if the leaves are traced, or are on several devices."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        return None
+    devices = {d for leaf in leaves if isinstance(leaf, jax.Array) for d in leaf.devices()}
+    return devices.pop() if len(devices) == 1 else None
 
 
 def _activations(closed: Any) -> list[Any]:

@@ -15,13 +15,19 @@ from tests.helpers import normal
 
 # The shapes of the images and filters, and the options.
 CONVS = {
-    "direct": ((2, 5, 4, 2), (3, 2, 2, 3), {}),
+    "plain": ((2, 5, 4, 2), (3, 2, 2, 3), {}),
     "strided and dilated": ((1, 7, 6, 2), (2, 3, 2, 2), {"stride": (2, 3), "dilation": (2, 1)}),
     "grouped": ((1, 4, 4, 4), (2, 2, 2, 4), {"groups": 2, "padding": ((0, 2), (1, 0))}),
     "pointwise": ((2, 4, 3, 3), (1, 1, 3, 2), {"stride": 2, "padding": 1}),
     "depthwise": ((2, 4, 4, 2), (3, 3, 1, 2), {"groups": 2}),
     "depthwise times 2": ((1, 5, 5, 2), (2, 2, 1, 4), {"groups": 2, "stride": 2, "dilation": 2}),
     "NCHW": ((2, 2, 4, 3), (3, 2, 2, 2), {"layout": "NCHW", "padding": "VALID"}),
+}
+# These algorithms are chosen only at sizes where checking every entry would be slow.
+LARGE_CONVS = {
+    "direct": ((2, 12, 12, 5), (3, 3, 5, 2), {}),
+    "subpixel": ((2, 24, 24, 2), (3, 3, 2, 2), {"stride": 2}),
+    "winograd": ((4, 15, 14, 32), (3, 3, 32, 32), {}),
 }
 MAX_POOLS = {
     "tiled": ((2, 4, 5, 2), {"window": 2}),
@@ -42,7 +48,7 @@ def algorithms(op, *args):
 
 
 def conv_case(name):
-    x, w, options = CONVS[name]
+    x, w, options = (CONVS | LARGE_CONVS)[name]
     return functools.partial(kernels.conv2d, **options), normal(*x), normal(*w)
 
 
@@ -52,7 +58,7 @@ def max_pool_case(name):
 
 
 def test_the_cases_reach_every_algorithm():
-    reached = set().union(*(algorithms(*conv_case(name)) for name in CONVS))
+    reached = set().union(*(algorithms(*conv_case(name)) for name in CONVS | LARGE_CONVS))
     assert reached == {(op, name) for op, names in conv_cpu.ALGORITHMS.items() for name in names}
     reached = set().union(*(algorithms(*max_pool_case(name)) for name in MAX_POOLS))
     assert {name for _, name in reached} == set(max_routing.ALGORITHMS)
@@ -63,10 +69,15 @@ def test_conv(name):
     assert passes_in_full(*conv_case(name))
 
 
+@pytest.mark.parametrize("name", LARGE_CONVS)
+def test_large_conv(name):
+    assert passes_in_full(*conv_case(name), directions=2)
+
+
 @pytest.mark.parametrize(("size", "groups"), [(2, 1), (1, 1), (2, 2)])
 def test_filter_gradients_that_are_summed_block_by_block(size, groups):
     def conv(w):
-        return kernels.conv2d(normal(19, 128, 128, 2) / 500, w, groups=groups)
+        return kernels.conv2d(normal(37, 128, 128, 2) / 700, w, groups=groups)
 
     w = normal(size, size, 2 // groups, 2)
     with jax.enable_x64():

@@ -165,6 +165,8 @@ def test_a_nan_stays_within_its_image(path, force_conv):
         ((32, 64, 64, 3), (3, 3, 3, 24), {"stride": 2}, "few_channels subpixel blocked"),
         ((128, 2, 2, 256), (3, 3, 256, 256), {}, "patches patches patches"),
         ((8, 28, 28, 64), (3, 3, 16, 64), {"groups": 4}, "patches patches patches"),
+        ((2, 1024, 1024, 64), (3, 3, 64, 64), {}, "direct direct blocked"),
+        ((4, 224, 224, 3), (32, 32, 3, 192), {"stride": 32}, "direct subpixel blocked"),
         ((1, 900, 900, 64), (3, 3, 16, 64), {"groups": 4}, "direct direct blocked"),
     ],
 )
@@ -188,6 +190,22 @@ def test_half_floats_are_rounded_only_once(dtype, size, groups):
     ):
         assert got.dtype == dtype
         np.testing.assert_allclose(got.astype("f4"), exact, float(jnp.finfo(dtype).eps), 1e-4)
+
+
+def test_a_nan_that_no_window_reads_stays_out_of_the_depthwise_gradient():
+    x, w = np.ones((1, 3, 36, 2), np.float32), np.ones((3, 3, 1, 2), np.float32)
+    x[0, :, -1] = np.nan
+    dw = jax.grad(lambda w: K.conv2d(x, w, groups=2, stride=2, padding="VALID").sum())(w)
+    assert_close(dw, np.full(w.shape, 17))
+
+
+def test_a_batch_on_an_explicit_mesh():
+    x, w = normal(8, 16, 16, 32), normal(3, 3, 32, 32)
+    expected = stock(x, w)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        found = jax.jit(K.conv2d)(jax.device_put(x, P("d")), w)
+    assert found.sharding.spec[0] == "d"
+    assert_close(found, expected)
 
 
 def test_padding_spellings():

@@ -71,3 +71,12 @@ def test_looking_at_activations_changes_no_bit():
     net = jaxdl.Sequential([CONV, NORM, RELU, POOL])
     found = net.forward(*variables(net), BATCH, train=True)
     assert_identical((found.outputs, found.state), net.apply(*variables(net), BATCH, train=True))
+
+
+@pytest.mark.parametrize("layers", [[CONV, NORM, RELU, POOL], [CONV, NORM], [CONV, RELU, POOL]])
+def test_fused_steps_pass_the_gradient_checker(layers):
+    net = jaxdl.Sequential([*layers, L.GlobalAvgPool(), L.Output(2)])
+    assert is_fused(net)
+    batch = BATCH.replace(labels=np.array([0, 1, 1]))
+    report = jaxdl.gradcheck.check_gradients(net, *variables(net), batch)
+    assert report, report

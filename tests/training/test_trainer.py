@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxdl
+from jaxdl import layers as L
 from tests.helpers import assert_close, assert_identical, normal
 from tests.training.test_fit import KEY, LINEAR, NOISY
 
@@ -132,3 +133,17 @@ def test_an_optimiser_state_of_many_kinds_survives_packing():
         change, state = update(expected, state, None)
         expected = expected + change
     assert_close(trainer.variables(ts)[0]["w"]["kernel"], expected)
+
+
+def test_a_step_from_pure_init_leaves_the_callers_params_alive():
+    net, batch = jaxdl.Sequential([L.Output(2)]), (normal(4, 600), np.arange(4) % 2)
+    trainer, (params, state) = jaxdl.Trainer(net, optax.adam(0.1)), net.init(KEY, batch[0])
+    trainer.step(trainer.pure_init(KEY, batch, params=params, state=state), batch)
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
+
+
+def test_labels_as_a_list_of_scalars():
+    def loss(labels):
+        return TRAINER.step(TRAINER.init(KEY, BATCH), (BATCH.features, labels))[1].loss
+
+    assert loss(list(jnp.asarray(BATCH.labels))) == loss(BATCH.labels)

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import chex
 import jax
 import numpy as np
@@ -74,3 +77,44 @@ class TestLargeSteps:
         assert_close(trained(trainer, jax.jit(trainer.step), [batch(4)]), expected)
         assert_close(trained(trainer, trainer.step, [jax.device_put(batch(4), by_rows)]), expected)
         assert kept_shapes(trainer) == []
+
+    def test_one_trainer_on_two_devices(self):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        for device in jax.devices()[:2]:
+            trainer.step(jax.device_put(trainer.init(KEY, batch(4)), device), batch(4))
+            assert trainer._workspace.buffers[0].devices() == {device}
+
+    def test_a_step_that_was_only_traced_leaves_nothing_behind(self):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        ts = trainer.init(KEY, batch(4))
+        assert jaxdl.kernels.explain(lambda: trainer.step(ts, batch(4))[1].loss).flops
+        assert trainer.step(ts, batch(4))[1].step == 1
+
+    def test_jaxs_debugging_modes_work(self):
+        seen = []
+
+        def loss_fn(params, state, data, **options):
+            seen.append(float(data.features.sum()))
+            return params["output_0"]["bias"].sum(), state
+
+        trainer = jaxdl.Trainer(NET, OPTIMIZER, loss_fn=loss_fn)
+        ts, (x, y) = trainer.init(KEY, batch(4)), batch(4)
+        with jax.disable_jit():
+            trainer.step(ts, (x, y))
+        assert seen == [pytest.approx(x.sum(), rel=1e-4)]
+
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        ts = trainer.init(KEY, batch(4))
+        with jax.debug_nans(True), pytest.raises(FloatingPointError):
+            trainer.step(ts, (x * np.nan, y))
+
+    def test_the_buffers_go_when_the_trainer_does(self):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        trained(trainer, trainer.step, [batch(4)])
+        gc.disable()
+        try:
+            alive = weakref.ref(trainer._workspace)
+            del trainer
+            assert alive() is None
+        finally:
+            gc.enable()
