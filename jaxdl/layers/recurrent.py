@@ -41,10 +41,12 @@ class Recurrent(options.Weighted):
         super().__post_init__()
         options.check_sizes(self, "units")
 
-    def cell(
-        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
-    ) -> Carry:
-        """The next carry, `h` first, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
+    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
+        """What a step stores, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
+        return projected + recurrent
+
+    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+        """The next carry, `h` first."""
         raise NotImplementedError
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
@@ -69,18 +71,20 @@ class Recurrent(options.Weighted):
         start = (zeros + initial[0] if initial else zeros, *[zeros] * (self.carried - 1))
 
         # Recomputing the gates in the backward pass costs less than storing each of them.
-        cell = jax.checkpoint(self.cell, prevent_cse=False)
+        cell = jax.checkpoint(self._cell, prevent_cse=False)
 
         def step(carry: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, jax.Array]:
             x, real = inputs
             # Cast within the loop, so that the weights' gradients add up over time in float32.
             recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
-            new = cell(params, carry, x if at_once else options.affine(params, x), recurrent)
+            projected = x if at_once else options.affine(params, x)
+            new = cell(params, carry, self._gate_inputs(projected, recurrent))
             held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
             return held, masking.fill(new[0], real)
 
         inputs = (x, None if real is None else real.T)
-        final, outputs = lax.scan(step, start, inputs, reverse=self.reverse)
+        # Unrolled, so that one step's weight gradients can run beside the next step.
+        final, outputs = lax.scan(step, start, inputs, reverse=self.reverse, unroll=2)
         mask = masking.combine(*ctx.masks)
         if self.return_sequences:
             return Result(outputs.swapaxes(0, 1), mask=mask)
@@ -98,10 +102,8 @@ class SimpleRNN(Recurrent):
         super().__post_init__()
         options.activation_function(self.nonlinearity)
 
-    def cell(
-        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
-    ) -> Carry:
-        return (options.activate(self.nonlinearity, projected + recurrent),)
+    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+        return (options.activate(self.nonlinearity, inputs),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,10 +124,8 @@ class LSTM(Recurrent):
         bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
         return {**params, "bias": bias}, state
 
-    def cell(
-        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
-    ) -> Carry:
-        i, f, g, o = jnp.split(projected + recurrent, 4, axis=1)
+    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+        i, f, g, o = jnp.split(inputs, 4, axis=1)
         memory = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
 
@@ -143,10 +143,11 @@ class GRU(Recurrent):
         params, state = super().init(key, *xs)
         return {**params, "recurrent_bias": jnp.zeros(self.units, jnp.float32)}, state
 
-    def cell(
-        self, params: Params, carry: Carry, projected: jax.Array, recurrent: jax.Array
-    ) -> Carry:
-        (hidden,) = carry
+    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
+        return projected, recurrent
+
+    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+        (hidden,), (projected, recurrent) = carry, inputs
         x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
         h_reset, h_update, h_new = jnp.split(recurrent, 3, axis=1)
         reset, update = jax.nn.sigmoid(x_reset + h_reset), jax.nn.sigmoid(x_update + h_update)
