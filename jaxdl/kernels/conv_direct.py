@@ -16,11 +16,15 @@ _BLOCK_BYTES = 3 << 20
 _MIN_BLOCK_IMAGES = 8
 
 
+def transposed_filter(conv: Conv, w: jax.Array) -> jax.Array:
+    """The HWIO filter that takes `dout`, spread out by the stride, to the data gradient."""
+    return lax.rev(conv_vendor.regroup(conv, w), (0, 1)).swapaxes(2, 3)
+
+
 def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
-    flipped = lax.rev(conv_vendor.regroup(conv, w), (0, 1)).swapaxes(2, 3)
     return lax.conv_general_dilated(
         dout,
-        flipped,
+        transposed_filter(conv, w),
         (1, 1),
         conv.window.transposed_padding,
         lhs_dilation=conv.window.stride,

@@ -4,9 +4,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxdl.kernels import conv_vendor, subpixel
+from jaxdl.kernels import conv_direct, subpixel
 from jaxdl.kernels.blocking import block_size, map_blocks, stored, sum_blocks
 from jaxdl.kernels.conv_vendor import Conv
 from jaxdl.kernels.geometry import Window, pad_image, unstrided_window
@@ -24,8 +23,7 @@ def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
     if window.dilation != (1, 1):
         dout = pad_image(dout, ((0, 0), (0, 0)), spread=window.stride)
         back = unstrided_window(dout, window.size, window.dilation, window.transposed_padding)
-        flipped = lax.rev(conv_vendor.regroup(conv, w), (0, 1)).swapaxes(2, 3)
-        return _correlate(back, conv.groups, dout, flipped)
+        return _correlate(back, conv.groups, dout, conv_direct.transposed_filter(conv, w))
     phases = subpixel.split(window, w)
     # (*size, *stride, I, group, O) as (*size, O, group, *stride, I)
     filters = phases.filters.reshape(*phases.filters.shape[:5], conv.groups, -1)

@@ -32,9 +32,7 @@ def few_channels(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
 def depthwise(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA would run a convolution per channel."""
     window = conv.window
-    views = window.views(_padded(_per_filter(conv, x), window.padding))
-    weights = w.reshape(window.taps, 1, 1, 1, -1)
-    return _total(view * weights[tap] for tap, view in enumerate(views))
+    return _weigh(window.views(_padded(_per_filter(conv, x), window.padding)), w)
 
 
 def depthwise_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
@@ -48,8 +46,7 @@ def depthwise_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
     else:
         spread = _padded(dout, window.transposed_padding, window.stride)
         views = _unstrided_views(spread, window.size, window.dilation)
-        weights = lax.rev(w, (0, 1)).reshape(len(views), 1, 1, 1, -1)
-        per_filter = _total(view * weights[tap] for tap, view in enumerate(views))
+        per_filter = _weigh(views, lax.rev(w, (0, 1)))
     if conv.filters == conv.channels:
         return per_filter
     return per_filter.reshape(*per_filter.shape[:3], conv.channels, -1).sum(4)
@@ -80,6 +77,11 @@ def depthwise_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
         bytes_per_image(x) + bytes_per_image(dout) * window.taps // fold, _BLOCK_BYTES
     )
     return sum_blocks(of_block, size, x, dout).reshape(*window.size, 1, conv.filters)
+
+
+def _weigh(views: list[jax.Array], w: jax.Array) -> jax.Array:
+    weights = w.reshape(len(views), 1, 1, 1, -1)
+    return _total(view * weights[tap] for tap, view in enumerate(views))
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
