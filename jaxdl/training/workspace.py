@@ -1,8 +1,8 @@
 """Keeps a large step on the CPU from faulting its memory in anew at every call.
 
 XLA allocates all of a step's temporaries as one block at each call, and glibc hands a block of over
-32 MB back to the system in between; that was a third of a ResNet's step. So the activations that
-the backward pass reads become results, which the next call is given to overwrite.
+32 MB back to the system in between; that was a quarter of a ResNet's step. So the activations
+that the backward pass reads become results, which the next call is given to overwrite.
 """
 
 import math
