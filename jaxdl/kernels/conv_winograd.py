@@ -23,7 +23,7 @@ TILE = 4
 SPAN = TILE + 2
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_TILES = 128
-# The usual 0, ±1, ±2 round about four times worse.
+# Closer to 1 in size than the usual 0, ±1, ±2, so that their powers magnify rounding less.
 _POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
 
 
