@@ -170,7 +170,7 @@ def _average(
 
 
 def _is_float(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.floating)
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _mean_over_workers(tree: Any, worked: jax.Array, axis_name: Hashable | None) -> Any:

@@ -53,6 +53,19 @@ def check_size(size: int) -> None:
         )
 
 
+def above_zero(threshold: Any) -> jax.Array:
+    """A computed threshold may be 0, but an entry of 0 has no sign to send."""
+    return jnp.maximum(jnp.asarray(threshold, jnp.float32), jnp.finfo(jnp.float32).tiny)
+
+
+def check_real(dtype: Any) -> None:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(
+            f"A message holds signs, so the values must be real; got {dtype}. "
+            "Keep the real and imaginary parts as arrays of their own."
+        )
+
+
 def encode(
     residual: Any,
     threshold: Any,
@@ -78,13 +91,14 @@ def encode(
         raise ValueError(f"encode takes a vector, got shape {residual.shape}.")
     size = residual.size
     check_size(size)
+    check_real(residual.dtype)
     if isinstance(threshold, int | float | np.number) and not threshold > 0:
         raise ValueError(f"The threshold must be positive, got {threshold}.")
     if format not in (None, *FORMATS) or (capacity is not None and capacity < 1):
         raise ValueError(
             f"format must be in {FORMATS} and capacity positive; got {format!r} and {capacity}."
         )
-    threshold = jnp.asarray(threshold, jnp.float32)
+    threshold = above_zero(threshold)
     if capacity is None:
         count = count_set(abs(residual) >= threshold)
         capacity = size if isinstance(count, jax.core.Tracer) else max(int(count), 1)

@@ -80,9 +80,16 @@ class Replicas:
         return jax.tree.map(lambda leaf: leaf.addressable_shards[0].data[0], stacked)
 
     def gather(self, stacked: Any) -> Any:
-        """Every replica of every process, as NumPy arrays with a leading device axis."""
-        local = jax.tree.map(np.asarray, stacked)
-        return multihost_utils.process_allgather(local, tiled=True) if self.processes > 1 else local
+        """Every replica of every process, as NumPy arrays or keys with a leading device axis."""
+
+        def whole(leaf: jax.Array) -> Any:
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                data = whole(jax.random.key_data(leaf))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+            own = np.asarray(leaf)
+            return multihost_utils.process_allgather(own, tiled=True) if self.processes > 1 else own
+
+        return jax.tree.map(whole, stacked)
 
     def scatter(self, gathered: Any) -> Any:
         """The inverse of `gather`."""

@@ -14,7 +14,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdl.masking import at_least_float32
-from jaxdl.meshes import all_gather, tracks_variance, varying_axes
+from jaxdl.meshes import all_gather, varying_axes
 from jaxdl.parallel import exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures
@@ -86,7 +86,8 @@ def threshold_sharing(
     threshold, and keeps the rest. All get the same result, so their params stay bit-identical.
     Feed it each device's own gradients, and keep an optimiser state per device.
 
-    If any worker's update is not finite, the result is all NaN and no residual takes it in.
+    If any worker's update is not finite, the result is all NaN and no residual takes in a NaN.
+    To skip that step, keep the old optimiser state too.
 
     Args:
       threshold: a number, `Adaptive()`, `TargetSparsity()` or, by default, `Quantile()`.
@@ -114,6 +115,7 @@ def lookahead(params: Any, opt_state: Any) -> Any:
     """`params` plus this worker's share of its unsent update: the place to take the gradient.
 
     Without it a worker keeps pushing for what is already waiting, and Adam loses accuracy.
+    For a `threshold_sharing` inside `optax.partition`, give that part's params and state.
     """
     state = _find(opt_state)
     _check_fits(state, params, "params")
@@ -155,8 +157,10 @@ def _check_fits(state: SharingState, tree: Any, name: str) -> None:
 
 def init(options: SharingOptions, params: Any) -> SharingState:
     messages.check_size(_size(params))
+    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
+    messages.check_real(dtype)
     return SharingState(
-        residual=jnp.zeros(_size(params), jnp.result_type(jnp.float32, *jax.tree.leaves(params))),
+        residual=jnp.zeros(_size(params), dtype),
         threshold=jnp.zeros((), jnp.float32),
         density=jnp.zeros((), jnp.float32),
         step=jnp.zeros((), jnp.int32),
@@ -170,7 +174,7 @@ def update(
 ) -> tuple[Any, SharingState]:
     _check_fits(state, updates, "updates")
     flat = ravel_pytree(jax.tree.map(at_least_float32, updates))[0]
-    if tracks_variance(axis_name) and axis_name not in varying_axes(flat):
+    if varying_axes(lax.axis_index(axis_name)) - varying_axes(flat):
         raise ValueError(
             f"threshold_sharing got updates that are the same on every device of {axis_name!r}, so "
             "the gradients were summed already and there is nothing to save. Do not pmean them, "
@@ -185,7 +189,7 @@ def update(
     noise, threshold, count = jax.random.bits(key, (), jnp.uint32), state.threshold, jnp.int32(0)
     if options.codec is None:
         chosen = options.algorithm.choose(state.threshold, state.density, residual, noise)
-        threshold = jnp.maximum(chosen, jnp.finfo(jnp.float32).tiny).astype(jnp.float32)
+        threshold = messages.above_zero(chosen)
         count = messages.count_set(abs(residual) >= threshold)
 
     # One small gather settles the bucket and gives every worker the same figures.

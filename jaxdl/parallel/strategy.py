@@ -154,7 +154,7 @@ def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
 
 def spread(stacked: Any, count: int) -> Any:
     """A stack for `count` devices, each of which takes over from an old one in turn."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[np.arange(count) % len(leaf)], stacked)
+    return jax.tree.map(lambda leaf: leaf[np.arange(count) % len(leaf)], stacked)
 
 
 def byte_count(tree: Any) -> int:

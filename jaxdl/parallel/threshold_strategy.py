@@ -23,7 +23,7 @@ from jaxdl.parallel.strategy import (
 )
 from jaxdl.parallel.thresholds import Quantile
 
-_MAX_RESCALING = 4  # so a step is at most twice as long where the workers agree
+_MAX_RESCALING = 4  # so Adam's step is at most twice as long where the workers agree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

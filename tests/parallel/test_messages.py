@@ -51,6 +51,14 @@ def test_against_numpy(sizes, format, threshold, offset):
     np.testing.assert_array_equal(rest, residual - parallel.decode(message))
 
 
+@pytest.mark.parametrize("options", [{"format": "bitmap"}, {"format": "indices", "capacity": 2}])
+def test_a_computed_threshold_of_zero_sends_no_zeros(options):
+    residual, threshold = np.float32([0, 0, 0, 1, -3]), jax.numpy.zeros(())
+    message, rest = parallel.encode(residual, threshold, mean_magnitude=True, **options)
+    assert parallel.decode(message).tolist() == [0, 0, 0, 2, -2]
+    assert rest.tolist() == [0, 0, 0, -1, -1]
+
+
 @pytest.mark.parametrize("size", [1000, 300_000])
 def test_the_quantile_finds_its_density(size):
     residual = normal(size) * np.tile([1, 0.01], size // 2).astype("f4")  # trips a plain stride
@@ -120,6 +128,8 @@ def test_a_model_beyond_int32_is_refused_before_anything_is_allocated():
         lambda: parallel.Clipping(multiple=0.5),
         lambda: parallel.ParameterAveraging(0),
         lambda: parallel.encode(np.ones((2, 2)), 1.0),
+        lambda: parallel.encode(np.ones(2, np.complex64), 1.0),
+        lambda: parallel.threshold_sharing("d").init([np.ones(2, "f4"), np.ones(2, np.complex64)]),
     ],
 )
 def test_bad_options(make):

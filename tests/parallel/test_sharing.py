@@ -102,6 +102,16 @@ def test_sent_plus_residual_is_what_was_put_in(options, counts, seed):
     assert_close(results.sum(0) + state.residual.mean(0), steps.sum(0).mean(0))
 
 
+def test_the_default_on_a_model_large_enough_to_be_sampled():
+    size = 100_003
+    steps = normal(6, 4, size)
+    results, figures, state = share(steps)
+    assert_close(results.sum(0) + state.residual.mean(0), steps.sum(0).mean(0))
+    for found in figures:
+        assert found.bytes_sent < 4 * size / 250
+        assert 0.003 < found.density <= 0.0035
+
+
 def test_one_worker_is_idle_and_another_overflows():
     updates = np.zeros((1, 2, SIZE))
     updates[0, 1, :100] = 1
@@ -222,3 +232,15 @@ def test_in_a_default_shard_map(look_ahead):
     else:
         with pytest.raises(ValueError, match="summed already"):
             jax.jit(step)(params, states, x)
+
+
+def test_summed_gradients_are_refused_over_several_axes():
+    tx = parallel.threshold_sharing(("hosts", "cores"))
+    step = jax.shard_map(
+        lambda updates: tx.update(updates, tx.init(updates))[0],
+        mesh=Mesh(np.reshape(jax.devices(), (2, 2)), ("hosts", "cores")),
+        in_specs=P(),
+        out_specs=P(("hosts", "cores")),
+    )
+    with pytest.raises(ValueError, match="summed already"):
+        jax.eval_shape(step, jnp.ones(SIZE))

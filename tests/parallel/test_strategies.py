@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import re
 
@@ -10,6 +11,7 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel
 from jaxdl.parallel.replicas import Replicas
+from jaxdl.parallel.strategy import Replica
 from tests.helpers import assert_close, assert_identical, normal
 from tests.training.test_fit import KEY, LINEAR, fit, spy
 
@@ -211,3 +213,26 @@ def test_averaging_three_ways_leaves_frozen_statistics_alone():
     strategy = parallel.ParameterAveraging(2, devices=3)
     result = fit(net, (x, Y[:6]), optax.sgd(1e-4), params=params, state=state, strategy=strategy)
     assert_identical(result.state, state)
+
+
+def test_complex_params_are_averaged():
+    strategy, values = parallel.ParameterAveraging(), np.complex64([1 + 2j, 3 + 6j])
+    memory = dataclasses.replace(strategy.init({}, {}), worked=np.True_)
+    joint = jax.vmap(
+        lambda w: strategy.variables(Replica({"w": w}, {}, (), memory), "d"), axis_name="d"
+    )
+    assert joint(values)[0]["w"].tolist() == [2 + 4j] * 2
+
+
+@pytest.mark.parametrize("strategy", [parallel.ParameterAveraging, parallel.ThresholdSharing])
+def test_an_optimisers_random_key_is_resumed_on_more_devices(strategy, tmp_path):
+    def start(devices, seed):
+        optimizer = optax.noisy_sgd(0.1, key=seed)
+        trainer = jaxdl.Trainer(LINEAR, optimizer, strategy=strategy(devices=devices))
+        return trainer, trainer.init(KEY, (X, Y))
+
+    checkpoints = jaxdl.Checkpoints(tmp_path, strict=False)
+    checkpoints.save(*start(2, seed=7))
+    restored, _ = checkpoints.restore(*start(3, seed=8))
+    keys = jax.random.key_data(restored.replica.opt_state[0].rng_key)
+    assert keys.tolist() == [jax.random.key_data(jax.random.key(7)).tolist()] * 3
