@@ -34,11 +34,13 @@ def find_columns(
 ) -> list[int]:
     """The position among `names` of each wanted column. An exact match beats a folded one."""
     texts = [str(name) for name in names]
-    folded = [fold(name) for name in texts]
+    by_fold: dict[str, list[int]] = {}
+    for i, text in enumerate(texts):
+        by_fold.setdefault(fold(text), []).append(i)
     positions, missing = [], []
     for column in wanted:
         # A near match that is wanted under its own name is another column.
-        near = [i for i, name in enumerate(folded) if name == fold(column)]
+        near = by_fold.get(fold(column), [])
         found = [i for i in near if texts[i].strip() == column] or [
             i for i in near if texts[i] not in wanted
         ]
