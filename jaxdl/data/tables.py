@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CSV_ONLY = ("sep", "names", "skip", "skip_after_header", "skip_footer", "encoding")
@@ -51,7 +51,8 @@ class Table:
                 "Expected a pandas, Polars, Arrow or Spark table, a dict of columns, or the path "
                 f"of a CSV file, a Parquet file or a folder; got {type(self.source).__name__}."
             )
-        marks = self.missing if isinstance(self.missing, list | tuple | set) else [self.missing]
+        is_one = isinstance(self.missing, str) or not isinstance(self.missing, Iterable)
+        marks = [self.missing] if is_one else self.missing
         object.__setattr__(self, "missing", tuple(str(mark).strip() for mark in marks))
         self._check_number_marks()
         self._check_csv_options()

@@ -1,5 +1,6 @@
 import datetime as dt
 import decimal
+import uuid
 import warnings
 import zoneinfo
 
@@ -133,6 +134,15 @@ def test_categories_ignore_only_what_is_not_meant():
     assert fitted(Index("c"), ["?", "", "a"], missing="?").vocabulary("x") == ("", "a")
 
 
+def test_typed_ids_are_spelled_as_in_a_file():
+    key = "00000000-0000-0000-0000-00000000002a"
+    assert fitted(Index("c"), [uuid.UUID(key), None]).vocabulary("x") == ("", key)
+    assert fitted(Index("c"), pa.array([0, 10], pa.decimal128(38, 10))).vocabulary("x") == (
+        "0",
+        "10",
+    )
+
+
 def split_mix(x):
     x = (x % 2**64 ^ x % 2**64 >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
@@ -243,6 +253,34 @@ def test_standardize_keeps_its_precision_far_from_zero():
 @pytest.mark.parametrize("absent", [None, "", " NA", "nan", "#N/A", "?", -999, "-999.0"])
 def test_missing_numbers_get_the_stated_treatment(encoder, expected, absent):
     assert encoded(encoder, [2, absent, 6], missing=["?", -999]).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_marks_for_no_value_hold_in_every_float_type(dtype):
+    values, marks = np.array([-99.9, 2, -88.8], dtype), np.array([-99.9, -88.8])
+    assert encoded(PassThrough("c", missing=0), values, missing=marks).ravel().tolist() == [0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        list,
+        pd.to_datetime,
+        lambda days: pd.to_datetime(days, utc=True),
+        lambda days: pa.array(days).cast(pa.date32()),
+        lambda days: [f"{day} 00:00:00" for day in days],
+    ],
+)
+def test_a_date_that_means_no_value_does_so_in_every_type(convert):
+    encoder = DatePart("c", "month", timezone="UTC", missing="zeros")
+    x = encoded(encoder, convert(["1900-01-01", "2024-03-01"]), missing=["?", "1900-01-01"])
+    assert np.argwhere(x).tolist() == [[1, 2]]
+
+
+def test_the_ends_of_the_calendar_can_be_read_on_any_clock():
+    ends = ["0001-01-01T00:00Z", "9999-12-31T23:59Z"]
+    assert [parts[1] for parts in date_parts(ends, "Etc/GMT+5")] == [19, 18]
+    assert [parts[1] for parts in date_parts(ends, "Etc/GMT-9")] == [9, 8]
 
 
 def test_text_is_read_as_numbers():

@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -80,6 +81,9 @@ def saved(tmp_path):
         lambda: frame().iloc[:, ::-1].set_axis([9, 3, 9]).assign(extra=[object()] * 3),
         lambda: frame().rename(columns={"user_id": "User ID "}),
         lambda: frame().to_dict("list"),
+        lambda: frame().set_index("user_id"),
+        lambda: frame().set_index(["city", "day"]),
+        lambda: frame().set_index("city", drop=False),
         lambda: pl.read_csv(CLEAN.encode(), try_parse_dates=True),
         lambda: pl.read_csv(CLEAN.encode()).with_columns(pl.Series("*", [object()] * 3)),
         arrow,
@@ -142,10 +146,15 @@ def test_csv_as_people_save_it(text, saved):
         (BODY, "no header.*names=", {"names": HEADER.strip().split(",")}),
         ("title\n" * 150 + CLEAN, "skip=", {"skip": 150}),
         (CLEAN.replace(",", "~"), "sep=", {"sep": "~"}),
+        (
+            HEADER.replace("\n", ",note\n") + "".join(f"{n},{ROWS[n][:-1]},\n" for n in range(3)),
+            r"ambiguous.*as R writes.*names=\[...\], skip=1",
+            {"names": ["row", *HEADER.strip().split(","), "note"], "skip": 1},
+        ),
         (CLEAN.encode("cp1252"), "not UTF-8.*encoding='cp1252'", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "not UTF-8.*encoding='utf-16'", {"encoding": "utf-16"}),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_message_names_the_option_that_reads_the_file(content, message, options, saved):
     path = saved(content)
@@ -163,6 +172,18 @@ def test_a_message_names_the_option_that_reads_the_file(content, message, option
         (CLEAN.replace("\n", ",price\n"), "2 columns that could be 'price'"),
         (CLEAN.replace("0.25", "0,25"), r"data row 2 \(line 3\).*more fields"),
         (CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 3"),
+        (HEADER + "".join(f"{n},{ROWS[n]}" for n in range(3)), "more fields.*as R writes"),
+        (HEADER + BODY.replace("\n", ",\n").replace("0.25,0,", "0,25,0"), "row 2 .*more fields"),
+        (HEADER + ",,,,,,\n" + BODY.replace("0.25", "0,25"), "more fields"),
+        (CLEAN.replace("New York", '  "New York"'), r"quote in data row 2 \(line 3\).*one space"),
+        (CLEAN.replace("New York", '\t"New York"'), r"quote in data row 2 \(line 3\).*a tab"),
+        (CLEAN.replace("New York", '  "New York, NY"'), "one space"),
+        (CLEAN.replace("New York", '  "New York, NY, US"'), "one space"),
+        (CLEAN.replace("22,New York", '  "22","  ""a"""'), "quote in data row 2"),
+        (
+            HEADER + '1,"  ""a""\nb",2024-01-01,1,1\n\n' * 40_000 + '1,  "a",2024-01-01,1,1\n',
+            r"quote in data row 40001 \(line 120002\)",
+        ),
         (CLEAN[:-4], r"data row 3 \(line 4\).*fewer fields"),
         (CLEAN.replace("New", '"New'), "quote is not closed.*Line: 3"),
         (CLEAN.replace("New", '"New"'), "quote is not closed.*Line: 3"),
@@ -178,7 +199,7 @@ def test_a_message_names_the_option_that_reads_the_file(content, message, option
         ('"a\ntitle"\n' + CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 5"),
         ('"a\ntitle"\n' + CLEAN.replace("0.25", "low"), r"'low' in data row 2 \(line 5\)"),
     ],
-    ids=range(17),
+    ids=range(26),
 )
 def test_a_broken_file_is_never_read_in_part(content, message, saved):
     with pytest.raises(ValueError, match=message):
@@ -209,6 +230,19 @@ def test_a_point_that_may_group_thousands_is_not_guessed(saved):
     assert vec.transform(Table(path, decimal=".")).features["x"][0] == 1.25
     assert vec.transform(Table(path, decimal=",", thousands=".")).features["x"][0] == 1250
     assert Vectorizer({"x": "m"}).fit(path).transform(path).features["x"][0] == 1.25
+
+
+@pytest.mark.parametrize("sep", ",\t ")
+def test_a_quoted_value_may_begin_with_spaces_and_a_quote(sep, saved):
+    text = f'n{sep}c\n1{sep}"  ""a"""\n2{sep}"\t""b"" c"\n'
+    vec = Vectorizer({"x": Index("c")}).fit(Table(saved(text), sep=sep))
+    assert vec.vocabulary("x") == ('"a"', '"b" c')
+
+
+def test_rows_that_may_start_with_their_names_follow_the_header(saved):
+    vec = Vectorizer({"x": Index("a")})
+    assert vec.fit(saved(",a,b\n1,x,\n2,y,\n")).vocabulary("x") == ("x", "y")
+    assert vec.fit(saved("a,b,\n1,x,\n2,y,\n")).vocabulary("x") == ("1", "2")
 
 
 def test_a_last_row_called_total_can_be_kept(saved):
@@ -259,6 +293,8 @@ def test_compressed_files(saved, tmp_path):
         archive.writestr("more.csv", CLEAN)
     with pytest.raises(ValueError, match="holds: rows.csv, more.csv"):
         assert_clean(tmp_path / "rows.zip")
+    with pytest.raises(ValueError, match="Unpack .*only .gz and .zip"):
+        assert_clean(saved(bz2.compress(CLEAN.encode()), "rows.csv.bz2"))
 
 
 def test_parquet(tmp_path):
@@ -273,6 +309,23 @@ def test_parquet(tmp_path):
 def test_a_parquet_column_may_be_called_file_row_number(tmp_path):
     pq.write_table(arrow().append_column("file_row_number", [[7, 8, 9]]), tmp_path / "rows.pq")
     assert_clean(tmp_path / "rows.pq")
+
+
+def test_a_duration_in_parquet_is_no_number_of_unknown_unit(tmp_path):
+    pd.DataFrame({"c": pd.to_timedelta([1], unit="h")}).to_parquet(tmp_path / "rows.pq")
+    with pytest.raises(ValueError, match=r"holds 1:00:00 .*duration.*not a number\.$"):
+        Vectorizer({"x": "c"}).fit(tmp_path / "rows.pq")
+
+
+def test_a_folder_with_rows_that_do_not_count_or_cannot_be_reached(saved, tmp_path):
+    saved(CLEAN, "delta/a.csv")
+    saved("{}", "delta/_delta_log/0.json")
+    with pytest.raises(ValueError, match="Delta Lake"):
+        VECTORIZER.fit(tmp_path / "delta")
+    for name, target in (("to_folder", tmp_path / "delta"), ("broken", tmp_path / "absent")):
+        saved(CLEAN, f"{name}/a.csv").with_name("more").symlink_to(target)
+        with pytest.raises(ValueError, match="holds 'more', a link"):
+            VECTORIZER.fit(tmp_path / name)
 
 
 def test_a_folder_of_differing_files(saved, tmp_path):
@@ -329,6 +382,8 @@ def test_nothing_is_fetched(tmp_path):
         (lambda: pl.from_arrow(arrow()).lazy(), r"collect\(\)"),
         (lambda: frame().to_dict("list") | {"click": [1]}, "same number of rows"),
         (lambda: frame().to_dict("records")[0], "a single value"),
+        (lambda: frame().to_dict(), "a list or a flat array, got a dict"),
+        (lambda: frame().to_dict("list") | {"user_id": np.ones((3, 1))}, r"shape \(3, 1\)"),
         (lambda: frame().drop(columns=["city", "day"]), "no column 'city', 'day'"),
         (lambda: Table(frame(), sep=";"), "sep= is for CSV files"),
         (lambda: Table("a.csv", thousands="."), "cannot mark both"),

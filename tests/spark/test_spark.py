@@ -87,6 +87,13 @@ def test_spark_fits_the_vectorizer_that_one_process_does(spark, frame):
     assert pruned.fit(table) == pruned.fit(Table(ties, missing="?"))
 
 
+def test_times_that_spark_saved_keep_their_zone(spark, tmp_path):
+    noon = spark.sql("SELECT timestamp '2024-07-01 12:00:00Z' AS time")
+    noon.write.parquet(str(tmp_path / "rows"))
+    vec = Vectorizer({"x": DatePart("time", "hour", timezone="America/New_York")}).fit(HELD_OUT)
+    assert vec.transform(tmp_path / "rows").features["x"].argmax() == 8
+
+
 def test_fitting_a_vectorizer_names_its_errors(spark, frame):
     with pytest.raises(
         ValueError, match=r"^Column 'plan`' holds ' ?free' in row \d+ .* of partition"

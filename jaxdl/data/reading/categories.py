@@ -22,8 +22,8 @@ _LOST_DIGITS = (
 
 def read(cells: pa.Array, table: Table) -> tuple[pa.Array, np.ndarray]:
     """Some `large_string`s, which may repeat, and each cell's position among them. Null is ""."""
-    if pa.types.is_decimal(cells.type):
-        cells = cells.cast(pa.large_string())
+    if pa.types.is_decimal(cells.type):  # with over six places, Arrow spells zero like 0E-10
+        cells = pc.replace_substring_regex(cells.cast(pa.large_string()), "^0E.*", "0")
     kind = cells.type
     if not (common.is_text(cells) or common.is_number(cells) or pa.types.is_date(kind)):
         advice = "Use DatePart, or convert" if pa.types.is_timestamp(kind) else "Convert"

@@ -21,6 +21,8 @@ def plain(column: pa.ChunkedArray) -> pa.Array:
     if pa.types.is_dictionary(kind):
         parts = [plain(pa.chunked_array([p.dictionary])).take(p.indices) for p in column.chunks]
         return pa.concat_arrays(parts)
+    if kind == pa.uuid():
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.large_string())
     if kind in (pa.string(), pa.string_view(), pa.null()):
         column = column.cast(pa.large_string())
     return column.combine_chunks()

@@ -5,7 +5,7 @@ import functools
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from jaxdl.data.tables import Table
 _TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum)\s*:?", re.IGNORECASE)
 _TOO_MANY = (
     "has more fields than there are columns. Put quotes around a value that holds the separator, "
-    "such as a number with a comma."
+    "such as a number with a comma, and at most one space before them. "
+    + csv_layout.ROW_NAMES_ADVICE
 )
 _TOO_FEW = (
     "has fewer fields than there are columns, or a quote that is never closed. If it is not data, "
@@ -34,6 +35,7 @@ _HEADER_AGAIN = (
     "it is data, read the file with jaxdl.data.Table(..., names=[...])."
 )
 _PROBLEMS = {"long": _TOO_MANY, "short": _TOO_FEW, "header_again": _HEADER_AGAIN}
+_PADDED_QUOTE = '^[ \t]+"'
 
 
 def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> list[Block]:
@@ -48,8 +50,13 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
 
     def read() -> Iterator[Chunk]:
         try:
-            with _readable(path, table, layout) as readable:
+            with (
+                _readable(path, table, layout) as readable,
+                contextlib.closing(csv_layout.data_rows(path, table, layout)) as reread,
+            ):
+                records = enumerate(cells for _, cells in reread)
                 for part in _without_footer(_rows(readable, layout, db), origin):
+                    _check_quotes(part, records, layout, origin)
                     _check_rows(part, origin)
                     columns = pa.table(part.columns[: len(wanted)], list(wanted))
                     yield Chunk(columns, part["row"].to_numpy(), origin)
@@ -91,13 +98,20 @@ def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
     cells = ", ".join([f"nullif(trim({name}), '')" for name in names] + ["''"] * lone)
     # Trimming is slow, and needless where the row starts with a visible ASCII character.
     first_cell = f"CASE WHEN c0 >= '!' AND c0 < '~' THEN c0 ELSE coalesce({cells}) END"
+    spare = [f"trim(c{i}) <> ''" for i in range(layout.filled, layout.width)]
+    long = " OR ".join([*spare, f"c{layout.width} IS NOT NULL"])
+    padded = "".join(  # `contains` spares nearly every cell the slower search
+        f"""CASE WHEN contains(c{i}, '"') THEN regexp_matches(c{i}, '{_PADDED_QUOTE}') END OR """
+        for i in layout.positions
+    )
     header_again, header_options = _header_test(layout.header)
     query = f"""
         SELECT {"".join(f"c{i} AS wanted{n}, " for n, i in enumerate(layout.positions))}
             {first_cell} AS first_cell,
             {"false" if lone else f"c{layout.named - 1} IS NULL"} AS short,
-            {"false" if lone else f"c{layout.width} IS NOT NULL"} AS long,
-            {header_again} AS header_again
+            {"false" if lone else long} AS long,
+            {header_again} AS header_again,
+            {padded} false AS padded_quote
         FROM read_csv(
             $path, columns = $columns, sep = $sep, skip = $skip, nullstr = $null,
             null_padding = {not lone}, allow_quoted_nulls = false, quote = '"', escape = '"',
@@ -175,6 +189,29 @@ def _check_rows(part: pa.Table, origin: Origin) -> None:
         start = part["first_cell"][position].as_py()[:60]
         problem = next(problem for problem, rows in found.items() if rows[position])
         raise ValueError(f"The row that starts with {start!r}, {place}, {problem}")
+
+
+def _check_quotes(
+    part: pa.Table, records: Iterator[tuple[int, list[str]]], layout: Layout, origin: Origin
+) -> None:
+    """After two spaces or a tab, DuckDB leaves a field's quotes in its value.
+
+    A quoted value may really begin with spaces and a quote; then Python's reader finds them too.
+    """
+
+    def padded(cells: Iterable[str | None]) -> int:
+        return sum(bool(re.match(_PADDED_QUOTE, cell or "")) for cell in cells)
+
+    for found in part.filter(part["padded_quote"]).to_pylist():
+        record = next((cells for row, cells in records if row == found["row"]), None)
+        if record is None:  # an earlier cell was too long for Python's reader
+            return
+        expected = padded(record[i] for i in layout.positions if i < len(record))
+        if padded(found[f"wanted{n}"] for n in range(len(layout.positions))) > expected:
+            raise ValueError(
+                f"A quote in {origin.locate(found['row'])} follows a tab or several spaces, so it "
+                "may open the field or belong to its value. Leave at most one space before it."
+            )
 
 
 def _explain(reason: str) -> str:

@@ -10,7 +10,7 @@ import itertools
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +26,11 @@ ENCODING_ADVICE = (
     "Save it as UTF-8, or name its encoding, as in jaxdl.data.Table(..., encoding='cp1252') or "
     "encoding='utf-16'."
 )
+ROW_NAMES_ADVICE = (
+    "If each row starts with its name, as R writes, put a separator before the header."
+)
+
+Row = tuple[int, list[str]]  # its line and its cells
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +40,8 @@ class Layout:
     header: list[str]  # empty if the caller names the columns
     positions: list[int]  # of the wanted columns
     named: int  # a row has at least this many fields,
-    width: int  # and at most this many: some programs end each row with a separator
+    filled: int  # values in at most this many,
+    width: int  # and at most this many in all: some programs end each row with a separator
     irregular: bool  # its line ends are mixed, or a line above the data is no record by itself
     doubtful_numbers: frozenset[str]
 
@@ -104,19 +110,27 @@ def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
             )
     positions = find_columns(wanted, names, owner, advice)
 
-    sample = [row for row in _records(head if sep == ";" else head[: skip + 9], sep)[skip:] if row]
+    sample = [row for row in _records(head, sep)[skip:] if any(row)]
     first = sample[0] if sample else []
     named = max(i for i, name in enumerate(names) if str(name).strip()) + 1
     width = len(names) if any(first[len(names) :]) else max(len(names), len(first))
     doubts = sep == ";" and table.decimal is None
     doubtful = [n for n, i in zip(wanted, positions, strict=True) if doubts and _doubt(sample, i)]
     lines_above, are_records = _lines_above(path, table, sep, skip)
+    if width > len(names) and table.names is None and _may_be_row_names(sample, width):
+        raise ValueError(
+            f"{owner} is ambiguous: its rows have more fields than its header, and end in an empty "
+            f"one. {ROW_NAMES_ADVICE} If each row only ends in a separator, put one after the "
+            "header. Or name every field yourself, with jaxdl.data.Table(..., names=[...], "
+            f"skip={lines_above})."
+        )
     return Layout(
         sep=sep,
         skip=lines_above,
         header=[name.strip() for name in names[:named]] if table.names is None else [],
         positions=positions,
         named=named,
+        filled=len(names),
         width=width,
         irregular=mixed or not are_records,
         doubtful_numbers=frozenset(doubtful),
@@ -171,6 +185,12 @@ def _header_advice(names: Sequence[str], wanted: Sequence[str]) -> str:
     )
 
 
+def _may_be_row_names(sample: list[list[str]], width: int) -> bool:
+    """R's header has no field for the rows' names, which never repeat."""
+    firsts = [row[0] for row in sample if len(row) == width]
+    return len(set(firsts)) == len(firsts)
+
+
 def _doubt(sample: list[list[str]], position: int) -> bool:
     """Files with semicolons often come from where a point groups thousands."""
     pointed = [
@@ -179,17 +199,22 @@ def _doubt(sample: list[list[str]], position: int) -> bool:
     return bool(pointed) and all(re.search(DOUBTFUL, cell) for cell in pointed)
 
 
-def locate(path: Path, table: Table, layout: Layout, row: int) -> str:
-    """Counts lines anew, since only an error needs them."""
-    place = f"data row {row + 1}"
+def data_rows(path: Path, table: Table, layout: Layout) -> Generator[Row, None, None]:
+    """The rows as Python's reader sees them. It is slow, so only doubts and errors ask it.
+
+    Unlike DuckDB, it takes a quote after any number of spaces or tabs to open a field.
+    """
     with contextlib.suppress(csv.Error), open_text(path, table, layout.skip) as file:
-        reader = _reader(file, layout.sep)
-        line, seen = layout.skip + 1, 0
+        reader = _reader(file if layout.sep.isspace() else map(str.expandtabs, file), layout.sep)
+        line = layout.skip + 1
         for record in reader:
             if record or layout.width == 1:
-                if seen == row:
-                    place += f" (line {line})"
-                    break
-                seen += 1
+                yield line, record
             line = layout.skip + reader.line_num + 1
-    return f"{place} of {str(path)!r}"
+
+
+def locate(path: Path, table: Table, layout: Layout, row: int) -> str:
+    with contextlib.closing(data_rows(path, table, layout)) as rows:
+        found = next(itertools.islice(rows, row, None), None)
+    line = f" (line {found[0]})" if found else ""
+    return f"data row {row + 1}{line} of {str(path)!r}"

@@ -13,7 +13,8 @@ from jaxdl.data.reading import categories
 from jaxdl.data.reading import cells as common
 from jaxdl.data.tables import Table
 
-_SECONDS = "datetime64[s]"
+# Python's clocks overflow at the very ends of its calendar, which databases use for "never".
+_CLOCK_RANGE = np.array(["0001-01-03", "9999-12-29"], "datetime64[s]").astype(np.int64)
 _SPREADSHEET_EPOCH = dt.datetime(1899, 12, 30)
 _NEEDS_ZONE = (
     "a moment with a time zone, whose hour and day depend on the clock that reads it. Name that "
@@ -38,12 +39,19 @@ def read(cells: pa.Array, table: Table, date_format: str | None, zone: str | Non
         return _parse_distinct(cells, table, date_format, zone)
     if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
         raise common.wrong_type(cells, "not a date.")
-    if getattr(cells.type, "tz", None):
-        if zone is None:
-            common.refuse_where(common.flags(cells.is_valid()), _NEEDS_ZONE)
-        moments = cells.to_numpy(zero_copy_only=False).astype(_SECONDS)
-        return _on_clock(moments, zone or "UTC")
-    return cells.to_numpy(zero_copy_only=False).astype(_SECONDS)
+    times = _seconds(cells)
+    if table.missing:
+        marks = pa.array([_parse(mark, None) for mark in table.missing], pa.timestamp("us"))
+        times[np.isin(times, _seconds(marks))] = np.datetime64("NaT", "s")
+    if not getattr(cells.type, "tz", None):
+        return times
+    if zone is None:
+        common.refuse_where(~np.isnat(times), _NEEDS_ZONE)
+    return _on_clock(times, zone or "UTC")
+
+
+def _seconds(times: pa.Array) -> np.ndarray:
+    return times.to_numpy(zero_copy_only=False).astype("datetime64[s]")
 
 
 def _cast_if_iso(text: pa.Array) -> pa.Array:
@@ -58,7 +66,7 @@ def _on_clock(moments: np.ndarray, zone: str) -> np.ndarray:
 
     Clocks change on a quarter of an hour, so once for each of those is enough.
     """
-    seconds = np.where(np.isnat(moments), 0, moments.astype(np.int64))
+    seconds = np.where(np.isnat(moments), 0, moments.astype(np.int64)).clip(*_CLOCK_RANGE)
     quarters = pc.dictionary_encode(pa.array(seconds // 900))
     clock = zoneinfo.ZoneInfo(zone)
     offsets = [
@@ -84,8 +92,7 @@ def _parse_distinct(
                 raise common.BadCellError(int(np.argmax(codes == code)), _NEEDS_ZONE)
             time = time.astimezone(zoneinfo.ZoneInfo(zone)).replace(tzinfo=None)
         times.append(time)
-    parsed = pa.array(times, pa.timestamp("us")).to_numpy(zero_copy_only=False)
-    return parsed.astype(_SECONDS)[codes]
+    return _seconds(pa.array(times, pa.timestamp("us")))[codes]
 
 
 def _parse(text: str, date_format: str | None) -> dt.datetime | None:

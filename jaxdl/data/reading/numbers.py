@@ -30,12 +30,15 @@ def read(cells: pa.Array, table: Table, *, doubtful: bool = False) -> np.ndarray
     elif pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string())  # by way of text it is rounded only once
     elif not common.is_number(cells):
-        advice = " Use DatePart." if pa.types.is_temporal(cells.type) else ""
+        is_date = pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type)
+        advice = " Use DatePart." if is_date else ""
         raise common.wrong_type(cells, f"not a number.{advice}")
     values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    # In float32, -999.9 is another number than in float64.
+    stored = {pa.float16(): np.float16, pa.float32(): np.float32}.get(cells.type, np.float64)
     for mark in table.missing:
-        with contextlib.suppress(ValueError):
-            values = np.where(values == float(mark), np.nan, values)
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            values = np.where(values == stored(mark), np.nan, values)
     common.refuse_where(
         abs(values) > np.finfo(np.float32).max,
         "which is not finite in float32. Correct it, or use jaxdl.data.Table(..., missing=).",

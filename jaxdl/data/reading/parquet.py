@@ -22,14 +22,15 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
             metadata = pq.read_metadata(file)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{owner} is not a whole Parquet file: {error}") from error
-    names = metadata.schema.to_arrow_schema().names
-    positions = find_columns(wanted, names, f"The file {owner}")
+    schema = metadata.schema.to_arrow_schema()
+    positions = find_columns(wanted, schema.names, f"The file {owner}")
+    lost = _lost_types(metadata, schema)
     origin = chunks.Origin(table, chunks.counted_from_zero(owner))
     # Columns go by their positions, so that no name of the user's enters the query.
     query = f"""
         SELECT {", ".join([*(f"c{i}" for i in positions), "file_row_number"])}
         FROM read_parquet($path, hive_partitioning = false)
-            AS t({", ".join(f"c{i}" for i in range(len(names)))})
+            AS t({", ".join(f"c{i}" for i in range(len(schema)))})
         WHERE file_row_number >= $start AND file_row_number < $stop
     """
 
@@ -37,6 +38,10 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
         try:
             for part in db.rows(query, path, start=start, stop=stop):
                 *columns, rows = part.columns
+                columns = [
+                    column.cast(lost[i]) if i in lost else column
+                    for i, column in zip(positions, columns, strict=True)
+                ]
                 yield chunks.Chunk(pa.table(columns, list(wanted)), rows.to_numpy(), origin)
         except ReadError as error:
             raise ValueError(f"Cannot read {owner}: {error}") from error
@@ -48,3 +53,16 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
             found.append(chunks.Block(stop - start, functools.partial(read, start, stop)))
             start = stop
     return found
+
+
+def _lost_types(metadata: pq.FileMetaData, schema: pa.Schema) -> dict[int, pa.DataType]:
+    """By position, the types that DuckDB does not see.
+
+    It gives a duration as a bare count of some unit, and Spark's timestamps without their zone.
+    """
+    lost = {i: kind for i, kind in enumerate(schema.types) if pa.types.is_duration(kind)}
+    if b"org.apache.spark.version" in (metadata.metadata or {}):
+        moments = {column.path for column in metadata.schema if column.physical_type == "INT96"}
+        utc = pa.timestamp("us", "UTC")
+        lost |= {i: utc for i, name in enumerate(schema.names) if name in moments}
+    return lost

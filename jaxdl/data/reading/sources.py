@@ -19,6 +19,8 @@ from jaxdl.files import local_path
 _PARQUET = (".parquet", ".pq", ".parq")
 _CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".csv.zip")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".orc")
+_OTHER_PACKINGS = (".bz2", ".xz", ".zst", ".7z")
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -55,6 +57,16 @@ def _files(name: str) -> list[tuple[Path, dict[str, str]]]:
     for path in sorted(root.rglob("*")):
         parts = path.relative_to(root).parts
         hidden = any(re.match(r"\.|_[^=]*$|readme(\.md|\.txt)?$", p, re.IGNORECASE) for p in parts)
+        if path.name in _TABLE_LOGS:
+            raise ValueError(
+                f"{str(path.parent)!r} is a Delta Lake or Hudi table, whose files also hold rows "
+                "that were deleted or replaced. Load it with its own library, or with Spark."
+            )
+        if not hidden and path.is_symlink() and not path.is_file():
+            raise ValueError(
+                f"The folder {name!r} holds {str(Path(*parts))!r}, a link that does not lead to a "
+                "file. Move it away, or pass a list of the files and folders to read."
+            )
         if hidden or not path.is_file() or not path.stat().st_size:
             continue
         if not path.name.lower().endswith(_PARQUET + _CSV):
@@ -76,6 +88,8 @@ def _file_blocks(
         raise ValueError(
             f"{str(path)!r} is not CSV or Parquet. Save it as one, or load it with pandas."
         )
+    if path.suffix.lower() in _OTHER_PACKINGS:
+        raise ValueError(f"Unpack {str(path)!r} first: only .gz and .zip are read as they are.")
     with path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in _PARQUET
     constants = {name: partition[fold(name)] for name in wanted if fold(name) in partition}
