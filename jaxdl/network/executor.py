@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdl import masking, paths
 from jaxdl.layers import Context, Layer, Result
@@ -110,9 +111,32 @@ def run(
     for name, tree in (("params", params), ("state", state)):
         if not isinstance(tree, Mapping):
             raise TypeError(f"{name} must be the dict that init() gave, got {type(tree).__name__}.")
-    current = Run(dict(inputs), dict(state))
+    start = Run(dict(inputs), dict(state))
     fused = [step for step in fusion.rewrite(steps, wanted) if keep_all or not step.for_show]
-    for block, group in itertools.groupby(fused, lambda step: step.block):
+    split = next(filter(None, map(_explicit_sharding, inputs.values())), None)
+    if split is None:
+        return _run_blocks(fused, mode, params, start, key)
+
+    # On an explicit mesh every gather, loop and convolution would have to name its sharding, so
+    # the compiler places the insides. It cannot split the tuned kernels, hence `forward_mode`.
+    rows, whole = (NamedSharding(split.mesh, PartitionSpec(*s)) for s in (split.spec[:1], ()))
+    return jax.sharding.auto_axes(
+        functools.partial(_run_blocks, fused, dataclasses.replace(mode, forward_mode=True)),
+        axes=split.mesh.explicit_axes,
+        out_sharding=Run(rows, whole, whole),  # type: ignore[arg-type]
+    )(params, start, key)
+
+
+def _explicit_sharding(value: Value) -> NamedSharding | None:
+    """Its sharding if an explicit mesh splits its rows, and `auto_axes` can be used here."""
+    sharding = jax.typeof(value.y).sharding
+    staged = isinstance(value.rows.ids, jax.core.Tracer)
+    usable = staged or not jax.sharding.get_abstract_mesh().empty
+    return sharding if usable and any(sharding.spec[:1]) else None
+
+
+def _run_blocks(steps: Sequence[Step], mode: Mode, params: Params, current: Run, key: Any) -> Run:
+    for block, group in itertools.groupby(steps, lambda step: step.block):
         run_group = functools.partial(_run_steps, list(group), mode)
         current = (jax.checkpoint(run_group) if block else run_group)(params, current, key)
     return current
