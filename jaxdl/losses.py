@@ -227,7 +227,9 @@ class KL(Loss):
     valid_labels = "rows of probabilities that sum to 1"
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
-        return optax.losses.kl_divergence(jax.nn.log_softmax(outputs), labels.astype(outputs.dtype))
+        # A class of probability 0 adds nothing, even where a logit of -inf rules it out.
+        log_predictions = jnp.where(labels == 0, 0, jax.nn.log_softmax(outputs))
+        return optax.losses.kl_divergence(log_predictions, labels.astype(outputs.dtype))
 
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.softmax(outputs)

@@ -88,6 +88,20 @@ def test_weights_and_time_masks():
     assert loss_of("mae", outputs, labels, row_mask=[0, 0]) == 0
 
 
+def test_masked_steps_are_never_scored_as_units():
+    outputs, mask = np.full((1, 8), 3.0), np.arange(8)[None] < 2
+    with pytest.raises(ValueError, match=r"'loss_0'.*time mask.*\(batch, time, 1\)"):
+        loss_of("mae", outputs, 0 * outputs, feature_masks=mask)
+    net = jaxdl.Sequential([L.Reshape((-1, 1)), L.Loss("mae")])
+    assert net.loss({}, {}, jaxdl.MultiDataSet(outputs, 0 * outputs, feature_masks=mask))[0] == 3
+
+
+@pytest.mark.parametrize("loss", [losses.KL(), losses.CrossEntropy()])
+def test_a_class_may_be_ruled_out_by_a_logit_of_minus_infinity(loss):
+    score = jax.jit(jax.value_and_grad(lambda logits: loss(logits, np.float32([[1, 0, 0]]))[0]))
+    assert_close(score(np.float32([[0, 0, -np.inf]])), (np.log(2), np.array([[-0.5, 0.5, 0]])))
+
+
 def test_the_global_loss_weighs_devices_by_their_rows():
     net = jaxdl.Sequential([L.Loss("mae")])
     batch = jaxdl.MultiDataSet([1.0, 1, 1, 5, 9, 9], np.zeros(6), row_mask=np.arange(6) < 4)

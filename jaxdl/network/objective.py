@@ -111,6 +111,11 @@ def entries(plan: Plan, run: Run, batch: MultiDataSet) -> dict[str, Entries]:
 
 
 def _entries(loss: losses.Loss, value: Value, target: Target) -> Entries:
+    if value.y.ndim == 2 and value.mask is not None and value.mask.ndim == 2:
+        raise ValueError(
+            f"its outputs {value.y.shape} have a time mask but no axis of units, so masked steps "
+            "would be scored as units. Give it (batch, time, 1), as Reshape((-1, 1)) does."
+        )
     outputs = masking.at_least_float32(value.y)
     outputs = outputs[:, None] if outputs.ndim == 1 else outputs
     labels = loss.align(outputs.shape, target.labels)
