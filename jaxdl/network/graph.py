@@ -98,6 +98,7 @@ class Graph:
         )
         wiring.check(self.inputs, self.nodes, self.outputs)
         vars(self)["plan"] = plan.build(self, self._frozen, isinstance(self, Sequential))
+        wiring.check_plan(self.plan)
 
     @property
     def nodes(self) -> Mapping[str, tuple[Any, ...]]:

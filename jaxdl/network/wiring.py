@@ -8,10 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl import losses
-from jaxdl.layers import Activation, Bidirectional, LastTimeStep, Layer, Loss, Shared
+from jaxdl.layers import (
+    Bidirectional,
+    Lambda,
+    LastTimeStep,
+    Layer,
+    Loss,
+    Shared,
+    VariationalAutoencoder,
+)
 from jaxdl.layers.base import BuiltIn
 from jaxdl.layers.outputs import Scored
-from jaxdl.network.plan import Plan, owner_of, run_order
+from jaxdl.layers.recurrent import Recurrent
+from jaxdl.network.plan import Plan, Step, owner_of, run_order
 from jaxdl.text import did_you_mean, listing
 
 Nodes = Mapping[str, tuple[Any, ...]]
@@ -45,7 +54,7 @@ def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
         if isinstance(layer, Shared) and layers[name] is None:
             problems += _sharing(name, layer.node, nodes, sound)
         problems += _reads(f"Graph node {name!r} reads", sources, inputs, layers)
-        problems += _use(name, layers[name], sources, layers, outputs)
+        problems += _use(name, layers[name], sources, outputs)
     problems += _reads("The outputs name", outputs, inputs, layers)
     if len(sound) == len(nodes):
         problems += _unused(inputs, sound, outputs)
@@ -57,6 +66,13 @@ def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
             "output; for recurrence use SimpleRNN, LSTM or GRU."
         )
     if problems:
+        raise GraphError(problems)
+
+
+def check_plan(plan: Plan) -> None:
+    """What shows only once nested networks are inlined and defaults are filled in."""
+    pairs = ((step, plan.by_path.get(step.inputs[0])) for step in plan.steps)
+    if problems := [p for step, before in pairs if before for p in _succession(step, before)]:
         raise GraphError(problems)
 
 
@@ -138,9 +154,7 @@ def _reads(
             )
 
 
-def _use(
-    name: str, layer: Any, sources: Sequence[str], layers: Mapping[str, Any], outputs: Sequence[str]
-) -> Iterator[str]:
+def _use(name: str, layer: Any, sources: Sequence[str], outputs: Sequence[str]) -> Iterator[str]:
     node = f"Graph node {name!r} ({type(layer).__name__})"
     fewest, most = layer.arity if isinstance(layer, BuiltIn) else (1, math.inf)
     if is_network(layer):
@@ -156,20 +170,30 @@ def _use(
             f"{node} has a loss that would be ignored, since it is not an output. Make it one, or "
             "use Dense. No activation is needed after it: predict() returns probabilities."
         )
-    before = layers.get(sources[0])
-    applied = (
-        before.function if isinstance(before, Activation) else getattr(before, "activation", 0)
-    )
-    if isinstance(layer, Loss) and applied and applied == losses.resolve(layer.loss).link:
+
+
+def _succession(step: Step, before: Step) -> Iterator[str]:
+    node, layer = f"Graph node {step.path!r} ({type(step.layer).__name__})", before.layer
+    link = losses.resolve(step.layer.loss).link if isinstance(step.layer, Loss) else None
+    if link and link == _last_function(layer):
         yield (
-            f"{node} takes logits and applies {applied} itself, but {sources[0]!r} has applied it "
-            "already. Remove that activation."
+            f"{node} takes logits and applies {link} itself, but {before.path!r} has applied it "
+            "already. Remove that activation, or override the network's with 'identity'."
         )
-    if isinstance(layer, LastTimeStep) and isinstance(before, Bidirectional):
+    backward = isinstance(layer, Bidirectional) or (isinstance(layer, Recurrent) and layer.reverse)
+    if isinstance(step.layer, LastTimeStep) and backward:
         yield (
-            f"{node} reads {sources[0]!r}, whose backward half has seen only one step by then. "
+            f"{node} reads {before.path!r}, which, going backward, has seen only one step by then. "
             "Give the recurrent layer return_sequences=False instead."
         )
+
+
+def _last_function(layer: Layer) -> Any:
+    """The name of the function that the layer is known to end with, if any."""
+    if not isinstance(layer, BuiltIn | Lambda) or isinstance(layer, VariationalAutoencoder):
+        return None
+    function = getattr(layer, "function", getattr(layer, "activation", None))
+    return getattr(function, "__name__", function)
 
 
 def _unused(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Iterator[str]:

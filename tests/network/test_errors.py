@@ -56,6 +56,21 @@ def test_a_first_graph_gets_all_its_problems_in_one_message():
             {"a": (L.Dense(2, activation="softmax"), "x"), "out": (L.Loss(), "a")},
             "applied it already",
         ),
+        (
+            {"a": (L.Lambda(jnp.exp), "x"), "out": (L.Loss("poisson"), "a")},
+            "applies exp itself",
+        ),
+        (
+            {
+                "a": (jaxdl.Sequential([D], activation=jax.nn.sigmoid), "x"),
+                "out": (L.Loss("binary_cross_entropy"), "a"),
+            },
+            "'a/dense_0' has applied it already",
+        ),
+        (
+            {"a": (L.GRU(2, reverse=True), "x"), "out": (L.LastTimeStep(), "a")},
+            "return_sequences=False",
+        ),
         ({"out": (L.Dense(1, activation="softmax"), "x")}, "softmax over one unit"),
         ({"a": (two_heads(), "x", "x"), "out": (D, "a")}, "Choose: a/price, a/kind"),
         ({"a": (two_heads(), "x", "x"), "out": (D, "a/hiden")}, "Did you mean 'a/hidden'"),
