@@ -70,7 +70,7 @@ class Evaluator:
         self._plan, self._top_k = net.plan, top_k
         self._runner = Runner(net.plan, strategy)
         self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None)
-        self._score = _Scorer(loss_fn)
+        self._score = _BY_OUTPUTS if loss_fn is None else _Scorer(loss_fn)
 
     def rehearse(self, trainer: Trainer, sample: MultiDataSet) -> None:
         """Raises now for what would otherwise fail only after an epoch of training on `sample`."""
@@ -114,9 +114,12 @@ class Evaluator:
         return Evaluation({"loss": total, **results})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Scorer:
-    """Per batch: each output's entries, and the rest of the loss with the weight that it has."""
+    """Per batch: each output's entries, and the rest of the loss with the weight that it has.
+
+    Each is compiled anew, since what a `loss_fn` reads may have changed since it was last traced.
+    """
 
     loss_fn: Callable[..., Any] | None
 
@@ -136,6 +139,9 @@ class _Scorer:
         rows = feeding.entry_values(plan, batch, None)[plan.inputs[0]].rows
         weight = masking.entry_weights(rows.ids.shape, rows.mask, rows.weights, jnp.float32).sum()
         return found, (jnp.asarray(rest)[None], weight[None])
+
+
+_BY_OUTPUTS = _Scorer(None)
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import numbers
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -93,6 +94,8 @@ def fit(
       NonFiniteError: with the step's number, when the loss is NaN or infinite.
     """
     check_counts(epochs=epochs, steps=steps)
+    if not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an int, got {seed!r}.")
     trainer = Trainer(
         net,
         optimizer,
@@ -125,9 +128,7 @@ def fit(
     loop = Loop(
         batches=batches,
         audience=audience,
-        validator=None
-        if validation is None
-        else Evaluator(net, validation, batch_size, loss_fn=loss_fn),
+        validator=_validator(net, validation, batch_size, loss_fn),
         saver=None if checkpoint_dir is None else Saver(checkpoint_dir, audience, settings),
         epochs=epochs,
         steps=steps,
@@ -156,3 +157,13 @@ def fit(
             print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
         loop.interruption.deliver(signal)
     return result
+
+
+def _validator(net: Graph, data: Any, batch_size: int, loss_fn: LossFn | None) -> Evaluator | None:
+    if isinstance(data, float):
+        raise TypeError("validation takes data, not a share; MultiDataSet.split sets some aside.")
+    try:
+        return None if data is None else Evaluator(net, data, batch_size, loss_fn=loss_fn)
+    except (TypeError, ValueError) as error:
+        error.add_note("In the validation data.")
+        raise

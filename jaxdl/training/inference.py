@@ -10,6 +10,7 @@ import jax
 from jaxdl.data import batching
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
+from jaxdl.layers.options import is_size
 from jaxdl.network.plan import Plan
 from jaxdl.network.value_checks import check_values
 from jaxdl.parallel.replicas import Replicas
@@ -28,7 +29,7 @@ class Runner:
 
     def batches(self, data: Any, batch_size: int, *, labels: bool) -> batching.Batches:
         dataset = batching.in_memory(data)
-        if dataset is not None and len(dataset):
+        if dataset is not None and len(dataset) and is_size(batch_size):  # else Batches refuses
             row_bytes = sum(a.nbytes for a in jax.tree.leaves(dataset.features)) // len(dataset)
             if (batch_size - len(dataset)) * row_bytes > _MAX_PADDING_BYTES:
                 # Rows this large cost more to pad than to compile for a few sizes.

@@ -15,6 +15,7 @@ from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan
 from jaxdl.parallel.strategy import Strategy
+from jaxdl.text import listing
 from jaxdl.training.inference import Runner
 
 
@@ -60,6 +61,13 @@ def predict(
     ]
     if not parts:
         raise ValueError("The data has no rows.")
+    for name in net.outputs:
+        if len(found_shapes := sorted({part[name].shape[1:] for part in parts})) > 1:
+            raise ValueError(
+                f"The output {name!r} has rows of shape {listing(found_shapes)} in different "
+                "batches, which cannot be joined. Pad the sequences to one length, as "
+                "MultiDataSet.concatenate does, or predict batch by batch."
+            )
     joined = {name: np.concatenate([part[name] for part in parts]) for name in net.outputs}
     return objective.one_or_many(joined)
 
@@ -69,6 +77,11 @@ def predictions(plan: Plan, params: Params, state: State, batch: MultiDataSet) -
     outputs = {}
     for name, path in plan.outputs.items():
         y = run.values[path].y
+        if len(y) != len(batch):
+            raise ValueError(
+                f"The output {name!r} has {len(y)} rows for a batch of {len(batch)}, but a "
+                "prediction needs one for each. Follow every Stack with an Unstack."
+            )
         y = masking.at_least_float32(y) if jax.dtypes.issubdtype(y.dtype, np.floating) else y
         outputs[name] = (
             losses.resolve(plan.scored[name].loss).predict(y) if name in plan.scored else y

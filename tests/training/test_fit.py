@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import subprocess
 import sys
@@ -231,6 +232,39 @@ def test_validation_on_labels_that_only_the_loss_fn_understands():
     result = fit(net, data, loss_fn=skip_unknown, validation=data)
     known = jaxdl.evaluate(net, result.params, {}, jaxdl.MultiDataSet(*data)[data[1] >= 0])
     assert result.history["val_accuracy"][-1] == known["accuracy"]
+
+
+def test_validation_sees_a_loss_fn_that_has_changed_since_the_last_run():
+    @dataclasses.dataclass  # mutable, and so not hashable
+    class Constant:
+        value: float
+
+        def __call__(self, params, state, batch, **mode):
+            return jnp.float32(self.value), state
+
+    constant = Constant(1)
+
+    def closure(*args, **mode):
+        return constant(*args, **mode)
+
+    for value, loss_fn in ((1, closure), (2, closure), (3, constant)):
+        constant.value = value
+        history = fit(epochs=1, loss_fn=loss_fn, validation=(X, Y)).history
+        assert history["val_loss"] == history["loss"] == [value]
+
+
+def test_an_error_says_which_option_it_is_about():
+    with pytest.raises(ValueError, match=r"(?s)holds nan.*In the validation data"):
+        fit(validation=(X, Y * np.nan))
+    with pytest.raises(TypeError, match="validation takes data.*split"):
+        fit(validation=0.2)
+    with pytest.raises(TypeError, match="seed must be an int"):
+        fit(seed=None)
+
+
+def test_data_is_not_checksummed_for_nobody(monkeypatch):
+    monkeypatch.delattr("jaxdl.trees.checksum")
+    assert fit(steps=1).steps == 1
 
 
 @pytest.mark.parametrize("order", ["C", "F"])

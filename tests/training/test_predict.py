@@ -48,6 +48,19 @@ def test_batches_masks_and_no_rows():
     assert jaxdl.predict(net, {}, {}, data[:0]).shape == (0, 1)
 
 
+def test_what_cannot_be_one_array_of_rows_is_refused():
+    net = jaxdl.Sequential([L.Scale(2)])
+    ragged = [jaxdl.MultiDataSet(np.ones((2, steps, 1))) for steps in (3, 4)]
+    with pytest.raises(ValueError, match=r"'scale_0' has rows of shape \(3, 1\), \(4, 1\)"):
+        jaxdl.predict(net, {}, {}, ragged)
+    with pytest.raises(ValueError, match="batch_size must be a positive int"):
+        jaxdl.predict(net, {}, {}, X, batch_size=None)
+    stacked = jaxdl.Graph(["a", "b"], {"both": (L.Stack(), "a", "b")}, ["both"])
+    for serve in (jaxdl.predict, jaxdl.export):
+        with pytest.raises(ValueError, match=r"'both' has \d+ rows.*Unstack"):
+            serve(stacked, {}, {}, [X, X])
+
+
 def test_large_rows_are_not_padded_to_a_full_batch():
     shapes = []
     net = jaxdl.Sequential([L.Lambda(lambda x: shapes.append(x.shape) or x[:, :1])])
