@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxdl import layers as L
 from jaxdl import paths
+from jaxdl.files import local_path
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
 from jaxdl.text import did_you_mean
@@ -98,7 +99,7 @@ def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 def _read(source: Any) -> dict[str, np.ndarray]:
     if isinstance(source, str | os.PathLike):
-        return read_safetensors(source)
+        return read_safetensors(local_path(source))
     parts = source if isinstance(source, tuple) else (source,)
     if not all(isinstance(part, Mapping) for part in parts):
         raise TypeError(

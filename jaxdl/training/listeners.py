@@ -7,9 +7,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from jaxdl.files import local_path
 from jaxdl.metrics import Evaluation, improves_upwards
 from jaxdl.text import did_you_mean, listing
 from jaxdl.training.evaluation import Evaluator
@@ -240,7 +240,7 @@ class CSVLog:
     def __init__(self, path: str | os.PathLike[str], *, per: str = "epoch") -> None:
         if per not in ("epoch", "step"):
             raise ValueError(f"per must be 'epoch' or 'step', got {per!r}.")
-        self.path, self.per = Path(path), per
+        self.path, self.per = local_path(path), per
 
     def on_fit_start(self, run: Run) -> None:
         self._columns: list[str] = []

@@ -47,14 +47,15 @@ def test_a_new_head_on_a_frozen_trunk():
     )
 
 
-def test_safetensors_with_renaming(tmp_path):
+def test_safetensors_with_renaming(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     flat = paths.flatten(OLD[0]) | paths.flatten(OLD[1])
     save_file(
         {f"model.{p.replace('/', '.').replace('kernel', 'W')}": a for p, a in flat.items()},
         tmp_path / "w",
     )
     found = jaxdl.load_weights(
-        NET, *NET.init(KEY, X), tmp_path / "w", rename={r"^model\.": "", "W$": "kernel"}
+        NET, *NET.init(KEY, X), "~/w", rename={r"^model\.": "", "W$": "kernel"}
     )
     assert_identical(found, OLD)
 

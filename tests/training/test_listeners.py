@@ -158,12 +158,13 @@ def rows(path):
 
 
 @pytest.mark.parametrize("per", ["epoch", "step"])
-def test_csv_log_after_a_resume_and_beside_an_old_file(per, tmp_path):
+def test_csv_log_after_a_resume_and_beside_an_old_file(per, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / "log.csv"
     path.write_text("kept")
     options = {
         "batch_size": 4,
-        "listeners": [listeners.CSVLog(path, per=per)],
+        "listeners": [listeners.CSVLog("~/log.csv", per=per)],
         "checkpoint_dir": tmp_path / "run",
     }
     fit(steps=4, **options)
