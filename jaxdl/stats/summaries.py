@@ -1,37 +1,21 @@
 """Reduces arrays to a few figures each, on the device."""
 
 import collections
-import functools
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxdl.stats import reductions
 from jaxdl.stats.config import Measures, StatsConfig, as_config, measures_anything, measures_for
 from jaxdl.stats.records import Summary
+from jaxdl.stats.reductions import pooled
 from jaxdl.stats.samples import Sample, arrays_by_path, samples_of
 
 _SATURATION_MARGIN = 0.01
-_BLOCK = 256
-
-
-class _Reduction(NamedTuple):
-    start: float
-    pair: Callable[..., Any]
-    over_blocks: Callable[..., Any]
-    over_devices: Callable[..., Any]
-
-
-_SUM = _Reduction(0, lax.add, functools.partial(jnp.sum, promote_integers=False), lax.psum)
-_EXTREMES = {
-    "low": _Reduction(math.inf, lambda a, b: lax.select(a < b, a, b), jnp.min, lax.pmin),
-    "high": _Reduction(-math.inf, lambda a, b: lax.select(a > b, a, b), jnp.max, lax.pmax),
-}
 
 
 @struct.dataclass
@@ -97,17 +81,17 @@ def _size_class(size: int) -> int:
 
 
 def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> dict[str, Any]:
-    x = _stacked([sample.values for sample in samples])
+    x = reductions.stacked([sample.values for sample in samples])
     finite = jnp.isfinite(x)
     width = x.shape[1]
-    terms = {"count": finite, "low": jnp.where(finite, x, jnp.inf)}
-    terms["high"] = jnp.where(finite, x, -jnp.inf)
+    terms = {"count": finite}
     if measures.zeros:
         terms["zeros"] = x == 0
     if measures.mean or measures.std:
         terms["rough"] = jnp.where(finite, x / width, 0)  # divided first, so it cannot overflow
-    first = _totals(terms, axis_name)
-    count, low, high = first["count"], first["low"], first["high"]
+    first = reductions.sums(terms, axis_name)
+    count = first["count"]
+    low, high = reductions.extremes(x, axis_name)
 
     # Exploding and vanishing values matter most, and their squares leave float32's range.
     # A power of two brings them back with no rounding.
@@ -127,13 +111,13 @@ def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> d
         # An exact 0 is left out: it comes from a ReLU or from dropout, not from a sigmoid.
         near_zero = (low >= 0)[:, None] & (x > 0) & (x < _SATURATION_MARGIN)
         terms["at_an_end"] = finite & (near_zero | (abs(x) > 1 - _SATURATION_MARGIN))
-    means = {name: total / count for name, total in _totals(terms, axis_name).items()}
+    means = reductions.means(terms, finite, axis_name)
 
     figures = {"count": count}
     if measures.non_finite:
         real = jnp.stack([sample.real for sample in samples], dtype="int32")
         unsampled = jnp.stack([sample.unsampled_non_finite for sample in samples], dtype="int32")
-        figures["non_finite"] = _pooled(lax.psum, real + unsampled, axis_name) - count
+        figures["non_finite"] = pooled(lax.psum, real + unsampled, axis_name) - count
     if measures.zeros:
         figures["zeros"] = first["zeros"] / count
     if measures.mean:
@@ -144,67 +128,29 @@ def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> d
     if measures.mean_magnitude:
         figures["mean_magnitude"] = means["magnitude"] / scale
     if measures.histogram:
-        counts = _bin_counts(scaled, finite, low * scale, high * scale, measures.bins)
-        figures["histogram"] = _pooled(lax.psum, counts, axis_name)
+        numbers = _bin_numbers(scaled, low * scale, high * scale, measures.bins)
+        counts = reductions.tally(jnp.where(finite, numbers, measures.bins), measures.bins)
+        figures["histogram"] = pooled(lax.psum, counts, axis_name)
         figures["min"], figures["max"] = (jnp.where(count > 0, v, jnp.nan) for v in (low, high))
     if measures.units:
         figures["saturated"] = jnp.where(peak <= 1, means["at_an_end"], 0)
-        figures["dead_units"] = jnp.where(count > 0, _dead_shares(samples, axis_name), jnp.nan)
+        figures["dead_units"] = jnp.where(count > 0, _dead_shares(x, samples, axis_name), jnp.nan)
     return figures
 
 
-def _stacked(arrays: Sequence[jax.Array]) -> jax.Array:
-    """A row for each, padded with NaN to whole blocks."""
-    width = _BLOCK * math.ceil(max(1, *(array.size for array in arrays)) / _BLOCK)
-    return jnp.stack(
-        [jnp.pad(a.ravel(), (0, width - a.size), constant_values=jnp.nan) for a in arrays]
-    )
-
-
-def _totals(terms: Mapping[str, jax.Array], axis_name: Any) -> dict[str, jax.Array]:
-    """Each row's sum, or for "low" and "high" its extreme.
-
-    One reduction of all terms stores none of them, as separate ones would on the CPU. It goes block
-    by block, since one long running sum would lose digits. It is timed by
-    experiments/benchmarks/statistics_cost.py.
-    """
-    if not terms:
-        return {}
-    rules = [_EXTREMES.get(name, _SUM) for name in terms]
-    blocks = [
-        term.reshape(len(term), -1, _BLOCK).astype("int32" if term.dtype == bool else term.dtype)
-        for term in terms.values()
-    ]
-    partials = lax.reduce(
-        blocks,
-        [np.array(rule.start, block.dtype) for rule, block in zip(rules, blocks, strict=True)],
-        lambda xs, ys: [rule.pair(x, y) for rule, x, y in zip(rules, xs, ys, strict=True)],
-        (2,),
-    )
-    return {
-        name: _pooled(rule.over_devices, rule.over_blocks(partial, 1), axis_name)
-        for name, rule, partial in zip(terms, rules, partials, strict=True)
-    }
-
-
-def _pooled(collective: Callable[..., Any], value: Any, axis_name: Any) -> Any:
-    return value if axis_name is None else collective(value, axis_name)
-
-
-def _bin_counts(
-    x: jax.Array, finite: jax.Array, low: jax.Array, high: jax.Array, bins: int
-) -> jax.Array:
-    """A scatter-add of bin numbers, which avoids the search that `jnp.histogram` makes."""
+def _bin_numbers(x: jax.Array, low: jax.Array, high: jax.Array, bins: int) -> jax.Array:
+    """Computed, which avoids the search that `jnp.histogram` makes."""
     span = (high - low)[:, None]
     position = jnp.where(span > 0, (x - low[:, None]) * bins / span, bins // 2)
-    index = jnp.where(finite, jnp.clip(position.astype("int32"), 0, bins - 1), bins)
-    index += (bins + 1) * jnp.arange(len(x), dtype="int32")[:, None]
-    counts = jnp.zeros(len(x) * (bins + 1), "int32")
-    counts = counts.at[index.ravel()].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
-    return counts.reshape(len(x), bins + 1)[:, :bins]
+    return jnp.clip(position.astype("int32"), 0, bins - 1)
 
 
-def _dead_shares(samples: Sequence[Sample], axis_name: Any) -> jax.Array:
-    alive = [(abs(sample.values) > 0).any(0).astype("int32") for sample in samples]
-    pooled = _pooled(lax.pmax, alive, axis_name)
-    return jnp.stack([(units == 0).mean(dtype="float32") for units in pooled])
+def _dead_shares(x: jax.Array, samples: Sequence[Sample], axis_name: Any) -> jax.Array:
+    """From the stack, since reading the samples again would compute them again."""
+    nonzero = abs(x) > 0
+    alive = [
+        nonzero[n, : sample.values.size].reshape(sample.values.shape).any(0).astype("int32")
+        for n, sample in enumerate(samples)
+    ]
+    alive = pooled(lax.pmax, alive, axis_name)
+    return jnp.stack([(units == 0).mean(dtype="float32") for units in alive])

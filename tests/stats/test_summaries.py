@@ -56,6 +56,17 @@ def test_a_nan_is_counted_not_binned_and_the_summary_is_valid_json():
     assert json.loads(text, parse_constant=pytest.fail)["all"]["mean"] == "nan"
 
 
+@pytest.mark.parametrize("bins", [1, 7, 64, 65])
+def test_any_number_of_bins_counts_as_numpy_does_even_where_one_bin_takes_all(bins):
+    # Halves lie in the middle of bins, and a long run of one value fills a block's tally.
+    x = np.float32([0, bins, *np.arange(bins) + 0.5, *[min(3, bins - 1) + 0.5] * 1000]) - 9
+    config = StatsConfig(parameters=Measures.only(histogram=True, bins=bins))
+    found = summarize({"x": np.append(x, np.float32([np.nan, -np.inf])), "y": x[:2]}, config)
+    np.testing.assert_array_equal(found["x"].histogram, np.histogram(x, bins)[0])
+    np.testing.assert_array_equal(found["y"].histogram, np.histogram(x[:2], bins)[0])
+    assert (found["x"].min, found["x"].max) == (-9, bins - 9)
+
+
 def test_a_small_spread_about_a_large_mean_is_kept():
     assert summarize({"x": np.float32([9999, 10001] * 4000)})["x"].std == pytest.approx(1)
 
@@ -139,7 +150,7 @@ def test_each_switch_gives_its_own_figures_and_no_others(switch):
     jaxpr, found = trace(np.ones((4, 3), "float32"))
     given = {name for name, value in vars(found).items() if value is not None}
     assert given - {"shape", "sampled", "count"} == FIELDS[switch]
-    assert ("scatter" in str(jaxpr)) == (switch == "histogram")
+    assert ("shift_left" in str(jaxpr)) == (switch == "histogram")
     assert ("sqrt" in str(jaxpr)) == (switch == "std")
     assert found.histogram is None or found.histogram.shape == (7,)
 
