@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxdl.stats import diagnose
-from jaxdl.stats.storage import FILE_NAME
+from jaxdl.stats.diagnosis import REPORTS_READ, diagnose
+from jaxdl.stats.storage import FILE_NAME, read_run
 from jaxdl.text import listing
 from jaxdl.ui import page, views
 from jaxdl.ui.catalog import find_runs
@@ -74,11 +74,15 @@ def _report(options: argparse.Namespace) -> int:
 
 def _diagnose(options: argparse.Namespace) -> int:
     """Print what is wrong with runs. The status is 1 if anything is."""
-    found = {name: diagnose(folder) for name, folder in _some_runs(options.runs).items()}
-    for name, findings in found.items():
-        for line in list(map(str, findings)) or ["no findings"]:
+    status = 0
+    for name, folder in _some_runs(options.runs).items():
+        run = read_run(folder, max_reports=REPORTS_READ)
+        if findings := diagnose(run):
+            status = 1
+        otherwise = "no findings" if run.reports or run.first_measured else "no step was measured"
+        for line in list(map(str, findings)) or [otherwise]:
             print(f"{name}: {line}")
-    return int(any(found.values()))
+    return status
 
 
 def _some_runs(places: Sequence[Path]) -> dict[str, Path]:

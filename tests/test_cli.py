@@ -44,6 +44,12 @@ def test_diagnose_prints_findings_and_tells_by_its_status(capsys):
     assert capsys.readouterr().out.startswith("dead: dead_units: 100% of the units of")
 
 
+def test_diagnose_does_not_call_an_unmeasured_run_healthy(capsys):
+    write_run(Path("runs/new"), steps=())
+    assert cli.main(["diagnose", "runs/new"]) == 0
+    assert capsys.readouterr().out == "new: no step was measured\n"
+
+
 def test_a_run_that_was_set_aside_counts_only_if_it_is_named(capsys):
     write_run(Path("runs/healthy/earlier-1"), dead=1.0)
     assert cli.main(["diagnose", "runs/healthy"]) == 0

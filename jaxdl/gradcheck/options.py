@@ -37,6 +37,11 @@ class Options:
     memory_budget: int = 256 << 20
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            # Text, as from a config file, would fail with no name or count as True.
+            if field.type in (float, bool) and isinstance(value, str):
+                raise TypeError(f"{field.name} must be a {field.type.__name__}, got {value!r}.")
         for name, limit in (("epsilon", 0.1), ("max_rel_error", 0.25)):
             if not 0 < getattr(self, name) <= limit:
                 raise ValueError(f"{name} must be in (0, {limit}], got {getattr(self, name)}.")

@@ -22,7 +22,8 @@ _HIGH_RATIO, _LOW_RATIO = 5e-2, 1e-5
 _RESIDUAL_GROWTH = 1.25
 
 _RECTIFIERS = {"relu", "relu6"}
-_BOUNDED = {"tanh", "sigmoid", "hard_tanh", "hard_sigmoid", "soft_sign", "LSTM", "GRU"}
+_SIGMOIDS = {"sigmoid", "hard_sigmoid"}
+_BOUNDED = {*_SIGMOIDS, "tanh", "hard_tanh", "soft_sign", "LSTM", "GRU"}
 
 
 Found = Iterator[tuple[str | None, str]]
@@ -57,7 +58,7 @@ def _uses(layer: LayerArrays, functions: set[str]) -> bool:
     """Whether the layer applies one of these; it may, if there is no graph to tell."""
     if layer.node is None:
         return True
-    names = layer.node["layer"], *layer.node.get("options", {}).values()
+    names = layer.node["layer"], *layer.options.values()
     return any(str(name) in functions for name in names)
 
 
@@ -89,8 +90,14 @@ def saturated(evidence: Evidence) -> Found:
         is_softmax = units > 1 and math.isclose((summary.mean or 0) * units, 1, rel_tol=1e-4)
         return None if is_softmax else summary.saturated
 
+    def share_with_zeros(summary: Summary) -> Any:
+        """Far out, a sigmoid gives an exact 0, which `saturated` takes for a ReLU's."""
+        return None if summary.saturated is None else summary.saturated + (summary.zeros or 0)
+
     for layer in layers:
-        flat = _lately(reports, "activations", layer.paths["activations"], share)
+        is_sigmoid = layer.node is not None and _uses(layer, _SIGMOIDS)
+        figure = share_with_zeros if is_sigmoid else share
+        flat = _lately(reports, "activations", layer.paths["activations"], figure)
         if flat >= _SATURATED_SHARE and _uses(layer, _BOUNDED):
             yield (
                 layer.name,

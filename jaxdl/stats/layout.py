@@ -24,6 +24,10 @@ class LayerArrays:
     paths: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {k: [] for k in KINDS})
     weights: list[str] = dataclasses.field(default_factory=list)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return (self.node or {}).get("options", {})
+
 
 def layers_of(run: StoredRun) -> list[LayerArrays]:
     """In the graph's order; without a graph, in that of the activations and then the parameters."""

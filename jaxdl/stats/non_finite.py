@@ -7,6 +7,11 @@ from jaxdl.stats.layout import LayerArrays
 from jaxdl.stats.records import Report
 
 _SLOW_DOWN = "Lower the learning rate, or clip gradients with optax.clip_by_global_norm."
+_MEASURE_OUTPUTS = (
+    "To name the layer where it began, repeat or resume the run with StatsListener(..., "
+    "watch_every_step=True), or give Recorder.record the activations; and leave their "
+    "non_finite measure on."
+)
 
 
 def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[str | None, str]:
@@ -21,9 +26,12 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
         ]
 
     at = f"At step {report.step}"
+    # A sparse table is measured after the update, which this step's own NaN may have spoilt.
+    tables = {layer.name for layer in layers if layer.options.get("sparse") == "True"}
+    has_outputs = any(summary.non_finite is not None for summary in report.activations.values())
     # Values flow forwards and gradients backwards, so the source is the first layer with bad
     # outputs, but the last with bad gradients, or with bad parameters after their update.
-    if names := spoilt("parameters"):
+    if names := [name for name in spoilt("parameters") if name not in tables]:
         return names[-1], (
             f"{at} the parameters of {names[-1]!r} were already not finite, and no later layer's "
             f"were: it was loaded so, or an earlier step's gradient or update was. {_SLOW_DOWN}"
@@ -35,11 +43,17 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
             "or less. If the loss was rising, lower the learning rate."
             + _doubt(report, layers, names[0])
         )
-    if report.activations and not math.isfinite(report.loss):
+    if has_outputs and not math.isfinite(report.loss):
         last = next(layer.name for layer in reversed(layers) if layer.paths["activations"])
         return last, (
             f"{at} the loss is {report.loss}, though every output up to {last!r} is finite. Check "
             "the labels and the loss function; if the loss was rising, lower the learning rate."
+            + _doubt(report, layers, None)
+        )
+    if (names := spoilt("gradients")) and not math.isfinite(report.loss):
+        return names[-1], (
+            f"{at} the loss is {report.loss}, which spoils the gradients from {names[-1]!r} back. "
+            f"The cause may be in any of these layers, or in the data. {_MEASURE_OUTPUTS}"
         )
     if names := spoilt("gradients"):
         return names[-1], (
@@ -52,22 +66,26 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
             f"{at} the update of {names[0]!r} is not finite. Check the optimiser's learning rate "
             "and epsilon."
         )
+    if (names := spoilt("parameters")) and math.isfinite(report.loss):
+        return names[-1], (
+            f"{at} the table of {names[-1]!r} is not finite after its update: it was loaded so, or "
+            f"a gradient or an update was. {_SLOW_DOWN}"
+        )
     return None, (
-        f"{at} the loss is {report.loss}, and that step's layers were not measured. To name the "
-        "layer, repeat or resume the run with StatsListener(..., watch_every_step=True), or give "
-        "Recorder.record the activations."
+        f"{at} the loss is {report.loss}, and that step's outputs were not measured. "
+        + _MEASURE_OUTPUTS
     )
 
 
-def _doubt(report: Report, layers: Sequence[LayerArrays], name: str) -> str:
-    """A sentence on earlier layers whose samples could have missed a few bad values."""
+def _doubt(report: Report, layers: Sequence[LayerArrays], name: str | None) -> str:
+    """A sentence on layers before `name` whose samples could have missed a few bad values."""
     for layer in layers:
         if layer.name == name:
             break
         summaries = (report.activations.get(path) for path in layer.paths["activations"])
         if any(summary and summary.sampled for summary in summaries):
             return (
-                f" Earlier layers such as {layer.name!r} were sampled; unless every step was "
+                f" Layers such as {layer.name!r} were sampled; unless every step was "
                 "watched, a few bad values there could have been missed."
             )
     return ""

@@ -188,6 +188,11 @@ class Recorder:
 
         A second call for the same step adds to the first's figures.
         """
+        for name, value in figures.items():
+            if np.ndim(value):
+                raise ValueError(
+                    f"add_evaluation: {name!r} must be a scalar, got shape {np.shape(value)}."
+                )
         numbers = {name: float(value) for name, value in figures.items() if name != "step"}
         jax.effects_barrier()
         self._submit(Writer.add_evaluation, int(step), numbers)

@@ -64,7 +64,6 @@ def entry(name: str, folder: Path) -> dict[str, Any]:
 def run_view(snapshot: Snapshot) -> dict[str, Any]:
     run, reports = snapshot.run, snapshot.run.reports
     devices = _names(report.memory.devices for report in reports if report.memory)
-    evaluations = run.evaluations[:: -math.ceil(len(run.evaluations) / _LOSS_POINTS) or 1][::-1]
     return {
         "info": dataclasses.asdict(run.info),
         "status": run.status,
@@ -73,7 +72,7 @@ def run_view(snapshot: Snapshot) -> dict[str, Any]:
         "findings": [dataclasses.asdict(finding) for finding in diagnose(run)],
         "layers": [dataclasses.asdict(layer) for layer in layers_of(run)],
         "loss": _loss_curve(snapshot.losses),
-        "evaluations": _columns(evaluations),
+        "evaluations": _evaluation_curves(run.evaluations),
         "steps": [report.step for report in reports],
         "ratios": _columns([report.update_ratios for report in reports]),
         "rates": _columns([report.learning_rates for report in reports]),
@@ -156,12 +155,26 @@ def _loss_curve(losses: Sequence[tuple[int, float | None]]) -> dict[str, Any]:
     return {"merged": size, **_columns(rows)}
 
 
+def _evaluation_curves(evaluations: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+    """Each figure has steps of its own, since some are found less often than others."""
+    curves = {}
+    for name in _names(evaluations, lambda _: True):
+        rows = _thinned([row for row in evaluations if name in row], _LOSS_POINTS)
+        curves[name] = {"x": [row["step"] for row in rows], "y": [_short(r[name]) for r in rows]}
+    return curves
+
+
+def _thinned(items: Sequence[Any], limit: int) -> Sequence[Any]:
+    """Evenly spaced, with the last."""
+    return items[:: -math.ceil(len(items) / limit)][::-1]
+
+
 def _histograms(summaries: Mapping[int, Summary]) -> dict[str, Any] | None:
     """Each step's histogram has its own range; here they share one set of bins."""
-    steps = [step for step, s in summaries.items() if s.histogram is not None and s.count]
-    if not steps:
+    binned = [step for step, s in summaries.items() if s.histogram is not None and s.count]
+    if not binned:
         return None
-    steps = steps[:: -math.ceil(len(steps) / _HEAT_COLUMNS)][::-1]
+    steps = _thinned(binned, _HEAT_COLUMNS)
     edges = [summaries[step].edges for step in steps]
     # A few wild steps must not squeeze all the others into one bin.
     low = np.quantile([each[0] for each in edges], 0.1, method="lower")

@@ -290,6 +290,8 @@ def test_assert_gradients_raises_with_the_table():
     [
         ({"epsilon": 0}, ValueError, r"epsilon must be in \(0, 0.1\]"),
         ({"epsilon": np.nan}, ValueError, "epsilon"),
+        ({"epsilon": "1e-6"}, TypeError, "epsilon must be a float, got '1e-6'"),
+        ({"refine": "no"}, TypeError, "refine must be a bool"),
         ({"max_rel_error": 0.3}, ValueError, r"\(0, 0.25\]"),
         ({"min_abs_error": -1}, ValueError, "min_abs_error"),
         ({"max_per_param": 0}, ValueError, "at least 1"),

@@ -146,6 +146,46 @@ def test_without_bad_outputs_the_source_is_traced_through_the_other_arrays(kind,
     assert named(stats.diagnose(stored([], first_non_finite=report))) == [("non_finite", layer)]
 
 
+BAD, GOOD, UNCOUNTED = (Summary(shape=(2, 2), non_finite=count) for count in (4, 0, None))
+
+
+@pytest.mark.parametrize(
+    ("fields", "layer", "words"),
+    [
+        ({"gradients": {"a/w": BAD, "b/w": BAD}}, "b", "may be in any of these layers"),
+        ({"activations": {"a": UNCOUNTED}}, None, "leave their non_finite measure on"),
+        ({"activations": {"a": GOOD.replace(sampled=True)}}, "a", "could have been missed"),
+    ],
+)
+def test_a_nan_loss_is_not_blamed_on_the_basis_of_outputs_that_were_not_seen(fields, layer, words):
+    report = Report(step=3, loss=np.nan, **fields)
+    (finding,) = stats.diagnose(stored([], first_non_finite=report))
+    assert finding.layer == layer
+    assert words in finding.message
+
+
+def test_a_sparse_table_is_not_blamed_for_a_later_layers_nan():
+    table = L.Embedding(17, 4, sparse=True, name="table")
+    net = jaxdl.Sequential([table, L.Activation(jnp.sqrt, name="root"), L.Output(10)])
+    findings = diagnose(net, optax.sgd(0.1), Y.astype("int32"), dies=True)
+    assert named(findings) == [("non_finite", "root")]
+
+    nodes = [{"path": "table", "layer": "Embedding", "inputs": [], "options": {"sparse": "True"}}]
+    run = stored([], first_non_finite=Report(step=1, loss=1.0, parameters={"table/rows": BAD}))
+    run = dataclasses.replace(run, info=RunInfo(model={"nodes": nodes}))
+    assert named(stats.diagnose(run)) == [("non_finite", "table")]
+
+
+def test_a_sigmoid_so_saturated_that_it_gives_exact_zeros_is_found():
+    y = jax.nn.sigmoid(np.float32([[-500, -500, 500, -500, 500]] * 8))
+    config = stats.StatsConfig(activations=stats.Measures.only(zeros=True, units=True))
+    outputs = jax.jit(lambda y: stats.summarize({"a": y}, config, kind="activations"))(y)
+    nodes = [{"path": "a", "layer": "Dense", "inputs": [], "options": {"activation": "sigmoid"}}]
+    run = stored([Report(step=1, loss=1.0, activations=jax.tree.map(float, outputs))])
+    (finding,) = stats.diagnose(dataclasses.replace(run, info=RunInfo(model={"nodes": nodes})))
+    assert finding.message.startswith("100% of the outputs of 'a'")
+
+
 def test_a_softmax_and_a_batch_too_small_to_tell_get_no_finding():
     outputs = {
         "softmax": Summary(shape=(64, 10), count=640, mean=0.1, saturated=0.99, dead_units=0),

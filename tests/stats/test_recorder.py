@@ -314,6 +314,7 @@ def test_a_process_that_does_not_write_makes_no_file(tmp_path):
         (lambda r: r.record(1, jnp.ones(3)), ValueError, r"'loss' must be a scalar, got shape \(3"),
         (lambda r: r.record(1, 1.0, scalars={"a": "b"}), TypeError, "'a' must be a number"),
         (lambda r: r.record(1, 1.0, scalars={1: 1}), TypeError, "named by strings"),
+        (lambda r: r.add_evaluation(1, {"a": np.ones(3)}), ValueError, "'a' must be a scalar"),
         (lambda r: r.start(model={"nodes": [{"path": "a"}]}), ValueError, "'layer' and 'inputs'"),
         (lambda r: stats.Recorder(StatsConfig()), TypeError, "kept in a folder"),
         (lambda r: stats.StatsListener("a", sinks=print), TypeError, "list of functions"),

@@ -132,6 +132,18 @@ def test_every_page_of_a_run_with_no_report_yet(page, tmp_path):
         page.close()
 
 
+def test_a_rare_figure_is_drawn_and_a_nan_is_not_shown_as_the_number_before(page, tmp_path):
+    with open_run(tmp_path) as store, serving(tmp_path) as dashboard:
+        for step in range(1, 101):
+            rare = {} if step % 25 else {"test_loss": 1.0}
+            store.add_evaluation(step, {"val_loss": 2.0 if step < 99 else np.nan, **rare})
+        page.goto(dashboard.url)
+        wait_until_drawn(page, "overview")
+        assert chart(page, "Validation").locator(".point").count() == 4
+        assert tile(page, "val_loss").inner_text() == "not finite"
+        page.close()
+
+
 def test_an_open_page_follows_a_real_run_and_keeps_its_zoom(page, tmp_path):
     listener = stats.StatsListener(tmp_path / "live")
 

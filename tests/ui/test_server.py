@@ -98,6 +98,16 @@ def test_thinning_a_long_run_hides_no_spike_in_the_loss(tmp_path):
     assert (max(run["loss"]["high"]), run["loss"]["step"][-1], run["steps"][-1]) == (50, 2000, 2000)
 
 
+def test_thinning_keeps_a_figure_that_is_evaluated_less_often(tmp_path):
+    with open_run(tmp_path) as store:
+        for step in range(1, 702):
+            rare = {} if step % 10 else {"test_loss": 1.0}
+            store.add_evaluation(step, {"val_loss": 2.0, **rare})
+    curves = views.run_view(views.Snapshot.of(tmp_path))["evaluations"]
+    assert curves["test_loss"] == {"x": list(range(10, 701, 10)), "y": [1] * 70}
+    assert curves["val_loss"]["x"] == list(range(1, 702, 2))
+
+
 def test_histograms_of_different_ranges_are_put_on_shared_bins(tmp_path):
     with open_run(tmp_path) as store:
         for step, own in ((1, summary(0.0, 2.0, (30, 10))), (2, summary(0.0, 4.0, (0, 8)))):

@@ -13,7 +13,10 @@ const lossSeries = ({ loss }, name, color) =>
   ({ name, color, x: loss.step, y: loss.mean, ...(loss.merged > 1 && { low: loss.low, high: loss.high }) });
 
 const evaluationSeries = (view, figure, name, color) =>
-  ({ name, x: view.evaluations.step, y: view.evaluations[figure], markers: true, color });
+  ({ name, ...view.evaluations[figure], markers: true, color });
+
+const latestEvaluation = (view, figure) =>
+  view.evaluations[figure] && (number(view.evaluations[figure].y.at(-1)) ?? "not finite");
 
 function findingList(findings) {
   const item = ({ kind, layer, message }) => html(
@@ -39,9 +42,9 @@ function overviewPage(view) {
   return [
     tiles([
       ["step", whole(last(steps))],
-      ["epoch", whole(last(evaluations.epoch))],
+      ["epoch", whole(last(evaluations.epoch?.y))],
       ["loss", view.lastLoss],
-      ...evaluationNames(view).slice(0, 2).map((name) => [name, number(last(evaluations[name]))]),
+      ...evaluationNames(view).slice(0, 2).map((name) => [name, latestEvaluation(view, name)]),
       ["examples / s", whole(last(performance.examples_per_second))],
       ["time", duration(last(performance.total_seconds))],
       ["parameters", whole(totalParameters(view))],
@@ -179,7 +182,7 @@ async function comparePage(_, entries) {
       statusBadge(entry),
       whole(entry.step),
       view?.lastLoss,
-      ...figures.slice(0, 2).map((name) => number(last(view?.evaluations[name]))),
+      ...figures.slice(0, 2).map((name) => view && latestEvaluation(view, name)),
       duration(last(view?.performance.total_seconds)),
       view && ([...new Set(view.findings.map(({ kind }) => spaced(kind)))].join(", ") || "none"),
     ];
