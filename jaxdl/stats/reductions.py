@@ -83,8 +83,8 @@ def tally(numbers: jax.Array, length: int) -> jax.Array:
     rows = len(numbers)
     if length > _MOST_PACKED:
         places = numbers + (length + 1) * jnp.arange(rows, dtype="int32")[:, None]
-        counts = jnp.zeros(rows * (length + 1), "int32").at[places.ravel()]
-        counts = counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        chosen = jnp.zeros(rows * (length + 1), "int32").at[places.ravel()]
+        counts = chosen.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
     else:
         one_in_its_byte = 1 << 8 * (numbers & 3)
         words = [jnp.where(numbers >> 2 == n, one_in_its_byte, 0) for n in range(-(-length // 4))]
