@@ -27,45 +27,47 @@ def bytes_per_image(*arrays: jax.Array) -> int:
     return sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
 
 
-def map_blocks(
-    f: Callable[[jax.Array], jax.Array], size: int, x: jax.Array, shape: tuple[int, ...]
-) -> jax.Array:
-    """`f(x)`, of `shape`, for an `f` that treats each image alone; about `size` at a time."""
-    size = _even_size(len(x), size)
-    if len(x) <= 2 * size:
-        return f(x)
-
-    def fill_block(index: jax.Array, out: jax.Array) -> jax.Array:
-        # Slices are clamped, so an uneven last block overlaps the one before it.
-        block = f(_block(x, index, size))
-        return lax.dynamic_update_slice_in_dim(out, block, index * size, 0)
-
-    # Any filling will do. Zeros would depend on nothing, so XLA would make them long before use.
-    blank = x if x.shape == shape else jnp.broadcast_to(x[0, 0, 0, 0], shape)
-    return lax.fori_loop(0, math.ceil(len(x) / size), fill_block, blank)
+def map_blocks(f: Callable[[jax.Array], jax.Array], size: int, x: jax.Array) -> jax.Array:
+    """`f(x)` for an `f` that treats each image alone, run on about `size` images at a time."""
+    return map_and_sum_blocks(lambda x: (f(x), None), size, x)[0]
 
 
 def sum_blocks(f: Callable[..., jax.Array], size: int, *arrays: jax.Array) -> jax.Array:
     """`f(*arrays)` for an `f` that sums over images, run on about `size` images at a time."""
-    size = _even_size(len(arrays[0]), size)
-    if len(arrays[0]) < 2 * size:
+    return map_and_sum_blocks(lambda *blocks: (None, f(*blocks)), size, *arrays)[1]
+
+
+def map_and_sum_blocks(f: Callable[..., Any], size: int, *arrays: jax.Array) -> tuple[Any, Any]:
+    """Both in one loop, for an `f` that gives a result per image and a sum. Either may be None."""
+    first = arrays[0]
+    size = _even_size(len(first), size)
+    if len(first) < 2 * size:
         return f(*arrays)
-    blocks, rest = divmod(len(arrays[0]), size)
+    blocks, rest = divmod(len(first), size)
     f = jax.jit(f)  # traced once for both uses
 
-    def add_block(index: jax.Array, total: jax.Array) -> jax.Array:
-        return total + f(*(_block(array, index, size) for array in arrays))
+    def add_block(index: jax.Array, so_far: tuple[Any, Any]) -> tuple[Any, Any]:
+        start = index * size
+        images, total = f(*(lax.dynamic_slice_in_dim(array, start, size) for array in arrays))
+        return place(so_far[0], images, start), jax.tree.map(jnp.add, so_far[1], total)
 
-    # The rows left over, or zeros of the right shape and mesh type.
-    last = f(*(lax.slice_in_dim(array, -(rest or size), None) for array in arrays))
-    return lax.fori_loop(0, blocks, add_block, last if rest else jnp.zeros_like(last))
+    def place(whole: Any, images: Any, start: Any) -> Any:
+        return None if images is None else lax.dynamic_update_slice_in_dim(whole, images, start, 0)
+
+    def blank(images: jax.Array) -> jax.Array:
+        # Any filling will do. Zeros depend on nothing, so XLA would make them long before use.
+        shape = (len(first), *images.shape[1:])
+        return first if first.shape == shape else jnp.broadcast_to(first[0, 0, 0, 0], shape)
+
+    # The images left over. If there are none, this only tells the results' shapes and mesh types.
+    images, total = f(*(lax.slice_in_dim(array, -(rest or size), None) for array in arrays))
+    whole = jax.tree.map(blank, images)
+    if rest:
+        return lax.fori_loop(0, blocks, add_block, (place(whole, images, blocks * size), total))
+    return lax.fori_loop(0, blocks, add_block, (whole, jax.tree.map(jnp.zeros_like, total)))
 
 
 def _even_size(images: int, size: int) -> int:
     """The nearest size that divides the batch, if one is within a factor of two."""
     near = sorted(range(size // 2 + 1, 2 * size), key=lambda n: abs(n - size))
     return next((n for n in near if images % n == 0), size)
-
-
-def _block(x: jax.Array, index: jax.Array, size: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, index * size, size)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxdl.kernels import conv_cpu, conv_vendor, operands
 from jaxdl.kernels.conv_vendor import Conv
 from jaxdl.kernels.geometry import Padding, Size, place_window
-from jaxdl.kernels.inspection import program
+from jaxdl.kernels.inspection import joint_program, program
 from jaxdl.kernels.operands import from_hwio, from_nhwc, to_hwio, to_nhwc
 from jaxdl.masking import at_least_float32
 
@@ -24,6 +24,7 @@ _PASSES = {
     "conv2d_backward_data": (conv_vendor.backward_data, to_hwio, to_nhwc, from_nhwc),
     "conv2d_backward_filter": (conv_vendor.backward_filter, to_nhwc, to_nhwc, from_hwio),
 }
+_GRADIENTS = ("conv2d_backward_data", "conv2d_backward_filter")
 
 
 def conv2d(
@@ -126,15 +127,18 @@ def _run(
 ) -> jax.Array:
     images = len(b if op == "conv2d_backward_data" else a)
     algorithm = algorithm or conv_cpu.choose(op, conv, images)
+    run = program(_pass, op, algorithm, _flops_per_output(op, conv, images))
+    return run((op, algorithm, conv, layout), a, b)
+
+
+def _flops_per_output(op: str, conv: Conv, images: int) -> float:
     positions = math.prod(conv.window.out)
     if op == "conv2d":
-        flops: float = 2 * conv.window.taps * conv.channels // conv.groups
-    elif op == "conv2d_backward_data":
+        return 2 * conv.window.taps * conv.channels // conv.groups
+    if op == "conv2d_backward_data":
         per_position = 2 * conv.window.taps * conv.filters // conv.groups
-        flops = per_position * positions / math.prod(conv.window.image)
-    else:
-        flops = 2 * images * positions
-    return program(_pass, op, algorithm, flops)((op, algorithm, conv, layout), a, b)
+        return per_position * positions / math.prod(conv.window.image)
+    return 2 * images * positions
 
 
 def _pass(static: tuple[str, str, Conv, str], a: jax.Array, b: jax.Array) -> jax.Array:
@@ -151,6 +155,24 @@ def _pass(static: tuple[str, str, Conv, str], a: jax.Array, b: jax.Array) -> jax
     if any(n == 0 for n in (*a.shape, *b.shape)):  # an empty batch
         return convert_result(jnp.zeros_like(elsewhere(a, b)), layout)
     return convert_result(lax.platform_dependent(a, b, cpu=on_cpu, default=elsewhere), layout)
+
+
+def _both_gradients(
+    static: tuple[str, Conv, str], w: jax.Array, dout: jax.Array, x: jax.Array, _: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Takes the operands of one pass and then those of the other, as `explain` reads them."""
+    algorithm, conv, layout = static
+
+    def on_cpu(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dx, dw = conv_cpu.BOTH_GRADIENTS[algorithm](conv, *map(at_least_float32, arrays))
+        return dx.astype(x.dtype), dw.astype(w.dtype)
+
+    def elsewhere(dout: jax.Array, w: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return conv_vendor.backward_data(conv, w, dout), conv_vendor.backward_filter(conv, x, dout)
+
+    arrays = to_nhwc(dout, layout), to_hwio(w, layout), to_nhwc(x, layout)
+    dx, dw = lax.platform_dependent(*arrays, cpu=on_cpu, default=elsewhere)
+    return from_nhwc(dx, layout), from_hwio(dw, layout)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -170,6 +192,10 @@ def _conv2d_backward(conv: Conv, layout: str, kept: Any, dout: Any) -> tuple[Any
     if isinstance(dout, SymbolicZero):
         return None, None
     x, w = kept
+    algorithm, other = (conv_cpu.choose(op, conv, len(dout)) for op in _GRADIENTS)
+    if x is not None and w is not None and algorithm == other in conv_cpu.BOTH_GRADIENTS:
+        passes = [(op, algorithm, _flops_per_output(op, conv, len(dout))) for op in _GRADIENTS]
+        return joint_program(_both_gradients, passes)((algorithm, conv, layout), w, dout, x, dout)
     return (
         None if w is None else _run("conv2d_backward_data", conv, layout, w, dout),
         None if x is None else _run("conv2d_backward_filter", conv, layout, x, dout),

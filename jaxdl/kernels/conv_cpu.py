@@ -38,6 +38,8 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "patches": conv_patches.backward_filter,
     },
 }
+# Algorithms that share work between the two gradients: (conv, dout, w, x) -> (dx, dw).
+BOTH_GRADIENTS = {"winograd": conv_winograd.backward}
 
 _MAX_UNROLLED_TERMS = 49  # longer sums are slow to compile
 _FEW_CHANNELS = 4

@@ -62,7 +62,7 @@ def _correlate(window: Window, groups: int, x: jax.Array, w: jax.Array) -> jax.A
             (_patches(window, groups, x) @ filters).swapaxes(0, 1).reshape(len(x), *window.out, -1)
         )
 
-    return map_blocks(of_block, _images_per_block(window, x), x, (len(x), *window.out, w.shape[3]))
+    return map_blocks(of_block, _images_per_block(window, x), x)
 
 
 def _patches(window: Window, groups: int, x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import numpy as np
 from jax import lax
 from numpy.polynomial import polynomial
 
-from jaxdl.kernels.blocking import block_size, map_blocks, stored, sum_blocks
+from jaxdl.kernels.blocking import block_size, map_and_sum_blocks, map_blocks, stored
 from jaxdl.kernels.conv_vendor import Conv
 from jaxdl.kernels.geometry import Edges, Pair, pad_image
 
@@ -43,6 +44,7 @@ _IN = np.array(
 _FILTER = _powers(3) / np.append(np.prod(_POINTS[:, None] - _OTHERS, axis=1), 1)[:, None]
 # Tiles are indexed (column, row), because rows are transformed first.
 _BOTH_AXES = np.einsum("ai,bj->baij", _FILTER, _FILTER).reshape(SPAN**2, 9)
+_FLIPPED = _BOTH_AXES[:, ::-1]
 
 
 def tile_counts(image: Pair) -> Pair:
@@ -50,41 +52,50 @@ def tile_counts(image: Pair) -> Pair:
 
 
 def forward(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
-    return _correlate(conv, x, _filters(_BOTH_AXES, w), "kcf", conv.window.padding, conv.window.out)
+    window, filters = conv.window, _filters(_BOTH_AXES, w)
+
+    def of_block(x: jax.Array) -> jax.Array:
+        return _outputs(_inputs(x, window.padding, window.out) @ filters, window.out)
+
+    return map_blocks(of_block, _images_per_block(conv, window.out, x), x)
 
 
 def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
-    flipped, window = _filters(_BOTH_AXES[:, ::-1], w), conv.window
-    return _correlate(conv, dout, flipped, "kfc", window.transposed_padding, window.image)
+    return backward(conv, dout, w, None)[0]
 
 
 def backward_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
-    """The adjoint of `forward`'s steps for the filter."""
-    out = conv.window.out
+    return backward(conv, dout, None, x)[1]
 
-    def of_block(x: jax.Array, dout: jax.Array) -> jax.Array:
-        return jnp.einsum("ktc,ktf->kcf", _inputs(x, conv.window.padding, out), _outputs_back(dout))
 
-    total = sum_blocks(of_block, _images_per_block(conv, out, x), x, dout)
-    dw = _BOTH_AXES.T.astype(x.dtype) @ total.reshape(SPAN**2, -1)
-    return dw.reshape(3, 3, conv.channels, conv.filters)
+def backward(
+    conv: Conv, dout: jax.Array, w: jax.Array | None, x: jax.Array | None
+) -> tuple[Any, Any]:
+    """The data gradient, given `w`, and the filter gradient, given `x`, from one transform of dout.
+
+    The first correlates `dout` with the flipped filter. The second is that correlation's adjoint
+    for its filter, applied to `x`.
+    """
+    window = conv.window
+    flipped = None if w is None else _filters(_FLIPPED, w)
+
+    def of_block(dout: jax.Array, *x: jax.Array) -> tuple[Any, Any]:
+        tiles = _inputs(dout, window.transposed_padding, window.image)
+        dx = None
+        if flipped is not None:
+            dx = _outputs(jnp.einsum("ktf,kcf->ktc", tiles, flipped), window.image)
+        return dx, jnp.einsum("ktc,ktf->kcf", _outputs_back(*x), tiles) if x else None
+
+    size = _images_per_block(conv, window.image, dout)
+    dx, total = map_and_sum_blocks(of_block, size, dout, *([] if x is None else [x]))
+    if x is None:
+        return dx, None
+    dw = _FLIPPED.T.astype(x.dtype) @ total.reshape(SPAN**2, -1)
+    return dx, dw.reshape(3, 3, conv.channels, conv.filters)
 
 
 def _filters(matrix: np.ndarray, w: jax.Array) -> jax.Array:
     return (matrix.astype(w.dtype) @ w.reshape(9, -1)).reshape(SPAN**2, *w.shape[2:])
-
-
-def _correlate(
-    conv: Conv, x: jax.Array, filters: jax.Array, axes: str, padding: Edges, out: Pair
-) -> jax.Array:
-    """`axes` names those of `filters`, with "c" for the one that `x`'s channels go into."""
-
-    def of_block(x: jax.Array) -> jax.Array:
-        products = jnp.einsum(f"ktc,{axes}->ktf", _inputs(x, padding, out), filters)
-        return _outputs(products, out)
-
-    shape = (len(x), *out, filters.shape[axes.index("f")])
-    return map_blocks(of_block, _images_per_block(conv, out, x), x, shape)
 
 
 def _images_per_block(conv: Conv, out: Pair, x: jax.Array) -> int:
@@ -130,14 +141,14 @@ def _outputs(products: jax.Array, out: Pair) -> jax.Array:
 
 
 @jax.jit
-def _outputs_back(dout: jax.Array) -> jax.Array:
+def _outputs_back(x: jax.Array) -> jax.Array:
     """The adjoint of `_outputs`."""
-    images, height, width, filters = dout.shape
-    whole = pad_image(dout, ((0, -height % TILE), (0, -width % TILE)))
-    tiles = whole.reshape(images, -1, TILE, whole.shape[2] // TILE, TILE, filters)
+    images, height, width, channels = x.shape
+    whole = pad_image(x, ((0, -height % TILE), (0, -width % TILE)))
+    tiles = whole.reshape(images, -1, TILE, whole.shape[2] // TILE, TILE, channels)
     by_rows = _mix(_OUT.T, _parts(tiles, 2), 0)
     both = stored(lambda by_rows: _mix(_OUT.T, _parts(by_rows, 4), 0), by_rows)
-    return both.reshape(SPAN**2, -1, filters)
+    return both.reshape(SPAN**2, -1, channels)
 
 
 def _parts(x: jax.Array, axis: int) -> list[jax.Array]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -21,7 +21,14 @@ def program(
     function: Callable[..., Any], op: str, algorithm: str, flops_per_output: float
 ) -> Callable[..., Any]:
     """`function(static, *arrays)` jitted under a name that `explain` and profiles show."""
-    return _jit_named(function, f"{_PREFIX}{op}:{algorithm}:{flops_per_output}")
+    return joint_program(function, [(op, algorithm, flops_per_output)])
+
+
+def joint_program(
+    function: Callable[..., Any], kernels: Sequence[tuple[str, str, float]]
+) -> Callable[..., Any]:
+    """A `program` for several kernels, each with a result and an equal share of the arrays."""
+    return _jit_named(function, _PREFIX + ",".join(":".join(map(str, k)) for k in kernels))
 
 
 @functools.cache
@@ -94,31 +101,44 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     return Explanation(tuple(_calls(jax.make_jaxpr(f)(*args).jaxpr, 1, on_cpu)))
 
 
-def kernel_of(eqn: Any) -> str | None:
-    """The kernel that an equation of a jaxpr calls, if any."""
+class Traced(NamedTuple):
+    """A kernel in a jaxpr, with the variables that it reads and the first that it writes."""
+
+    op: str
+    algorithm: str
+    flops_per_output: float
+    inputs: Sequence[Any]
+    output: Any
+
+
+def kernels_of(eqn: Any) -> list[Traced]:
+    """The kernels that an equation of a jaxpr calls."""
     name = str(eqn.params.get("name", ""))
-    return name.split(":")[1] if name.startswith(_PREFIX) and eqn.outvars else None
+    if not name.startswith(_PREFIX):
+        return []
+    labels = [label.split(":") for label in name.removeprefix(_PREFIX).split(",")]
+    share = len(eqn.invars) // len(labels)
+    return [
+        Traced(op, algorithm, float(flops), eqn.invars[n * share : (n + 1) * share], output)
+        for n, ((op, algorithm, flops), output) in enumerate(zip(labels, eqn.outvars, strict=False))
+    ]
 
 
 def _calls(jaxpr: Any, count: int, on_cpu: bool) -> Iterator[KernelCall]:
     for eqn in jaxpr.eqns:
-        if op := kernel_of(eqn):
-            algorithm, flops_per_output = eqn.params["name"].split(":")[2:]
-            output = eqn.outvars[0].aval
+        kernels = kernels_of(eqn)
+        for op, algorithm, flops_per_output, inputs, output in kernels:
             yield KernelCall(
                 op=op,
                 algorithm=algorithm if on_cpu or _PLATFORM_DEPENDENT not in op else "vendor",
-                input_shapes=_shapes(eqn.invars),
-                output_shape=output.shape,
-                dtype=str(output.dtype),
-                flops=round(float(flops_per_output) * math.prod(output.shape)),
+                input_shapes=tuple(variable.aval.shape for variable in inputs),
+                output_shape=output.aval.shape,
+                dtype=str(output.aval.dtype),
+                flops=round(flops_per_output * math.prod(output.aval.shape)),
                 count=count,
             )
+        if kernels:
             continue
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         for inner in core.jaxprs_in_params(eqn.params):
             yield from _calls(inner, count * repeats, on_cpu)
-
-
-def _shapes(variables: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
-    return tuple(variable.aval.shape for variable in variables)

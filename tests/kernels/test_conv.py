@@ -101,6 +101,18 @@ def test_in_blocks(path, batch, force_conv, small_blocks):
     assert_close(out_and_gradients(ours, x, w), expected)
 
 
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_winograds_gradients_are_the_same_alone_as_together(layout, force_conv, small_blocks):
+    force_conv("winograd")
+    options = {"padding": ((0, 3), (2, 1)), "layout": layout}
+    x, w = normal(5, 3, 6, 3), normal(3, 3, 3, 3)
+    out, pull_back = jax.vjp(functools.partial(stock, **options), x, w)
+    dx = K.conv2d_backward_data(w, out, x.shape, **options)
+    dw = K.conv2d_backward_filter(x, out, w.shape, **options)
+    assert_close((dx, dw), pull_back(out))
+    assert_close(jax.vjp(functools.partial(K.conv2d, **options), x, w)[1](out), (dx, dw))
+
+
 @pytest.mark.parametrize("path", TUNED)
 def test_every_path_passes_the_gradient_checker(path, force_conv):
     force_conv(path)
@@ -258,12 +270,14 @@ def test_backward_passes_check_dout():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(("size", "groups"), [(3, 1), (3, 4), (1, 1)])
-def test_accelerators_get_three_plain_convolutions(platform, size, groups):
+@pytest.mark.parametrize(
+    ("size", "groups", "channels"), [(3, 1, 4), (3, 1, 32), (3, 4, 4), (1, 1, 4)]
+)
+def test_accelerators_get_three_plain_convolutions(platform, size, groups, channels):
     f = jax.value_and_grad(lambda x, w: jnp.square(K.conv2d(x, w, groups=groups)).sum(), (0, 1))
     shapes = [
         jax.ShapeDtypeStruct(s, jnp.bfloat16)
-        for s in ((64, 64, 64, 4), (size, size, 4 // groups, 8))
+        for s in ((64, 64, 64, channels), (size, size, channels // groups, 2 * channels))
     ]
     text = jax.export.export(jax.jit(f), platforms=[platform])(*shapes).mlir_module()
     assert text.count("stablehlo.convolution") == 3

@@ -28,6 +28,17 @@ def test_shows_only_the_backward_passes_that_are_needed():
     assert convolutions(1) == {"conv2d": FLOPS, "conv2d_backward_data": FLOPS}
 
 
+def test_gradients_that_share_a_program_are_listed_apart():
+    x, w, dout = (8, 16, 16, 32), (3, 3, 32, 48), (8, 16, 16, 48)
+    gradients = jax.grad(lambda x, w: K.conv2d(x, w).sum(), (0, 1))
+    _, *calls = K.explain(gradients, np.ones(x, "f4"), np.ones(w, "f4"))
+    flops = 2 * np.prod(dout) * 9 * 32
+    assert [(c.op, c.input_shapes, c.output_shape, c.flops) for c in calls] == [
+        ("conv2d_backward_data", (w, dout), x, flops),
+        ("conv2d_backward_filter", (x, dout), w, flops),
+    ]
+
+
 def test_sees_through_warm_caches_scan_and_vmap():
     jitted, stacked = jax.jit(model), np.stack([X] * 5)
     jitted(W, X)
