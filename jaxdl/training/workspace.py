@@ -5,14 +5,16 @@ XLA allocates all of a step's temporaries as one block at each call, and glibc h
 that the backward pass reads become results, which the next call is given to overwrite.
 """
 
+import ctypes
 import math
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdl.kernels.inspection import kernel_of
+from jaxdl.kernels.inspection import kernels_of
 
 _WORTH_KEEPING_BYTES = 8 << 20
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
@@ -24,14 +26,15 @@ class Workspace:
     def __init__(self) -> None:
         self.buffers: Sequence[jax.Array] = ()
 
-    def take(self, wanted: Sequence[Any], device: Any) -> Sequence[jax.Array]:
+    def take(self, wanted: Sequence[Any], devices: set[Any]) -> Sequence[jax.Array]:
+        """Placed as the step's results will be, or its second call would compile again."""
         buffers, self.buffers = self.buffers, ()
-        held = [(b.shape, b.dtype, b.devices()) for b in buffers]
-        if held == [(w.shape, w.dtype, {device}) for w in wanted]:
+        held = [(b.shape, b.dtype) for b in buffers], _committed_to(buffers)
+        if held == ([(w.shape, w.dtype) for w in wanted], devices):
             return list(buffers)
         del buffers
-        with jax.default_device(device):
-            return jax.device_put([np.empty(w.shape, w.dtype) for w in wanted], may_alias=False)
+        blanks = [np.empty(w.shape, w.dtype) for w in wanted]
+        return jax.device_put(blanks, next(iter(devices), None), may_alias=False)
 
 
 class Step:
@@ -50,22 +53,32 @@ class Step:
         if self._always_plain or any(getattr(jax.config, name) for name in _DEBUGGING):
             return self._plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
-        if (device := _only_device(leaves)) is None:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        if traced or len(devices := _committed_to(leaves)) > 1:
             return self._plain(state, batch)
         kind = structure, tuple(map(jax.typeof, leaves))
-        if kind not in self._kept:
+        if is_new := kind not in self._kept:
             self._kept[kind] = [v.aval for v in _activations(self._plain.trace(state, batch).jaxpr)]
         if not self._kept[kind]:
             self._always_plain = len(self._kept) == 1
             return self._plain(state, batch)
-        buffers = self._workspace.take(self._kept[kind], device)
+        buffers = self._workspace.take(self._kept[kind], devices)
+        if is_new:
+            self._with_buffers.lower(state, batch, buffers).compile()  # into jit's own cache
+            _return_freed_memory()
         result, buffers = self._with_buffers(state, batch, buffers)
         if not isinstance(buffers[0], jax.core.Tracer):  # as they are under a caller's trace
             self._workspace.buffers = buffers
         return result
 
 
-def _with_buffers(plain: Any) -> Callable[..., Any]:
+def _return_freed_memory() -> None:
+    """glibc holds on to what the compiler's threads freed, and the step could not reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+def _with_buffers(plain: Any) -> Any:
     def train_step(state: Any, batch: Any, buffers: Sequence[jax.Array]) -> Any:
         traced = plain.trace(state, batch)  # from JAX's cache
         closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
@@ -76,12 +89,9 @@ def _with_buffers(plain: Any) -> Callable[..., Any]:
     return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
 
 
-def _only_device(leaves: Sequence[Any]) -> Any:
-    """None if the leaves are traced, or are on several devices."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return None
-    devices = {d for leaf in leaves if isinstance(leaf, jax.Array) for d in leaf.devices()}
-    return devices.pop() if len(devices) == 1 else None
+def _committed_to(leaves: Sequence[Any]) -> set[Any]:
+    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
+    return {device for array in arrays if array.committed for device in array.devices()}
 
 
 def _activations(closed: Any) -> list[Any]:
@@ -90,9 +100,10 @@ def _activations(closed: Any) -> list[Any]:
     They are all alive when the backward pass starts, so keeping them adds little to the peak.
     """
     eqns = closed.jaxpr.eqns
-    read_back = {id(e.invars[0]) for e in eqns if kernel_of(e) == "conv2d_backward_filter"}
-    trained = [e for e in eqns if kernel_of(e) == "conv2d" and id(e.invars[0]) in read_back]
-    wanted = {id(variable) for e in trained for variable in (e.invars[0], e.outvars[0])}
+    kernels = [kernel for e in eqns for kernel in kernels_of(e)]
+    read_back = {id(k.inputs[0]) for k in kernels if k.op == "conv2d_backward_filter"}
+    trained = [k for k in kernels if k.op == "conv2d" and id(k.inputs[0]) in read_back]
+    wanted = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
     computed = [variable for e in eqns for variable in e.outvars if id(variable) in wanted]
     # The CPU works on half floats in wider copies, so these would be kept as well as those.
     kept = [variable for variable in computed if variable.aval.dtype.itemsize >= 4]

@@ -65,6 +65,16 @@ class TestLargeSteps:
         assert len(places[0]) == 3
         assert places[0] == places[1] == places[2]
 
+    @pytest.mark.parametrize("device", [None, 0, 1])
+    def test_it_compiles_once(self, device, caplog):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER)
+        ts = trainer.init(KEY, batch(4))
+        ts = ts if device is None else jax.device_put(ts, jax.devices()[device])
+        with jax.log_compiles():
+            for _ in range(3):
+                ts, _ = trainer.step(ts, batch(4))
+        assert caplog.text.count("XLA compilation of jit(train_step)") == 1
+
     def test_a_frozen_layers_activations_are_not_kept(self):
         trainer = jaxdl.Trainer(NET.freeze("conv2d_0", "batch_norm_0"), OPTIMIZER)
         trained(trainer, trainer.step, [batch(4)])
