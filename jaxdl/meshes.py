@@ -13,7 +13,7 @@ def varying_axes(x: jax.Array) -> frozenset[Any]:
 
 def tracks_variance(axis_name: Hashable) -> bool:
     """True in a default `shard_map`; false under `pmap`, `vmap` and `check_vma=False`."""
-    return axis_name in varying_axes(jax.lax.axis_index(axis_name))
+    return bool(varying_axes(jax.lax.axis_index(axis_name)))
 
 
 def vary_like(tree: Any, *others: jax.Array) -> Any:

@@ -239,8 +239,13 @@ class _Task:
         (loss, (new_state, seen)), grads = jax.value_and_grad(loss_of, has_aux=True)(trainable)
         if (axis_name := mode["axis_name"]) is not None:
             # In a default shard_map these are shares that add up; under pmap they average.
-            count = lax.axis_size(axis_name)
-            grads = jax.tree.map(lambda g: g * count if axis_name in varying_axes(g) else g, grads)
+            axes = varying_axes(lax.axis_index(axis_name))
+
+            def rescaled(grad: jax.Array) -> jax.Array:
+                shared = tuple(axes & varying_axes(grad))
+                return grad * lax.axis_size(shared) if shared else grad
+
+            grads = jax.tree.map(rescaled, grads)
         if loss_fn is not None and mode["axis_name"] is not None:
             loss = lax.pmean(loss, self.axis_name)  # in case it returned this device's own
         return Gradients(loss, new_state, assemble(*grads), seen)

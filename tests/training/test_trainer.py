@@ -78,6 +78,17 @@ def test_pure_step_under_shard_map():
     assert_close(TRAINER.variables(ts), stepped(KEY, 1))
 
 
+@pytest.mark.parametrize("axes", ["a", ("a", "b")])
+def test_pure_step_on_a_copy_of_the_state_for_each_device(axes):
+    def step(ts, batch):
+        new, _ = TRAINER.pure_step(jax.lax.pcast(ts, axes, to="varying"), batch, axis_name=axes)
+        return jax.lax.pmean(TRAINER.variables(new), axes)
+
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(axes)), out_specs=P())
+    assert_close(jax.jit(step)(TRAINER.pure_init(KEY, BATCH), BATCH), stepped(KEY, 1))
+
+
 def test_states_pass_between_the_compiled_and_the_pure_functions():
     ts, _ = TRAINER.step(TRAINER.pure_init(KEY, BATCH), BATCH)
     ts, _ = jax.lax.scan(lambda ts, _: TRAINER.pure_step(ts, BATCH), ts, length=2)
