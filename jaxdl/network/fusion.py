@@ -19,7 +19,7 @@ from jaxdl import kernels
 from jaxdl import layers as L
 from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.layers.images import as_images
-from jaxdl.layers.options import activation_function
+from jaxdl.layers.options import activation_function, add_bias
 from jaxdl.network.plan import Step
 
 LENT = "lent_bias"
@@ -41,6 +41,14 @@ class _WithoutBias(_Variant):
     def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
         rest = {name: value for name, value in params.items() if name != "bias"}
         return self.original.apply(rest, state, ctx, *xs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bias(BuiltIn):
+    """Shows the output of a layer that ran without its bias, without running it again."""
+
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
+        return L.Result(add_bias(params, xs[0]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +113,16 @@ def _fuse(chain: list[Step]) -> dict[str, list[Step]]:
         return (path,)
 
     if biased is not None:
+        shown = replacements[biased.path].pop()
         source = add(biased, biased, False, layer=_WithoutBias(biased.layer))
+        replacements[biased.path].append(dataclasses.replace(shown, layer=_Bias(), inputs=source))
     if norm is not None:
+        # What is shown reads the same values, so that XLA finds their statistics only once.
+        unpooled = _FusedNorm(norm.layer, None)
+        replacements[norm.path] = [
+            dataclasses.replace(step, layer=unpooled, inputs=source, lender=biased)
+            for step in replacements[norm.path]
+        ]
         layer = _FusedNorm(norm.layer, pool and pool.layer)  # type: ignore[arg-type]
         source = add(norm, norm, relu is None, layer=layer, inputs=source, lender=biased)
     elif pool is not None:

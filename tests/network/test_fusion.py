@@ -73,6 +73,13 @@ def test_looking_at_activations_changes_no_bit():
     assert_identical((found.outputs, found.state), net.apply(*variables(net), BATCH, train=True))
 
 
+def test_looking_at_activations_runs_no_convolution_again():
+    net = jaxdl.Sequential([CONV, NORM, RELU, POOL])
+    params, state = variables(net)
+    calls = jaxdl.kernels.explain(lambda: net.forward(params, state, BATCH, train=True).activations)
+    assert [call.op for call in calls].count("conv2d") == 1
+
+
 @pytest.mark.parametrize("layers", [[CONV, NORM, RELU, POOL], [CONV, NORM], [CONV, RELU, POOL]])
 def test_fused_steps_pass_the_gradient_checker(layers):
     net = jaxdl.Sequential([*layers, L.GlobalAvgPool(), L.Output(2)])
