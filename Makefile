@@ -26,6 +26,7 @@ api: $(VENV)/.dev
 # PyTorch takes part if it is installed: .venv/bin/pip install torch==2.13.0
 bench: $(VENV)/.bench
 	$(BIN)/python -m experiments.benchmarks.steps
+	$(BIN)/python -m experiments.benchmarks.steps.compiling
 	$(BIN)/python -m experiments.benchmarks.steps.epochs
 	$(BIN)/python -m experiments.benchmarks.steps.scaling
 	$(BIN)/python -m experiments.benchmarks.kernels

@@ -1,11 +1,13 @@
 """The benchmarks run at tiny sizes, and their checks notice rivals that do other work."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import pkgutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -17,7 +19,7 @@ from experiments.benchmarks import isolation, kernels, timing
 from experiments.benchmarks.grid.cases import CASES, BatchNorm, Conv, Pool, depthwise
 from experiments.benchmarks.grid.peaks import Peaks
 from experiments.benchmarks.steps import __main__ as steps
-from experiments.benchmarks.steps import chart, epochs, flax_peer, models, suite
+from experiments.benchmarks.steps import chart, compiling, epochs, flax_peer, models, suite
 from jaxdl import layers as L
 
 
@@ -137,6 +139,18 @@ def test_the_report_gives_geometric_means_and_names_skipped_peers(monkeypatch, t
     assert "PyTorch was skipped: torch is not installed." in printed
     (panel,) = chart.draw([json.loads((tmp_path / "run.json").read_text())]).axes
     assert [bar.get_x() + bar.get_width() for bar in panel.patches] == [1, 2, 4, 32, 1000]
+
+
+def test_compile_time_is_a_new_workers_first_step_less_a_usual_one(monkeypatch, capsys):
+    def worker(first):
+        answers = {"first_steps": (first, []), "seconds": 1}
+        return types.SimpleNamespace(build=lambda _: None, call=lambda name, _: answers[name])
+
+    pairs = ({"jaxdl": worker(ours), "flax": worker(3)} for ours in (4, 9, 2))
+    monkeypatch.setattr(compiling, "workers", lambda _: contextlib.nullcontext((next(pairs), {})))
+    monkeypatch.setattr(compiling, "MODELS", {"a": SMALL_CNN})
+    compiling.main(["--rounds", "3"])
+    assert "3000 ms (2000 to 5500) | 2000 ms (2000 to 2000) | 1.50x" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -2,25 +2,16 @@
 
 import argparse
 import statistics
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from experiments.benchmarks.options import add_shared_options, print_conditions, write_figures
 from experiments.benchmarks.steps.models import CONVOLUTIONAL, MODELS
+from experiments.benchmarks.steps.options import add_models_option, some_of
 from experiments.benchmarks.steps.suite import TITLES, Result, measure
 from experiments.benchmarks.timing import megabytes, print_table
 
 PEERS = ("flax", "keras", "torch")
-
-
-def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = [name for name in dict.fromkeys(text.split(",")) if name]
-        if unknown := [name for name in names if name not in choices]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {','.join(choices)}")
-        return names
-
-    return parse
 
 
 def speedups(results: dict[str, Result]) -> dict[str, float]:
@@ -94,8 +85,7 @@ class Report:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    listed = ", ".join(f"{key}: {model.name}" for key, model in MODELS.items())
-    parser.add_argument("--models", type=some_of(MODELS), default=list(MODELS), help=listed)
+    add_models_option(parser, MODELS)
     parser.add_argument("--peers", type=some_of(PEERS), default=list(PEERS), help=",".join(PEERS))
     add_shared_options(parser, rounds=7)
     options = parser.parse_args(arguments)
