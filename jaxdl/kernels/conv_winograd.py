@@ -6,7 +6,6 @@ axes and all channels, the elementwise product becomes 36 matrix products.
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,10 +107,14 @@ def _images_per_block(conv: Conv, out: Pair, x: jax.Array) -> int:
 
 def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
     """`matrix @ parts` on a new `axis`, written so that XLA makes one vectorised loop of it."""
-    others = [a for a in range(parts[0].ndim + 1) if a != axis]
-    columns = np.expand_dims(matrix.T.astype(parts[0].dtype), [a + 1 for a in others])
-    terms = (jnp.expand_dims(part, axis) * c for part, c in zip(parts, columns, strict=True))
-    return functools.reduce(operator.add, terms)
+    shape = (*parts[0].shape[:axis], len(matrix), *parts[0].shape[axis:])
+    others = [a for a in range(len(shape)) if a != axis]
+    # NumPy's broadcasting would take three more operations a term, which slows compiling.
+    terms = (
+        lax.mul(lax.broadcast_in_dim(part, shape, others), lax.broadcast_in_dim(c, shape, [axis]))
+        for part, c in zip(parts, matrix.T.astype(parts[0].dtype), strict=True)
+    )
+    return functools.reduce(lax.add, terms)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
