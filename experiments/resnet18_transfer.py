@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import jaxdl
 from experiments import fashion_data
 from jaxdl import layers as L
-from jaxdl import paths
+from jaxdl._util import paths
 
 WIDTHS = (64, 128, 256, 512)
 

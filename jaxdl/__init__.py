@@ -1,20 +1,20 @@
 """jaxdl: a functional neural network engine on JAX."""
 
 from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, spark, stats
+from jaxdl._util.formats import FormatError
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.formats import FormatError
+from jaxdl.fitting.fit import FitResult, fit
+from jaxdl.fitting.pretraining import pretrain
+from jaxdl.fitting.reports import NonFiniteError
+from jaxdl.inference.evaluation import evaluate
+from jaxdl.inference.prediction import predict
 from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
 from jaxdl.network.weights import load_weights
 from jaxdl.network.wiring import GraphError
-from jaxdl.training.checkpoints import Checkpoints
-from jaxdl.training.evaluation import evaluate
-from jaxdl.training.exporting import export
-from jaxdl.training.fitting import FitResult, fit
-from jaxdl.training.prediction import predict
-from jaxdl.training.pretraining import pretrain
-from jaxdl.training.reports import NonFiniteError
-from jaxdl.training.saving import Model, load, save
+from jaxdl.storage.checkpoints import Checkpoints
+from jaxdl.storage.exporting import export
+from jaxdl.storage.models import Model, load, save
 from jaxdl.training.trainer import Trainer
 
 __version__ = "0.1.0"

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxdl._util.text import listing
 from jaxdl.stats.diagnosis import REPORTS_READ, diagnose
 from jaxdl.stats.storage import FILE_NAME, read_run
-from jaxdl.text import listing
 from jaxdl.ui import page, views
 from jaxdl.ui.catalog import find_runs
 from jaxdl.ui.server import Dashboard

@@ -8,8 +8,8 @@
   that step runs a variant with the second traced into it; see `StepTrace`.
 """
 
-from jaxdl.training.listeners import CSVLog, EarlyStopping, PeriodicEvaluation, ScoreLog, Throughput
-from jaxdl.training.run import Run
+from jaxdl.fitting.listeners import CSVLog, EarlyStopping, PeriodicEvaluation, ScoreLog, Throughput
+from jaxdl.fitting.run import Run
 from jaxdl.training.step import StepTrace
 
 __all__ = [

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl.masking import at_least_float32
-from jaxdl.text import did_you_mean, listing
+from jaxdl._util.masking import at_least_float32
+from jaxdl._util.text import did_you_mean, listing
 
 __all__ = [
     "KL",

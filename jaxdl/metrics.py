@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.table import Column, Table
 
-from jaxdl.text import listing, render
+from jaxdl._util.text import listing, render
 
 # An exact AUC keeps every score. Past either limit it is left out.
 MAX_AUC_CLASSES = 100

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxdl import extras
+from jaxdl._util import extras
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
 

@@ -4,7 +4,8 @@ import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jaxdl"
-ENGINE = ["layers", "network", "training", "listeners", "spark"]  # each builds on those before
+# Each builds on those before it.
+ENGINE = ["layers", "network", "inference", "training", "storage", "fitting", "listeners", "spark"]
 INSTRUMENTS = {"gradcheck", "parallel", "stats", "data", "kernels"}
 FRONT = {"cli", "ui", "__main__"}
 

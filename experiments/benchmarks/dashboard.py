@@ -22,7 +22,7 @@ import jaxdl
 from experiments.benchmarks.steps.models import two_conv_net
 from experiments.benchmarks.timing import machine, print_table
 from jaxdl import stats
-from jaxdl.stats.storage import FILE_NAME, Store
+from jaxdl.stats.storage import FILE_NAME, RunDatabase
 from jaxdl.ui.server import Dashboard
 
 REPORTS = 10_000
@@ -69,7 +69,7 @@ def write_long_run(folder):
     optimizer = optax.adam(1e-3)
     jaxdl.fit(two_conv_net(), optimizer, data, batch_size=16, listeners=listeners, progress=False)
     short = stats.read_run(memory)
-    with contextlib.closing(Store(folder)) as store:
+    with contextlib.closing(RunDatabase(folder)) as store:
         store.begin(short.info, None)
         for n in range(1, REPORTS + 1):
             report = short.reports[n % len(short.reports)]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdl.text import did_you_mean, listing
+from jaxdl._util.text import did_you_mean, listing
 
 # An array, a tuple of them (by position), a dict of them (by name), or None.
 Group = Any

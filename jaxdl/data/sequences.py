@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdl._util.masking import along, combine
 from jaxdl.data.matching import Group
-from jaxdl.masking import along, combine
 
 
 def pad_group(group: Any, length: int | None, what: str, like: Group = None) -> tuple[Group, Group]:

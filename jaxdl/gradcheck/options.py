@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.text import did_you_mean, listing
+from jaxdl._util.text import did_you_mean, listing
 
 _DEFAULTS = {
     "float64": {"epsilon": 1e-6, "max_rel_error": 1e-5, "min_abs_error": 1e-8},

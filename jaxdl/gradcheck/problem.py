@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl import paths
+from jaxdl._util import paths
+from jaxdl._util.text import listing
 from jaxdl.gradcheck.options import Options
-from jaxdl.text import listing
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,13 +4,13 @@ import time
 
 from rich.console import Console
 
-from jaxdl.progress import can_show_bar, new_bar
+from jaxdl._util.progress import can_show_bar, new_bar
 
 _SECONDS_BEFORE_BAR = 2.0
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-class ProgressDisplay:
+class CheckProgress:
     """Silent until the check has run for a while."""
 
     def __init__(self, total: int, *, enabled: bool) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 from rich import box
 from rich.table import Table
 
-from jaxdl.text import render
+from jaxdl._util.text import render
 
 _FAILURES_SHOWN = 5
 

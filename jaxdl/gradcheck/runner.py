@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdl._util.text import listing
 from jaxdl.gradcheck.judge import Judge
 from jaxdl.gradcheck.leaf_check import LeafCheck
 from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.options import Options, parse
 from jaxdl.gradcheck.problem import Problem, Subject
-from jaxdl.gradcheck.progress import ProgressDisplay
+from jaxdl.gradcheck.progress import CheckProgress
 from jaxdl.gradcheck.report import Failure, LeafReport, Report
 from jaxdl.gradcheck.sweeps import THREADS
-from jaxdl.text import listing
 
 _HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
 
@@ -62,7 +62,7 @@ def _check_leaves(problem: Problem, judge: Judge) -> tuple[list[LeafReport], lis
     total = sum(options.line_count(leaf.size) for leaf in problem.variables)
     leaves: list[LeafReport] = []
     failures: list[Failure] = []
-    with contextlib.closing(ProgressDisplay(total, enabled=options.progress)) as progress:
+    with contextlib.closing(CheckProgress(total, enabled=options.progress)) as progress:
         for leaf in problem.leaves:
             if leaf.slot is None or (failures and options.exit_on_first_error):
                 size, reason = math.prod(leaf.shape), leaf.skip_reason or "stopped early"

@@ -4,7 +4,7 @@ They work on plain arrays, so any JAX, Flax or Equinox model can call them.
 """
 
 from jaxdl.kernels.channels import bias_add, bias_multiply, channel_sums, relu_backward
-from jaxdl.kernels.conv import conv2d, conv2d_backward_data, conv2d_backward_filter
+from jaxdl.kernels.conv.passes import conv2d, conv2d_backward_data, conv2d_backward_filter
 from jaxdl.kernels.fused import batch_norm_max_pool
 from jaxdl.kernels.inspection import Explanation, KernelCall, explain
 from jaxdl.kernels.normalization import BatchNormResult, batch_norm, batch_norm_backward

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.operands import per_channel
-from jaxdl.masking import at_least_float32
 
 
 def bias_add(

@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 from rich.table import Table
 
-from jaxdl.text import render
+from jaxdl._util.text import render
 
 _PREFIX = "jaxdl:"
 # Their CPU algorithm gives way to the vendor's convolution on other platforms.

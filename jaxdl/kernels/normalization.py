@@ -12,9 +12,9 @@ from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
-from jaxdl.masking import at_least_float32
 
 
 @struct.dataclass

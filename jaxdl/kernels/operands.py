@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdl.meshes import vary_like
+from jaxdl._util.meshes import vary_like
 
 Shape = tuple[int, ...]
 

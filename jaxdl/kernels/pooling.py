@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import max_routing, operands
 from jaxdl.kernels.geometry import Padding, Pair, Size, Window, pad_image, place_window
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.operands import from_nhwc, to_nhwc
-from jaxdl.masking import at_least_float32
 
 _MAX_UNROLLED_TAPS = 16
 

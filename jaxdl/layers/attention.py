@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import masking
-from jaxdl.layers import options
+from jaxdl._util import masking
 from jaxdl.layers.base import Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes
 from jaxdl.layers.sequences import expect_sequence, time_mask
+from jaxdl.layers.weighted import Weighted, affine
 
 
 @dataclasses.dataclass(frozen=True)
-class SelfAttention(options.Weighted):
+class SelfAttention(Weighted):
     """Scaled dot-product attention of a sequence to its own unmasked steps.
 
     The parameters are the dense maps `query`, `key`, `value` and `out`.
@@ -35,7 +36,7 @@ class SelfAttention(options.Weighted):
     def __post_init__(self) -> None:
         super().__post_init__()
         given = [field for field in ("head_size", "units") if getattr(self, field) is not None]
-        options.check_sizes(self, "heads", *given)
+        check_sizes(self, "heads", *given)
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         features = expect_sequence(xs[0])
@@ -56,7 +57,7 @@ class SelfAttention(options.Weighted):
         batch, steps = x.shape[:2]
         head_size = self.head_size or x.shape[-1] // self.heads
         query, key, value = (
-            options.affine(params[name], x).reshape(batch, steps, self.heads, head_size)
+            affine(params[name], x).reshape(batch, steps, self.heads, head_size)
             for name in ("query", "key", "value")
         )
         # Written out because jax.nn.dot_product_attention drops float64 to float32.
@@ -70,5 +71,5 @@ class SelfAttention(options.Weighted):
         # Finite, so that a step with nothing to attend to gives no NaN.
         weights = jax.nn.softmax(masking.fill(scores, allowed, jnp.finfo(wide).min))
         mixed = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), value)
-        y = options.affine(params["out"], mixed.reshape(batch, steps, self.heads * head_size))
+        y = affine(params["out"], mixed.reshape(batch, steps, self.heads * head_size))
         return Result(masking.fill(y, real))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxdl import masking
+from jaxdl._util import masking
 
 Params = dict[str, Any]
 State = dict[str, Any]

@@ -6,26 +6,29 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxdl import kernels, masking
+from jaxdl import kernels
+from jaxdl._util import masking
 from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
-from jaxdl.layers import options
+from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, expect_rank, store_tuples
 from jaxdl.layers.images import as_images, image_channels
+from jaxdl.layers.weighted import Weighted, add_bias
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Convolution(options.Weighted):
+class _Convolution(Weighted):
     stride: Size = 1
     padding: Padding = "SAME"
     dilation: Size = 1
-    activation: options.ActivationLike | None = None
+    activation: ActivationLike | None = None
     use_bias: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         counts = [n for n in ("filters", "groups", "multiplier") if hasattr(self, n)]
-        options.check_sizes(self, *counts)
-        options.store_tuples(self, "kernel_size", "stride", "padding", "dilation")
+        check_sizes(self, *counts)
+        store_tuples(self, "kernel_size", "stride", "padding", "dilation")
         for field in ("kernel_size", "stride", "dilation"):
             self._pair(field)
 
@@ -44,7 +47,7 @@ class _Convolution(options.Weighted):
         )
 
     def _finish(self, params: Params, y: jax.Array) -> jax.Array:
-        return options.activate(self.activation, options.add_bias(params, y))
+        return activate(self.activation, add_bias(params, y))
 
 
 def _per_group(channels: int, filters: int, groups: int) -> int:
@@ -173,7 +176,7 @@ class Conv1D(_Convolution):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "kernel_size", "stride", "dilation")
+        check_sizes(self, "kernel_size", "stride", "dilation")
         self._edges()
 
     def _edges(self) -> tuple[int, int]:
@@ -190,7 +193,7 @@ class Conv1D(_Convolution):
         return edges
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        options.expect_rank(xs[0], "batch", "time", "features")
+        expect_rank(xs[0], "batch", "time", "features")
         features = _per_group(xs[0].shape[-1], self.filters, self.groups)
         return self.new_affine(key, (self.kernel_size, features, self.filters), self.use_bias), {}
 

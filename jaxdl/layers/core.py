@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.layers import options
+from jaxdl._util.masking import at_least_float32
+from jaxdl.layers.activations import ONE_UNIT_SOFTMAX, ActivationLike, activate, activation_function
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
-from jaxdl.layers.options import ActivationLike, Weighted
-from jaxdl.masking import at_least_float32
+from jaxdl.layers.checks import check_sizes, feature_count
+from jaxdl.layers.weighted import Weighted, affine, trailing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,17 +25,17 @@ class Dense(Weighted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "units")
+        check_sizes(self, "units")
 
     def problem(self) -> str | None:
-        softmax = options.activation_function(self.activation) is jax.nn.softmax
-        return options.ONE_UNIT_SOFTMAX if softmax and self.units == 1 else None
+        softmax = activation_function(self.activation) is jax.nn.softmax
+        return ONE_UNIT_SOFTMAX if softmax and self.units == 1 else None
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        return self.new_affine(key, (options.feature_count(xs[0]), self.units), self.use_bias), {}
+        return self.new_affine(key, (feature_count(xs[0]), self.units), self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(options.activate(self.activation, options.affine(params, ctx.cast(xs[0]))))
+        return Result(activate(self.activation, affine(params, ctx.cast(xs[0]))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +45,10 @@ class Activation(BuiltIn):
     function: ActivationLike
 
     def __post_init__(self) -> None:
-        options.activation_function(self.function)
+        activation_function(self.function)
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(options.activate(self.function, ctx.cast(xs[0])))
+        return Result(activate(self.function, ctx.cast(xs[0])))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,12 +58,12 @@ class PReLU(BuiltIn):
     initial_slope: float = 0.25
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        slope = jnp.full(options.feature_count(xs[0]), self.initial_slope, jnp.float32)
+        slope = jnp.full(feature_count(xs[0]), self.initial_slope, jnp.float32)
         return {"slope": slope}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = at_least_float32(xs[0])
-        return Result(ctx.cast(jnp.where(x > 0, x, options.trailing(params["slope"], x) * x)))
+        return Result(ctx.cast(jnp.where(x > 0, x, trailing(params["slope"], x) * x)))
 
 
 @dataclasses.dataclass(frozen=True)

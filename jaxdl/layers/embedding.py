@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import masking
-from jaxdl.layers import options
+from jaxdl._util import masking
+from jaxdl._util.sparse_rows import TouchedRows
 from jaxdl.layers.base import Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes
 from jaxdl.layers.sequences import expect_sequence, time_mask
-from jaxdl.sparse_rows import TouchedRows
+from jaxdl.layers.weighted import Weighted
 
 _SMALL_UNIFORM = 0.05
 
@@ -21,7 +22,7 @@ def _small_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Ar
 
 
 @dataclasses.dataclass(frozen=True)
-class Embedding(options.Weighted):
+class Embedding(Weighted):
     """Looks up integer ids of any shape in the table `embedding`, adding an axis of `features`.
 
     An id outside the table gives NaN. With `sparse=True` a `Trainer` moves only the rows in the
@@ -35,7 +36,7 @@ class Embedding(options.Weighted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "size", "features")
+        check_sizes(self, "size", "features")
         if self.size >= 2**31 - 1:
             raise ValueError(f"Embedding: ids are int32, so {self.size} rows are too many.")
         if self.sparse and (self.l1 or self.l2):
@@ -73,14 +74,14 @@ class Embedding(options.Weighted):
 
 
 @dataclasses.dataclass(frozen=True)
-class PositionEmbedding(options.Weighted):
+class PositionEmbedding(Weighted):
     """Adds a learnt vector for each position. Masked steps are not counted."""
 
     max_length: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "max_length")
+        check_sizes(self, "max_length")
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         shape = (self.max_length, expect_sequence(xs[0]))

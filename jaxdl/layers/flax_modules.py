@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from jaxdl import kernels, paths
+from jaxdl import kernels
+from jaxdl._util import paths
+from jaxdl._util.masking import combine
+from jaxdl._util.text import listing
 from jaxdl.layers.base import Context, Layer, Params, Result, State
 from jaxdl.layers.core import survivors
 from jaxdl.layers.sequences import without_time
-from jaxdl.masking import combine
-from jaxdl.text import listing
 
 # Arguments of `__call__` that name the mode, and their value in training.
 _MODE_ARGUMENTS = {

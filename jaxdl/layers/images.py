@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
-from jaxdl.layers import options
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import check_choice, expect_rank, store_tuples
 
 
 def image_channels(x: Any) -> int:
-    options.expect_rank(x, "batch", "height", "width", "channels")
+    expect_rank(x, "batch", "height", "width", "channels")
     return x.shape[-1]
 
 
@@ -35,9 +35,9 @@ class Upsampling2D(BuiltIn):
     method: str = "nearest"
 
     def __post_init__(self) -> None:
-        options.store_tuples(self, "size")
+        store_tuples(self, "size")
         as_pair(self.size, "Upsampling2D: size")
-        options.check_choice(self, "method", ("nearest", "bilinear"))
+        check_choice(self, "method", ("nearest", "bilinear"))
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, (down, across) = as_images(ctx, xs[0]), as_pair(self.size, "size")
@@ -54,7 +54,7 @@ class ZeroPadding2D(BuiltIn):
     padding: Padding
 
     def __post_init__(self) -> None:
-        options.store_tuples(self, "padding")
+        store_tuples(self, "padding")
         as_edges(self.padding, "ZeroPadding2D: padding")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
@@ -68,7 +68,7 @@ class Cropping2D(BuiltIn):
     cropping: Padding
 
     def __post_init__(self) -> None:
-        options.store_tuples(self, "cropping")
+        store_tuples(self, "cropping")
         as_edges(self.cropping, "Cropping2D: cropping")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:

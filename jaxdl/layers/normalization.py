@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl import kernels, masking
-from jaxdl.layers import options
+from jaxdl import kernels
+from jaxdl._util import masking
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, feature_count
+from jaxdl.layers.weighted import add_bias, trailing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,11 +20,11 @@ class _Norm(BuiltIn):
     epsilon: float = 1e-5
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        shape = options.feature_count(xs[0])
+        shape = feature_count(xs[0])
         return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
 
     def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
-        return Result(ctx.cast(options.add_bias(params, z * options.trailing(params["scale"], z))))
+        return Result(ctx.cast(add_bias(params, z * trailing(params["scale"], z))))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,10 +83,10 @@ class GroupNorm(_Norm):
     groups: int
 
     def __post_init__(self) -> None:
-        options.check_sizes(self, "groups")
+        check_sizes(self, "groups")
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        if options.feature_count(xs[0]) % self.groups:
+        if feature_count(xs[0]) % self.groups:
             raise ValueError(f"groups={self.groups} must divide its {xs[0].shape[-1]} channels.")
         return super().init(key, *xs)
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jaxdl import losses
-from jaxdl.layers import options
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, feature_count
+from jaxdl.layers.weighted import Weighted, affine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class Scored(BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True)
-class Output(Scored, options.Weighted):
+class Output(Scored, Weighted):
     """A dense layer with no activation, and the loss of its logits."""
 
     units: int
@@ -36,8 +37,8 @@ class Output(Scored, options.Weighted):
 
     def __post_init__(self) -> None:
         Scored.__post_init__(self)
-        options.Weighted.__post_init__(self)
-        options.check_sizes(self, "units")
+        Weighted.__post_init__(self)
+        check_sizes(self, "units")
 
     def problem(self) -> str | None:
         try:
@@ -47,10 +48,10 @@ class Output(Scored, options.Weighted):
         return None
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        return self.new_affine(key, (options.feature_count(xs[0]), self.units), self.use_bias), {}
+        return self.new_affine(key, (feature_count(xs[0]), self.units), self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(options.affine(params, ctx.cast(xs[0])))
+        return Result(affine(params, ctx.cast(xs[0])))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import kernels, masking
+from jaxdl import kernels
+from jaxdl._util import masking
 from jaxdl.kernels.geometry import Padding, Size, as_pair
-from jaxdl.layers import options
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import store_tuples
 from jaxdl.layers.images import as_images
 from jaxdl.layers.sequences import without_time
 
@@ -23,7 +24,7 @@ class _Pool2D(BuiltIn):
     padding: Padding = "VALID"
 
     def __post_init__(self) -> None:
-        options.store_tuples(self, "window", "stride", "padding")
+        store_tuples(self, "window", "stride", "padding")
         as_pair(self.window, f"{type(self).__name__}: window")
 
     def _options(self, ctx: Context) -> dict[str, Any]:

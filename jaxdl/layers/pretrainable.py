@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdl import losses, masking
-from jaxdl.layers import options
+from jaxdl import losses
+from jaxdl._util import masking
+from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Context, Params, Result, State, row_ids
+from jaxdl.layers.checks import check_choice, check_sizes, feature_count, is_size, store_tuples
 from jaxdl.layers.core import survivors
+from jaxdl.layers.weighted import Weighted, affine
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pretrainable(options.Weighted):
+class _Pretrainable(Weighted):
     def pretrain_loss(
         self,
         params: Params,
@@ -50,19 +53,19 @@ class AutoEncoder(_Pretrainable):
 
     units: int
     _: dataclasses.KW_ONLY
-    activation: options.ActivationLike | None = None
+    activation: ActivationLike | None = None
     corruption: float = 0.3
     loss: str | losses.LossFunction = "mse"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "units")
+        check_sizes(self, "units")
         losses.resolve(self.loss)
         if not 0 <= self.corruption < 1:
             raise ValueError(f"AutoEncoder: corruption must be in [0, 1), got {self.corruption}.")
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        features = options.feature_count(xs[0])
+        features = feature_count(xs[0])
         params = self.new_affine(key, (features, self.units))
         return {**params, "visible_bias": jnp.zeros(features, jnp.float32)}, {}
 
@@ -76,10 +79,10 @@ class AutoEncoder(_Pretrainable):
         )
 
     def _encode(self, params: Params, x: jax.Array) -> jax.Array:
-        return options.activate(self.activation or "sigmoid", options.affine(params, x))
+        return activate(self.activation or "sigmoid", affine(params, x))
 
     def _logits(self, params: Params, codes: jax.Array) -> jax.Array:
-        return options.affine({"kernel": params["kernel"].T, "bias": params["visible_bias"]}, codes)
+        return affine({"kernel": params["kernel"].T, "bias": params["visible_bias"]}, codes)
 
     def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
         seen = jnp.where(survivors(ctx, x, self.corruption), x, 0) if self.corruption else x
@@ -115,24 +118,24 @@ class VariationalAutoencoder(_Pretrainable):
     _: dataclasses.KW_ONLY
     encoder: Sequence[int] = (100,)
     decoder: Sequence[int] = (100,)
-    activation: options.ActivationLike | None = None
+    activation: ActivationLike | None = None
     distribution: str = "gaussian"
     num_samples: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "units", "num_samples")
-        options.store_tuples(self, "encoder", "decoder")
+        check_sizes(self, "units", "num_samples")
+        store_tuples(self, "encoder", "decoder")
         for field, sizes in (("encoder", self.encoder), ("decoder", self.decoder)):
-            if not isinstance(sizes, tuple) or not all(map(options.is_size, sizes)):
+            if not isinstance(sizes, tuple) or not all(map(is_size, sizes)):
                 raise ValueError(
                     f"VariationalAutoencoder: {field} must be a list of positive ints, one for "
                     f"each hidden layer; got {sizes!r}."
                 )
-        options.check_choice(self, "distribution", _DISTRIBUTIONS)
+        check_choice(self, "distribution", _DISTRIBUTIONS)
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        features = options.feature_count(xs[0])
+        features = feature_count(xs[0])
         decoded = _DISTRIBUTIONS[self.distribution][0] * features
         sizes = {
             "encoder": (features, *self.encoder, 2 * self.units),
@@ -158,8 +161,8 @@ class VariationalAutoencoder(_Pretrainable):
 
     def _stack(self, layers: Params, x: jax.Array) -> jax.Array:
         for n in range(len(layers) - 1):
-            x = options.activate(self.activation or "tanh", options.affine(layers[f"dense_{n}"], x))
-        return options.affine(layers[f"dense_{len(layers) - 1}"], x)
+            x = activate(self.activation or "tanh", affine(layers[f"dense_{n}"], x))
+        return affine(layers[f"dense_{len(layers) - 1}"], x)
 
     def _encode(self, params: Params, x: jax.Array) -> list[jax.Array]:
         return jnp.split(self._stack(params["encoder"], x), 2, axis=-1)

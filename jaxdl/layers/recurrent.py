@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl import masking, meshes
-from jaxdl.layers import options
+from jaxdl._util import masking, meshes
+from jaxdl.layers.activations import ActivationLike, activate, activation_function
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import check_choice, check_sizes
+from jaxdl.layers.initializers import INITIALIZERS
 from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
+from jaxdl.layers.weighted import Weighted, add_bias, affine
 
 Carry = tuple[jax.Array, ...]
 
@@ -18,7 +21,7 @@ _ROWS_FOR_A_PRODUCT = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrent(options.Weighted):
+class Recurrent(Weighted):
     """Runs a cell over time. A masked step leaves the carry as it was and comes out as zeros.
 
     A second input, (batch, units), is the initial hidden state.
@@ -39,7 +42,7 @@ class Recurrent(options.Weighted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.check_sizes(self, "units")
+        check_sizes(self, "units")
 
     def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
         """What a step stores, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
@@ -53,7 +56,7 @@ class Recurrent(options.Weighted):
         first, *others = jax.random.split(key, 1 + self.gates)
         params = self.new_affine(first, (expect_sequence(xs[0]), self.gates * self.units))
         square = (self.units, self.units)
-        blocks = [options.INITIALIZERS["orthogonal"](k, square, jnp.float32) for k in others]
+        blocks = [INITIALIZERS["orthogonal"](k, square, jnp.float32) for k in others]
         return {**params, "recurrent_kernel": jnp.concatenate(blocks, axis=1)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
@@ -63,7 +66,7 @@ class Recurrent(options.Weighted):
         # One product for all steps is the faster, unless each step's is already large enough for
         # the CPU, which is then spared storing it.
         at_once = x.shape[1] < _ROWS_FOR_A_PRODUCT or jax.default_backend() != "cpu"
-        x = options.affine(params, x) if at_once else x
+        x = affine(params, x) if at_once else x
         zeros = jnp.zeros((x.shape[1], self.units), x.dtype)
         zeros = meshes.vary_like(zeros, x, *jax.tree.leaves(params))
         if initial and initial[0].shape != zeros.shape:
@@ -77,7 +80,7 @@ class Recurrent(options.Weighted):
             x, real = inputs
             # Cast within the loop, so that the weights' gradients add up over time in float32.
             recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
-            projected = x if at_once else options.affine(params, x)
+            projected = x if at_once else affine(params, x)
             new = cell(params, carry, self._gate_inputs(projected, recurrent))
             held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
             return held, masking.fill(new[0], real)
@@ -96,14 +99,14 @@ class SimpleRNN(Recurrent):
     """`h = nonlinearity(x @ kernel + bias + h @ recurrent_kernel)`."""
 
     _: dataclasses.KW_ONLY
-    nonlinearity: options.ActivationLike = "tanh"
+    nonlinearity: ActivationLike = "tanh"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.activation_function(self.nonlinearity)
+        activation_function(self.nonlinearity)
 
     def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
-        return (options.activate(self.nonlinearity, inputs),)
+        return (activate(self.nonlinearity, inputs),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +154,7 @@ class GRU(Recurrent):
         x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
         h_reset, h_update, h_new = jnp.split(recurrent, 3, axis=1)
         reset, update = jax.nn.sigmoid(x_reset + h_reset), jax.nn.sigmoid(x_update + h_update)
-        new = jnp.tanh(x_new + reset * options.add_bias({"bias": params["recurrent_bias"]}, h_new))
+        new = jnp.tanh(x_new + reset * add_bias({"bias": params["recurrent_bias"]}, h_new))
         return ((1 - update) * new + update * hidden,)
 
 
@@ -180,7 +183,7 @@ class Bidirectional(BuiltIn):
             raise TypeError(
                 f"Bidirectional takes a SimpleRNN, LSTM or GRU, got {type(self.layer).__name__}."
             )
-        options.check_choice(self, "merge", _MERGES)
+        check_choice(self, "merge", _MERGES)
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         forward, backward = (self.layer.init(k, *xs)[0] for k in jax.random.split(key))

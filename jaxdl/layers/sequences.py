@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import masking
-from jaxdl.layers import options
+from jaxdl._util import masking
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, expect_rank
 
 
 def without_time(mask: jax.Array | None) -> jax.Array | None:
@@ -22,7 +22,7 @@ def time_mask(mask: jax.Array | None, x: jax.Array) -> jax.Array | None:
 
 
 def expect_sequence(x: Any) -> int:
-    options.expect_rank(x, "batch", "time", "features")
+    expect_rank(x, "batch", "time", "features")
     return x.shape[-1]
 
 
@@ -50,11 +50,11 @@ class RepeatOverTime(BuiltIn):
 
     def __post_init__(self) -> None:
         if self.steps is not None:
-            options.check_sizes(self, "steps")
+            check_sizes(self, "steps")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = xs[0]
-        options.expect_rank(x, "batch", "features")
+        expect_rank(x, "batch", "features")
         if (self.steps is None) != (len(xs) == 2) or (len(xs) == 2 and xs[1].ndim < 2):
             raise ValueError("give it either steps= or, as a second input, a sequence to follow.")
         steps = self.steps or xs[1].shape[1]

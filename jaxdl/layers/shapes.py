@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import masking
-from jaxdl.layers import options
+from jaxdl._util import masking
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, Rows, State
+from jaxdl.layers.checks import check_sizes, feature_count, is_size
 from jaxdl.layers.sequences import without_time
 
 
@@ -40,7 +40,7 @@ class Reshape(_Rearrangement):
 
     def __post_init__(self) -> None:
         shape = tuple(self.shape) if isinstance(self.shape, Iterable) else (self.shape,)
-        if shape.count(-1) > 1 or not all(options.is_size(n) or n == -1 for n in shape):
+        if shape.count(-1) > 1 or not all(is_size(n) or n == -1 for n in shape):
             raise ValueError(
                 f"Reshape: shape must hold positive ints and at most one -1, got {self.shape}."
             )
@@ -75,7 +75,7 @@ class Subset(_Rearrangement):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         (x,), (mask,) = xs, ctx.masks
-        if self.stop > options.feature_count(x):
+        if self.stop > feature_count(x):
             raise ValueError(f"stop={self.stop} is past the {x.shape[-1]} features of its input.")
         cut = (..., slice(self.start, self.stop))
         return Result(x[cut], mask=mask[cut] if mask is not None and mask.ndim == x.ndim else mask)
@@ -133,7 +133,7 @@ class Unstack(_Rearrangement):
     count: int
 
     def __post_init__(self) -> None:
-        options.check_sizes(self, "count")
+        check_sizes(self, "count")
         if not 0 <= self.index < self.count:
             raise ValueError(
                 f"Unstack: index must be from 0 to {self.count - 1}, got {self.index}."

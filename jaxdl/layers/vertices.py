@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl import masking
-from jaxdl.layers import options
+from jaxdl._util import masking
 from jaxdl.layers.base import BuiltIn, Context, Layer, Params, Result, State
+from jaxdl.layers.checks import check_choice, feature_count
 from jaxdl.layers.sequences import without_time
 
 _COMBINATIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -34,7 +34,7 @@ class ElementWise(BuiltIn):
     arity = (2, math.inf)
 
     def __post_init__(self) -> None:
-        options.check_choice(self, "op", _COMBINATIONS)
+        check_choice(self, "op", _COMBINATIONS)
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         shapes = [x.shape for x in xs]
@@ -84,7 +84,7 @@ class L2Distance(BuiltIn):
         a, b = map(masking.at_least_float32, xs)
         if a.shape != b.shape:
             raise ValueError(f"its inputs must have one shape, but have {a.shape} and {b.shape}.")
-        options.feature_count(a)
+        feature_count(a)
         return Result(ctx.cast(_norm(a - b, self.epsilon)))
 
 
@@ -96,7 +96,7 @@ class L2Normalize(BuiltIn):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = masking.at_least_float32(xs[0])
-        options.feature_count(x)
+        feature_count(x)
         return Result(ctx.cast(x / _norm(x, self.epsilon)))
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxdl import layers, losses
-from jaxdl.layers.options import ACTIVATIONS, INITIALIZERS
+from jaxdl._util.text import listing
+from jaxdl.layers.activations import ACTIVATIONS
+from jaxdl.layers.initializers import INITIALIZERS
 from jaxdl.network.graph import Graph, Sequential
-from jaxdl.text import listing
 
 _BUILT_IN: dict[str, Any] = {
     **{name: getattr(layers, name) for name in layers.__all__ if name not in ("Context", "Result")},

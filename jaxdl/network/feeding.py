@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl import masking
+from jaxdl._util import masking
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.layers.base import Rows, row_ids

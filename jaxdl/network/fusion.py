@@ -3,8 +3,8 @@
 - A bias before a batch norm only shifts its mean, so it is never added to the activations.
 - A batch norm and a ReLU before a max pool are applied after it, to a fraction of the data.
 
-A step that is bypassed stays, marked `for_show`, so the network computes the same numbers whether
-or not anyone looks at its activations. New steps have a dot in their path, as no layer's can.
+A step that is bypassed stays, marked `observed_only`, so the network computes the same numbers
+whether or not anyone looks at its activations. New steps have a dot in their path, as no layer can.
 """
 
 import collections
@@ -17,12 +17,13 @@ import jax
 
 from jaxdl import kernels
 from jaxdl import layers as L
+from jaxdl.layers.activations import activation_function
 from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.layers.images import as_images
-from jaxdl.layers.options import activation_function, add_bias
+from jaxdl.layers.weighted import add_bias
 from jaxdl.network.plan import Step
 
-LENT = "lent_bias"
+FOLDED_BIAS = "folded_bias"
 _BIASED = (L.Conv2D, L.DepthwiseConv2D, L.SeparableConv2D, L.Conv2DTranspose, L.Conv1D, L.Dense)
 
 
@@ -62,9 +63,9 @@ class _FusedNorm(_Variant):
             x = as_images(ctx, x)
             options = {name: getattr(self.pool, name) for name in ("window", "stride", "padding")}
             kernel = functools.partial(kernels.batch_norm_max_pool, **options)
-        if LENT not in params:
+        if FOLDED_BIAS not in params:
             return self.original._normalize(kernel, params, state, ctx, x)
-        unbiased = state["mean"] - params[LENT]
+        unbiased = state["mean"] - params[FOLDED_BIAS]
         result = self.original._normalize(kernel, params, {**state, "mean": unbiased}, ctx, x)
         # As a difference, so that a mean that did not move stays the same to the bit.
         mean = state["mean"] + (result.state["mean"] - unbiased)
@@ -103,7 +104,9 @@ def _fuse(chain: list[Step]) -> dict[str, list[Step]]:
         next((step for step in chain if kind(step.layer)), None)
         for kind in (_is_biased, _is_norm, _is_relu, _is_pool)
     )
-    replacements = {step.path: [dataclasses.replace(step, for_show=True)] for step in chain[:-1]}
+    replacements = {
+        step.path: [dataclasses.replace(step, observed_only=True)] for step in chain[:-1]
+    }
     replacements[chain[-1].path] = []
     source = chain[0].inputs
 
@@ -120,11 +123,11 @@ def _fuse(chain: list[Step]) -> dict[str, list[Step]]:
         # What is shown reads the same values, so that XLA finds their statistics only once.
         unpooled = _FusedNorm(norm.layer, None)
         replacements[norm.path] = [
-            dataclasses.replace(step, layer=unpooled, inputs=source, lender=biased)
+            dataclasses.replace(step, layer=unpooled, inputs=source, bias_from=biased)
             for step in replacements[norm.path]
         ]
         layer = _FusedNorm(norm.layer, pool and pool.layer)  # type: ignore[arg-type]
-        source = add(norm, norm, relu is None, layer=layer, inputs=source, lender=biased)
+        source = add(norm, norm, relu is None, layer=layer, inputs=source, bias_from=biased)
     elif pool is not None:
         source = add(pool, pool, False, inputs=source)
     if relu is not None:

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxdl import paths
+from jaxdl._util import paths
+from jaxdl._util.text import listing
 from jaxdl.data.dataset import as_dataset
-from jaxdl.layers import options
+from jaxdl.layers.activations import ActivationLike
 from jaxdl.layers.base import Params, State
+from jaxdl.layers.initializers import InitializerLike
+from jaxdl.layers.weighted import check_defaults
 from jaxdl.network import executor, feeding, objective, plan, shapes, summary, surgery, wiring
-from jaxdl.text import listing
 
 
 @struct.dataclass
@@ -71,8 +73,8 @@ class Graph:
         *,
         compute_dtype: Any = None,
         remat: str | Iterable[str] = (),
-        activation: options.ActivationLike | None = None,
-        kernel_init: options.InitializerLike | None = None,
+        activation: ActivationLike | None = None,
+        kernel_init: InitializerLike | None = None,
         l1: float | None = None,
         l2: float | None = None,
         name: str | None = None,
@@ -82,7 +84,7 @@ class Graph:
                 f"nodes must be a dict of name: (layer, 'input name', ...), got "
                 f"{type(nodes).__name__}. For a list of layers use Sequential."
             )
-        options.check_defaults(activation, kernel_init, l1, l2)
+        check_defaults(activation, kernel_init, l1, l2)
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise ValueError(f"compute_dtype must be a floating-point dtype, got {compute_dtype}.")
         defaults = {"activation": activation, "kernel_init": kernel_init, "l1": l1, "l2": l2}

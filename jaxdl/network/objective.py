@@ -1,21 +1,24 @@
 """A network's loss: its outputs against their labels, plus the layers' own terms and penalties."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxdl import losses, masking, paths
+from jaxdl import losses
+from jaxdl._util import masking, paths
+from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.layers.base import Params, State
 from jaxdl.network import executor, feeding
-from jaxdl.network.executor import Mode, Run, Value
+from jaxdl.network.executor import ForwardPass, Mode, Value
 from jaxdl.network.plan import Plan
-from jaxdl.text import listing
+
+LossFn = Callable[..., tuple[jax.Array, State]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +56,14 @@ def forward(
     axis_name: Hashable | None = None,
     forward_mode: bool = False,
     keep_all: bool = False,
-) -> Run:
+) -> ForwardPass:
     inputs = feeding.entry_values(plan, batch, axis_name)
     mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs))
     wanted = list(plan.outputs.values())
     return executor.run(plan.steps, mode, params, state, inputs, key, wanted, keep_all)
 
 
-def outputs(plan: Plan, run: Run) -> Any:
+def outputs(plan: Plan, run: ForwardPass) -> Any:
     return one_or_many({name: run.values[path].y for name, path in plan.outputs.items()})
 
 
@@ -68,7 +71,7 @@ def one_or_many(by_output: dict[str, Any]) -> Any:
     return by_output if len(by_output) > 1 else next(iter(by_output.values()))
 
 
-def named_values(plan: Plan, run: Run) -> dict[str, Value]:
+def named_values(plan: Plan, run: ForwardPass) -> dict[str, Value]:
     """The value of every input, layer and nested network, from a run that kept them all."""
     own = {name: run.values[name] for name in (*plan.inputs, *plan.by_path)}
     return own | {alias: own[path] for alias, path in plan.aliases.items()}
@@ -99,7 +102,7 @@ def has_labels(plan: Plan, batch: MultiDataSet) -> bool:
     return 0 < len(jax.tree.leaves(labels)) == len(plan.scored)
 
 
-def entries(plan: Plan, run: Run, batch: MultiDataSet) -> dict[str, Entries]:
+def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, Entries]:
     found = {}
     for name, target in targets(plan, batch).items():
         layer = plan.scored[name]
@@ -157,7 +160,7 @@ def penalties(plan: Plan, params: Params) -> Any:
 
 
 def total_loss(
-    plan: Plan, params: Params, run: Run, batch: MultiDataSet, axis_name: Hashable | None
+    plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
 ) -> jax.Array:
     terms = (
         plan.scored[name].loss_weight * masking.weighted_mean(e.losses, e.weights, axis_name)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from jaxdl import paths
+from jaxdl._util import paths
 from jaxdl.layers import Bidirectional, Layer, Shared
-from jaxdl.layers.options import Weighted
 from jaxdl.layers.outputs import Scored
+from jaxdl.layers.weighted import Weighted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Step:
       inputs: the network's inputs or the paths of earlier steps.
       dtype: to compute in; None for that of the params and inputs.
       block: consecutive steps with the same block are rematerialised together.
-      lender: after fusion, the step whose bias this one applies.
-      for_show: after fusion, it only supplies an activation to whoever asked for it.
+      bias_from: after fusion, the step whose bias this one applies.
+      observed_only: after fusion, it only supplies an activation to whoever asked for it.
     """
 
     path: str
@@ -34,8 +34,8 @@ class Step:
     dtype: Any = None
     frozen: bool = False
     block: str | None = None
-    lender: "Step | None" = None
-    for_show: bool = False
+    bias_from: "Step | None" = None
+    observed_only: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from rich.table import Column, Table
 
-from jaxdl import paths
+from jaxdl._util import paths
+from jaxdl._util.text import render
 from jaxdl.network.plan import Plan
 from jaxdl.network.shapes import Shapes
-from jaxdl.text import render
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxdl._util.text import did_you_mean, listing
 from jaxdl.layers import Shared
 from jaxdl.network.wiring import is_network
-from jaxdl.text import did_you_mean, listing
 
 
 def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str, tuple[Any, ...]]]:

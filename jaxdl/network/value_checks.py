@@ -6,12 +6,13 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxdl import losses, masking
+from jaxdl import losses
+from jaxdl._util import masking
+from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers import Embedding
 from jaxdl.network import executor, feeding, objective, shapes
 from jaxdl.network.plan import Plan, Step
-from jaxdl.text import listing
 
 
 def check_values(plan: Plan, data: MultiDataSet, *, labels: bool, augment: Any = None) -> None:

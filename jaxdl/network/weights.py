@@ -11,11 +11,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxdl import layers as L
-from jaxdl import paths
-from jaxdl.files import local_path
+from jaxdl._util import paths
+from jaxdl._util.files import local_path
+from jaxdl._util.text import did_you_mean
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
-from jaxdl.text import did_you_mean
 
 _TORCH_LEAVES = {"running_mean": "mean", "running_var": "var"}
 _TORCH_WEIGHTS = ("kernel", "scale", "embedding", "slope")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl import losses
+from jaxdl._util.text import did_you_mean, listing
 from jaxdl.layers import (
     Bidirectional,
     Lambda,
@@ -21,7 +22,6 @@ from jaxdl.layers.base import BuiltIn
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.recurrent import Recurrent
 from jaxdl.network.plan import Plan, Step, owner_of, run_order
-from jaxdl.text import did_you_mean, listing
 
 Nodes = Mapping[str, tuple[Any, ...]]
 

@@ -11,10 +11,10 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl import paths, sparse_rows
-from jaxdl.meshes import vary_like
+from jaxdl._util import paths, sparse_rows
+from jaxdl._util.meshes import vary_like
+from jaxdl._util.sparse_rows import SplitState
 from jaxdl.parallel.strategy import Outcome, Replica, Strategy, Task, byte_count, spread
-from jaxdl.sparse_rows import SplitState
 
 
 @struct.dataclass

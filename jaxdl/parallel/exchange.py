@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl.meshes import all_gather
+from jaxdl._util.meshes import all_gather
 from jaxdl.parallel import messages
 from jaxdl.parallel.strategy import byte_count
 

@@ -14,7 +14,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl.masking import at_least_float32
+from jaxdl._util.masking import at_least_float32
 
 HEADER = 4
 FORMATS = ("indices", "bitmap")

@@ -11,6 +11,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "devices"
+# On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
+STEPS_IN_FLIGHT = 2
 
 
 class Replicas:

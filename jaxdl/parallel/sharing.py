@@ -13,8 +13,8 @@ import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxdl.masking import at_least_float32
-from jaxdl.meshes import all_gather, varying_axes
+from jaxdl._util.masking import at_least_float32
+from jaxdl._util.meshes import all_gather, varying_axes
 from jaxdl.parallel import exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures

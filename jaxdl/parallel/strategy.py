@@ -11,8 +11,8 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl.meshes import all_gather
-from jaxdl.sparse_rows import SparseRows, is_sparse
+from jaxdl._util.meshes import all_gather
+from jaxdl._util.sparse_rows import SparseRows, is_sparse
 
 
 @struct.dataclass

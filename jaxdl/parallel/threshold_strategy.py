@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxdl import paths, sparse_rows
+from jaxdl._util import paths, sparse_rows
 from jaxdl.parallel import exchange, messages, sharing
 from jaxdl.parallel.strategy import (
     Outcome,

@@ -11,14 +11,15 @@ from typing import Any
 import jax
 import optax
 
+from jaxdl._util.extras import require
 from jaxdl.data import Table, Vectorizer, spark_errors
 from jaxdl.data.tables import as_table, is_spark, is_table
-from jaxdl.extras import require
+from jaxdl.fitting.fit import FitResult
+from jaxdl.fitting.fit import fit as fit_locally
 from jaxdl.network.graph import Graph
 from jaxdl.parallel import AllReduce
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.spark.job import TRAINING, VALIDATION, Job, pickled, spark_table
-from jaxdl.training import fitting
 
 _PIECE_BYTES = 16 << 20
 _PIECES_PER_FETCH = 4
@@ -34,7 +35,7 @@ def fit(
     strategy: Strategy | None = None,
     validation: Any = None,
     **options: Any,
-) -> fitting.FitResult:
+) -> FitResult:
     """Trains in one barrier stage, whose tasks each keep a share of the rows.
 
     The tasks exchange updates among themselves. The driver gets only the result, as NumPy arrays.
@@ -51,7 +52,7 @@ def fit(
     from jaxdl.data.reading import spark_frames
     from jaxdl.spark import task
 
-    inspect.signature(fitting.fit).bind(net, optimizer, data, **options)
+    inspect.signature(fit_locally).bind(net, optimizer, data, **options)
     context = tables[TRAINING].source.sparkSession.sparkContext
     _check_workers(num_workers, context)
     if is_table(validation) and is_spark(as_table(validation).source):
@@ -63,7 +64,7 @@ def fit(
     options["strategy"] = strategy or AllReduce()
     options |= {name: jax.device_get(options.get(name)) for name in ("params", "state")}
 
-    columns = vectorizer._recipe.columns
+    columns = vectorizer._schema.columns
     rows = _side_by_side(tables, columns)
     templates = {role: spark_frames.without_source(table) for role, table in tables.items()}
     job = context.broadcast(pickled(Job(net, optimizer, vectorizer, templates, options)))
@@ -109,7 +110,7 @@ def _side_by_side(tables: Mapping[str, Table], columns: Sequence[str]) -> Any:
     return functools.reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
 
 
-def _fetch(pieces: Any) -> fitting.FitResult:
+def _fetch(pieces: Any) -> FitResult:
     """A few pieces to a job: Spark limits both one message and all the results of one job."""
     fetches = -(-pieces.count() // _PIECES_PER_FETCH)
     with tempfile.TemporaryFile() as file:

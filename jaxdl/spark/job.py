@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
+from jaxdl._util.extras import require
 from jaxdl.data import Table, Vectorizer
 from jaxdl.data.tables import as_table, is_spark
-from jaxdl.extras import require
 
 # The files in a task's folder.
 JOB, RESULT = "job.pickle", "result.pickle"

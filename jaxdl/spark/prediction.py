@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdl._util.extras import require
 from jaxdl.data import MultiDataSet, Table, Vectorizer
-from jaxdl.data.vectorizing.unseen import Sightings
-from jaxdl.extras import require
+from jaxdl.data.vectorizing.unseen import UnseenCounter
+from jaxdl.inference import prediction
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
 from jaxdl.spark.job import pickled, spark_table
-from jaxdl.training import prediction
 
 
 def predict(
@@ -44,7 +44,7 @@ def predict(
     frame = table.source
     if column.casefold() in map(str.casefold, frame.columns):
         raise ValueError(f"The DataFrame has a column {column!r} already; name another in column=.")
-    wanted = vectorizer._recipe.inputs_only().columns
+    wanted = vectorizer._schema.inputs_only().columns
     positions = dict(zip(wanted, spark_frames.positions(frame, wanted), strict=True))
     params, state = jax.device_get((params, state))
     scorer = _Scorer(net, params, state, vectorizer, decode, batch_size)
@@ -77,7 +77,7 @@ class _Scorer:
         )
         outputs = found if isinstance(found, Mapping) else {self.net.outputs[0]: found}
         if self.decode:
-            labels = list(self.vectorizer._recipe.labels)
+            labels = list(self.vectorizer._schema.labels)
             # A lone label serves a lone output whatever its name, as it does in training.
             names = labels if len(labels) == len(outputs) == 1 else list(outputs)
             decoded = map(self.vectorizer.decode, names, outputs.values())
@@ -102,11 +102,11 @@ def _add_column(
 
     scorer: _Scorer = pickle.loads(sent.value)
     scorer = dataclasses.replace(scorer, params=jax.device_put(scorer.params))
-    recipe, learnt = scorer.vectorizer._recipe.inputs_only(), scorer.vectorizer._learnt
-    seen, first = Sightings(), 0
+    schema, learnt = scorer.vectorizer._schema.inputs_only(), scorer.vectorizer._learnt
+    seen, first = UnseenCounter(), 0
     for batch in filter(len, batches):
         wanted = [batch.select(list(positions.values()))]
         chunks = spark_frames.chunks(wanted, list(positions), template, first)
-        yield batch.append_column("prediction", scorer(recipe.encode(learnt, chunks, seen)))
+        yield batch.append_column("prediction", scorer(schema.encode(learnt, chunks, seen)))
         first += len(batch)
     seen.warn(learnt)

@@ -20,9 +20,9 @@ from jaxdl.data import MultiDataSet, spark_errors
 from jaxdl.data.batching import round_up
 from jaxdl.data.reading import sources
 from jaxdl.data.vectorizing.streaming import TableStream
+from jaxdl.fitting.fit import fit
 from jaxdl.parallel import processes
 from jaxdl.spark.job import JOB, RESULT, TRAINING, VALIDATION, Job
-from jaxdl.training.fitting import fit
 
 # Ending at once would break the peers' connections, and Spark might report that and not the cause.
 _LINGER_SECONDS = 2
@@ -43,13 +43,13 @@ class _OwnRows:
 def _train(folder: Path, number: int) -> None:
     with (folder / JOB).open("rb") as file:
         job: Job = pickle.load(file)  # only now, since a JAX array in it would start the backend
-    recipe, learnt = job.vectorizer._recipe, job.vectorizer._learnt
+    schema, learnt = job.vectorizer._schema, job.vectorizer._learnt
 
     def stream(role: str, buffers: list[Any], owner: str) -> TableStream:
         parts = [pa.ipc.open_stream(buffer).read_all() for buffer in buffers if len(buffer)]
-        rows = pa.concat_tables(parts) if parts else dict.fromkeys(recipe.columns, ())
+        rows = pa.concat_tables(parts) if parts else dict.fromkeys(schema.columns, ())
         table = dataclasses.replace(job.tables[role], source=rows)
-        return TableStream(sources.blocks(table, recipe.columns, owner), recipe, learnt, None)
+        return TableStream(sources.blocks(table, schema.columns, owner), schema, learnt, None)
 
     options = dict(job.options)
     if VALIDATION in job.tables:

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from typing import Any
 
-from jaxdl.text import did_you_mean, listing
+from jaxdl._util.text import did_you_mean, listing
 
 KINDS = ("parameters", "gradients", "updates", "activations")
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdl.extras import require
+from jaxdl._util.extras import require
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import Report, RunInfo, Summary
 from jaxdl.stats.storage import Location, read_run

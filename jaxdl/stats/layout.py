@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from jaxdl import paths
+from jaxdl._util import paths
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import StoredRun
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxdl import paths
-from jaxdl.sparse_rows import SplitState
+from jaxdl._util import paths
+from jaxdl._util.sparse_rows import SplitState
 
 ALL = "all"
 

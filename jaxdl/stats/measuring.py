@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxdl import masking
+from jaxdl._util import masking
 from jaxdl.stats.config import KINDS, Measures, StatsConfig, measures_anything, measures_for
 from jaxdl.stats.records import Report, Summary
 from jaxdl.stats.samples import Sample, samples_of

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdl import masking, paths
-from jaxdl.sparse_rows import is_sparse
+from jaxdl._util import masking, paths
+from jaxdl._util.sparse_rows import is_sparse
+from jaxdl._util.text import listing
 from jaxdl.stats.config import Measures
-from jaxdl.text import listing
 
 _NNX_VALUE = jax.tree_util.GetAttrKey("value")
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdl.files import local_path
-from jaxdl.formats import FormatError, check_version
+from jaxdl._util.files import local_path
+from jaxdl._util.formats import FormatError, check_version
 from jaxdl.stats.encoding import as_floats, report_from_json, to_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
 
@@ -191,7 +191,7 @@ def read_run(run: Location, *, max_reports: int | None = None) -> StoredRun:
         return tables.run(max_reports)
 
 
-class Store:
+class RunDatabase:
     """Writes one run. Each call is a transaction, so a kill loses at most the one under way."""
 
     def __init__(self, location: Location) -> None:

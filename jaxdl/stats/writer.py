@@ -18,7 +18,7 @@ from jaxdl.stats import host
 from jaxdl.stats.config import StatsConfig
 from jaxdl.stats.measuring import Packing, to_report
 from jaxdl.stats.records import Report, RunInfo
-from jaxdl.stats.storage import LANDMARKS, Location, Store
+from jaxdl.stats.storage import LANDMARKS, Location, RunDatabase
 
 Sink = Callable[[Report], Any]
 
@@ -70,7 +70,7 @@ class Writer:
     """The host's side of a recorder. One thread at a time may call it, `count_step` excepted."""
 
     def __init__(self, location: Location, config: StatsConfig, sinks: Sequence[Sink]) -> None:
-        self._store, self._config, self._sinks = Store(location), config, sinks
+        self._store, self._config, self._sinks = RunDatabase(location), config, sinks
         self._info = RunInfo(
             started=time.time(),
             config=dataclasses.asdict(config),

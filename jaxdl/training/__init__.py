@@ -1,1 +1,1 @@
-"""Training, prediction and evaluation, and what lets a run be watched, stopped and resumed."""
+"""`Trainer` and the pure step."""

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from jaxdl import masking, paths, sparse_rows
+from jaxdl._util import masking, paths, sparse_rows
+from jaxdl._util.meshes import varying_axes
+from jaxdl._util.sparse_rows import SparseRows, TouchedRows
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
-from jaxdl.meshes import varying_axes
 from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
+from jaxdl.network.objective import LossFn
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
-from jaxdl.sparse_rows import SparseRows, TouchedRows
-from jaxdl.training.packing import Packed, pack, unpack
+from jaxdl.training.placement.packing import Packed, pack, unpack
 from jaxdl.training.updater import Updater
 
-LossFn = Callable[..., tuple[jax.Array, State]]
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 
 
@@ -83,7 +83,7 @@ class StepTrace:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class PureStep:
     """All that is fixed for a run."""
 
     net: Graph
@@ -175,7 +175,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    recipe: Recipe
+    pure: PureStep
     frozen: Params
     batch: MultiDataSet
     key: jax.Array
@@ -190,10 +190,10 @@ class _Task:
 
     @property
     def tables(self) -> Collection[str]:
-        return self.recipe.updater.tables
+        return self.pure.updater.tables
 
     def gradients(self, params: Params, state: State, *, local: bool = False) -> Gradients:
-        plan, loss_fn = self.recipe.net.plan, self.recipe.loss_fn
+        plan, loss_fn = self.pure.net.plan, self.pure.loss_fn
         # A device that trains alone numbers its rows from 0, so it needs a key of its own.
         key = _per_device(self.key, self.axis_name) if local else self.key
         mode: dict[str, Any] = {
@@ -208,7 +208,7 @@ class _Task:
             values = objective.forward(
                 plan, everything, state, self.batch, keep_all=True, **mode
             ).values
-            for path, ids in _ids(self.recipe.updater, params, values).items():
+            for path, ids in _ids(self.pure.updater, params, values).items():
                 touched[path] = SparseRows.of(paths.get(params, path), ids)
 
         def assemble(dense: Params, rows: dict[str, jax.Array], as_params: bool = False) -> Params:
@@ -251,10 +251,10 @@ class _Task:
         return Gradients(loss, new_state, assemble(*grads), seen)
 
     def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
-        return self.recipe.updater.update(gradients.grads, opt_state, params, gradients.loss)
+        return self.pure.updater.update(gradients.grads, opt_state, params, gradients.loss)
 
     def apply(self, params: Params, updates: Params) -> Any:
-        return self.recipe.updater.apply(params, updates)
+        return self.pure.updater.apply(params, updates)
 
 
 def _ids(updater: Updater, params: Params, values: Any) -> dict[str, jax.Array]:

@@ -11,24 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl import paths, trees
+from jaxdl._util import paths, trees
+from jaxdl._util.text import listing
 from jaxdl.data.batching import round_up
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
 from jaxdl.network.graph import Graph
+from jaxdl.network.objective import LossFn
 from jaxdl.parallel import processes
-from jaxdl.parallel.replicas import AXIS, Replicas
+from jaxdl.parallel.replicas import AXIS, STEPS_IN_FLIGHT, Replicas
 from jaxdl.parallel.strategy import AllReduce, Strategy
-from jaxdl.text import listing
-from jaxdl.training import one_device
-from jaxdl.training.packing import Packed, pack, unpack
-from jaxdl.training.step import Augment, LossFn, Recipe, StepInfo, TrainState
+from jaxdl.training.placement import single
+from jaxdl.training.placement.packing import Packed, pack, unpack
+from jaxdl.training.placement.workspace import Workspace
+from jaxdl.training.step import Augment, PureStep, StepInfo, TrainState
 from jaxdl.training.updater import Updater
-from jaxdl.training.workspace import Workspace
-
-# On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
-STEPS_IN_FLIGHT = 2
 
 
 class Trainer:
@@ -63,7 +61,7 @@ class Trainer:
             raise TypeError(f"strategy must be one such as parallel.AllReduce(), got {strategy!r}.")
         self.net, self.optimizer, self.strategy, self.loss_fn = net, optimizer, strategy, loss_fn
         updater = Updater.of(net.plan, optimizer, sparse_optimizer)
-        self._recipe = Recipe(net, updater, strategy or AllReduce(), loss_fn, augment)
+        self._pure = PureStep(net, updater, strategy or AllReduce(), loss_fn, augment)
         self._compiled: dict[tuple[int, ...], Callable[..., Any]] = {}
         self._workspace = Workspace()
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -83,7 +81,7 @@ class Trainer:
         """`init` for one device, neither compiled nor copying."""
         sample = self._sample(batch, 1)
         start = self._start_from(key, sample, params, state)
-        return self._recipe.start(*start, self._recipe.touched(sample))
+        return self._pure.start(*start, self._pure.touched(sample))
 
     def pure_step(
         self, ts: Any, batch: Any, *, axis_name: Hashable | None = None
@@ -94,7 +92,7 @@ class Trainer:
         """
         if axis_name is None and self.strategy is not None:
             axis_name = AXIS
-        return self._recipe.step(ts, as_dataset(batch), axis_name)
+        return self._pure.step(ts, as_dataset(batch), axis_name)
 
     def init(
         self,
@@ -107,11 +105,11 @@ class Trainer:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
         replicas = self._replicas
         sample = self._sample(batch, 1 if replicas is None else len(replicas.local))
-        touched = self._recipe.touched(sample)
+        touched = self._pure.touched(sample)
 
         @jax.jit  # so that every leaf has a buffer of its own to donate
         def start(key: jax.Array, params: Params, state: State) -> Any:
-            ts = self._recipe.start(key, params, state, touched)
+            ts = self._pure.start(key, params, state, touched)
             return pack(ts) if replicas is None else ts
 
         ts = start(*self._start_from(key, sample, params, state))
@@ -146,7 +144,7 @@ class Trainer:
         if len(batch) % devices:
             batch = batch.pad(round_up(len(batch), devices))
         ts, info = self._compiled[variant](ts, self._replicas.split(batch))
-        if not self._recipe.strategy.synchronous:
+        if not self._pure.strategy.synchronous:
             info = _merge_local(info)
         self._in_flight.append(info.loss)
         if len(self._in_flight) > STEPS_IN_FLIGHT:
@@ -162,7 +160,7 @@ class Trainer:
         if self._replicas is None or isinstance(ts, Packed) or ts.step.ndim == 0:
             return _copied_variables(ts)
         joint = ts.replica.params, ts.replica.state
-        if not self._recipe.strategy.synchronous:
+        if not self._pure.strategy.synchronous:
             joint = self._joint_variables(ts.replica)
         params, state = self._replicas.first(joint)
         return paths.merge(params, self._replicas.first(ts.frozen)), state
@@ -170,27 +168,25 @@ class Trainer:
     @functools.cached_property
     def _joint_variables(self) -> Callable[..., Any]:
         assert self._replicas is not None
-        return self._replicas.map(lambda replica: self._recipe.strategy.variables(replica, AXIS))
+        return self._replicas.map(lambda replica: self._pure.strategy.variables(replica, AXIS))
 
     def _compile(self, observers: tuple[Any, ...]) -> Callable[..., Any]:
-        recipe = self._recipe
+        pure = self._pure
         if self._replicas is None:
-            return one_device.compile_step(recipe, observers, self._workspace)
+            return single.compile_step(pure, observers, self._workspace)
 
         def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            return recipe.step(ts, batch, AXIS, observers)
+            return pure.step(ts, batch, AXIS, observers)
 
-        return self._replicas.map(
-            train_step, same=(False, recipe.strategy.synchronous), donate=True
-        )
+        return self._replicas.map(train_step, same=(False, pure.strategy.synchronous), donate=True)
 
     def _sample(self, batch: Any, devices: int) -> MultiDataSet:
         """The shapes of what the network gets on one device."""
         batch = as_dataset(batch)
         sample = shapes.abstract(batch, rows=-(-len(batch) // devices))
-        if self._recipe.augment is None:
+        if self._pure.augment is None:
             return sample
-        return jax.eval_shape(self._recipe.augmented, jax.random.key(0), sample)
+        return jax.eval_shape(self._pure.augmented, jax.random.key(0), sample)
 
     def _start_from(
         self, key: jax.Array, sample: MultiDataSet, params: Params | None, state: State | None

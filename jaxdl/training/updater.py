@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl import paths, sparse_rows
+from jaxdl._util import paths, sparse_rows
+from jaxdl._util.sparse_rows import SparseRows, SplitState
 from jaxdl.layers import Embedding
 from jaxdl.layers.base import Params
 from jaxdl.network.plan import Plan
-from jaxdl.sparse_rows import SparseRows, SplitState
 
 _ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
 

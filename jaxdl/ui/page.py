@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxdl.extras import require
+from jaxdl._util.extras import require
 from jaxdl.stats.layout import layers_of
 from jaxdl.ui import views
 

@@ -8,7 +8,9 @@ import pytest
 
 from jaxdl import kernels
 from jaxdl.gradcheck import assert_gradients
-from jaxdl.kernels import conv_cpu, conv_vendor, max_routing
+from jaxdl.kernels import max_routing
+from jaxdl.kernels.conv import cpu as conv_cpu
+from jaxdl.kernels.conv import vendor as conv_vendor
 from jaxdl.kernels.geometry import place_window
 from tests.gradcheck.faults import with_gradient
 from tests.helpers import normal

@@ -15,7 +15,8 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl import parallel, paths, stats
+from jaxdl import parallel, stats
+from jaxdl._util import paths
 from tests.helpers import assert_close, assert_identical, normal
 
 RATE, DECAY, THRESHOLD, FREQUENCY, DEVICES, STEPS = 0.2, 0.1, 0.02, 2, 4, 5

@@ -2,20 +2,15 @@ import jax
 import pytest
 
 from jaxdl.kernels import (
-    conv_cpu,
-    conv_direct,
-    conv_patches,
-    conv_unrolled,
-    conv_vendor,
-    conv_winograd,
     max_routing,
 )
+from jaxdl.kernels.conv import cpu, direct, patches, unrolled, vendor, winograd
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes every convolution that works in blocks take two images at a time."""
-    for module in (conv_direct, conv_patches, conv_unrolled, conv_winograd):
+    for module in (direct, patches, unrolled, winograd):
         monkeypatch.setattr(module, "block_size", lambda *sizes: 2)
     jax.clear_caches()
     yield
@@ -34,11 +29,11 @@ def force_conv(monkeypatch):
     def force(path):
         def choose(op, conv, images):
             general = "blocked" if op == "conv2d_backward_filter" else "direct"
-            return path if path in conv_cpu.ALGORITHMS[op] else general
+            return path if path in cpu.ALGORITHMS[op] else general
 
-        vendor = (conv_vendor.forward, conv_vendor.backward_data, conv_vendor.backward_filter)
-        for algorithms, algorithm in zip(conv_cpu.ALGORITHMS.values(), vendor, strict=True):
+        passes = (vendor.forward, vendor.backward_data, vendor.backward_filter)
+        for algorithms, algorithm in zip(cpu.ALGORITHMS.values(), passes, strict=True):
             monkeypatch.setitem(algorithms, "vendor", algorithm)
-        monkeypatch.setattr(conv_cpu, "choose", choose)
+        monkeypatch.setattr(cpu, "choose", choose)
 
     return force

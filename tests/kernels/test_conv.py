@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxdl import gradcheck
 from jaxdl import kernels as K
-from jaxdl.kernels import conv_cpu
+from jaxdl.kernels.conv import cpu
 from tests.helpers import assert_close, normal, out_and_gradients
 
 
@@ -58,7 +58,7 @@ def convolutions(draw, path):
 
 
 def test_no_path_goes_untested():
-    names = {name for algorithms in conv_cpu.ALGORITHMS.values() for name in algorithms}
+    names = {name for algorithms in cpu.ALGORITHMS.values() for name in algorithms}
     assert names - {"direct", "blocked"} <= set(PATHS)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl import paths
+from jaxdl._util import paths
 from tests.helpers import assert_close, assert_identical, normal
 
 KEY = jax.random.key(0)

@@ -5,7 +5,7 @@ from safetensors.numpy import save_file
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl import paths
+from jaxdl._util import paths
 from tests.helpers import assert_close, assert_identical, normal
 from tests.network.test_graph import KEY, X, siamese, two_heads
 

@@ -10,10 +10,10 @@ import pytest
 
 import jaxdl
 from jaxdl import listeners, parallel
+from tests.fitting.test_fit import NOISY, fit
 from tests.helpers import assert_close, assert_identical, normal
 from tests.parallel import launcher
-from tests.training.test_checkpoints import At, fail
-from tests.training.test_fit import NOISY, fit
+from tests.storage.test_checkpoints import At, fail
 
 pytestmark = pytest.mark.slow
 DATA = jaxdl.MultiDataSet(normal(30, 3), normal(30))

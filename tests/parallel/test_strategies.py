@@ -12,8 +12,8 @@ from jaxdl import layers as L
 from jaxdl import parallel
 from jaxdl.parallel.replicas import Replicas
 from jaxdl.parallel.strategy import Replica
+from tests.fitting.test_fit import KEY, LINEAR, fit, spy
 from tests.helpers import assert_close, assert_identical, normal
-from tests.training.test_fit import KEY, LINEAR, fit, spy
 
 CNN = jaxdl.Sequential([
     L.Conv2D(3, 3), L.BatchNorm(), L.Activation("relu"), L.MaxPool2D(2),

@@ -6,7 +6,8 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl import parallel, paths, stats
+from jaxdl import parallel, stats
+from jaxdl._util import paths
 from jaxdl.stats import Measures, StatsConfig
 from tests.stats.oracle import assert_describes
 
@@ -182,7 +183,7 @@ def test_a_sparse_table_is_summarised_by_its_touched_rows_and_never_copied():
     class Scratch:
         def on_fit_start(self, run):
             def step(ts):
-                return run.trainer._recipe.step(ts, run.sample, None, [listener])
+                return run.trainer._pure.step(ts, run.sample, None, [listener])
 
             compiled = jax.jit(step, donate_argnums=0).lower(run._ts).compile()
             memory["scratch"] = compiled.memory_analysis().temp_size_in_bytes

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from jaxdl import FormatError, stats
 from jaxdl.stats import Report, RunInfo, StatsConfig, Summary
-from jaxdl.stats.storage import FILE_NAME, Store, reading
+from jaxdl.stats.storage import FILE_NAME, RunDatabase, reading
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -43,7 +43,7 @@ def test_any_name_and_number_comes_back_and_is_stored_as_strict_json(name, numbe
     summary = Summary(shape=(2, 1), count=2, mean=number, histogram=(1, 1))
     report = Report(step=step, loss=number, gradients={name: summary}, scalars={name: number})
     run = stats.MemoryStorage()
-    store = Store(run)
+    store = RunDatabase(run)
     store.begin(RunInfo(), None)
     store.add_report(report)
     (found,) = stats.read(run)

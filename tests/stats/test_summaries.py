@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jaxdl import stats
-from jaxdl.sparse_rows import SparseRows
+from jaxdl._util.sparse_rows import SparseRows
 from jaxdl.stats import Measures, StatsConfig
 from jaxdl.stats.encoding import to_json
 from tests.stats.oracle import assert_describes

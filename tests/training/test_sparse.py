@@ -8,8 +8,8 @@ import pytest
 import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel
+from tests.fitting.test_fit import KEY, fit
 from tests.helpers import assert_close, assert_identical, normal
-from tests.training.test_fit import KEY, fit
 
 STRATEGIES = [parallel.AllReduce(), parallel.ParameterAveraging(2), parallel.ThresholdSharing()]
 

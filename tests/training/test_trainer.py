@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdl
 from jaxdl import layers as L
+from tests.fitting.test_fit import KEY, LINEAR, NOISY
 from tests.helpers import assert_close, assert_identical, normal
-from tests.training.test_fit import KEY, LINEAR, NOISY
 
 BATCH = jaxdl.MultiDataSet(normal(8, 3), normal(8))
 TRAINER = jaxdl.Trainer(NOISY, optax.sgd(0.1, momentum=0.9))

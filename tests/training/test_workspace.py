@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl.training import workspace
+from jaxdl.training.placement import workspace
 from tests.helpers import assert_close, normal
 
 KEY = jax.random.key(0)

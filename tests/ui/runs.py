@@ -4,7 +4,7 @@ import contextlib
 
 from jaxdl.stats import Report, RunInfo, Summary
 from jaxdl.stats.records import GarbageCollection, Memory, Performance
-from jaxdl.stats.storage import Store
+from jaxdl.stats.storage import RunDatabase
 
 MARKUP = "<img src=x onerror=document.title='broken'><b>&amp;%{y}"
 ENDS_SCRIPT = "</script><!--"
@@ -56,7 +56,7 @@ def open_run(folder, layer="hidden"):
     info = RunInfo(
         model={"name": ENDS_SCRIPT, "nodes": nodes}, shapes=shapes, software={"jax": "9"}
     )
-    with contextlib.closing(Store(folder)) as store:
+    with contextlib.closing(RunDatabase(folder)) as store:
         store.begin(info, None)
         yield store
 

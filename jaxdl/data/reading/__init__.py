@@ -1,5 +1,5 @@
 """Reads any table as chunks of Arrow columns. Imported on first use, since it needs an extra."""
 
-from jaxdl.extras import require
+from jaxdl._util.extras import require
 
 require("pyarrow", "tables")

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from jaxdl.data.reading import csv_layout
 from jaxdl.data.reading.cells import flags
 from jaxdl.data.reading.chunks import Block, Chunk, Origin
-from jaxdl.data.reading.csv_layout import Layout
+from jaxdl.data.reading.csv_layout import CsvLayout
 from jaxdl.data.reading.database import Database, ReadError
 from jaxdl.data.tables import Table
 
@@ -66,7 +66,9 @@ def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> lis
     return [Block(path.stat().st_size, read)]
 
 
-def _readable(path: Path, table: Table, layout: Layout) -> contextlib.AbstractContextManager[Path]:
+def _readable(
+    path: Path, table: Table, layout: CsvLayout
+) -> contextlib.AbstractContextManager[Path]:
     """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end.
 
     DuckDB skips records and not lines, so a stray quote in a title would swallow rows of data.
@@ -89,7 +91,7 @@ def _plain_copy(path: Path, table: Table, blanked: int = 0) -> Iterator[Path]:
         yield copy
 
 
-def _rows(path: Path, layout: Layout, db: Database) -> Iterator[pa.Table]:
+def _rows(path: Path, layout: CsvLayout, db: Database) -> Iterator[pa.Table]:
     """The rows that are not blank: the wanted columns, then what the checks need."""
     # In a file of one column an empty line is a row with no value. In others, fields that are
     # absent come as NULL and empty ones as '', and one more column catches a row that is too long.
@@ -192,7 +194,7 @@ def _check_rows(part: pa.Table, origin: Origin) -> None:
 
 
 def _check_quotes(
-    part: pa.Table, records: Iterator[tuple[int, list[str]]], layout: Layout, origin: Origin
+    part: pa.Table, records: Iterator[tuple[int, list[str]]], layout: CsvLayout, origin: Origin
 ) -> None:
     """After two spaces or a tab, DuckDB leaves a field's quotes in its value.
 

@@ -14,10 +14,10 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from jaxdl._util.text import listing
 from jaxdl.data.reading.numbers import DOUBTFUL
 from jaxdl.data.spelling import find_columns, fold
 from jaxdl.data.tables import Table
-from jaxdl.text import listing
 
 _SEPARATORS = ",;\t|"
 _HEAD_CHARACTERS = 1 << 17
@@ -34,7 +34,7 @@ Row = tuple[int, list[str]]  # its line and its cells
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class CsvLayout:
     sep: str
     skip: int  # lines above the data
     header: list[str]  # empty if the caller names the columns
@@ -84,7 +84,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
     return names[0]
 
 
-def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
+def find_layout(path: Path, wanted: Sequence[str], table: Table) -> CsvLayout:
     owner = f"The file {str(path)!r}"
     with open_text(path, table, table.skip) as file:
         head = file.readlines(_HEAD_CHARACTERS)
@@ -124,7 +124,7 @@ def find_layout(path: Path, wanted: Sequence[str], table: Table) -> Layout:
             "header. Or name every field yourself, with jaxdl.data.Table(..., names=[...], "
             f"skip={lines_above})."
         )
-    return Layout(
+    return CsvLayout(
         sep=sep,
         skip=lines_above,
         header=[name.strip() for name in names[:named]] if table.names is None else [],
@@ -199,7 +199,7 @@ def _doubt(sample: list[list[str]], position: int) -> bool:
     return bool(pointed) and all(re.search(DOUBTFUL, cell) for cell in pointed)
 
 
-def data_rows(path: Path, table: Table, layout: Layout) -> Generator[Row, None, None]:
+def data_rows(path: Path, table: Table, layout: CsvLayout) -> Generator[Row, None, None]:
     """The rows as Python's reader sees them. It is slow, so only doubts and errors ask it.
 
     Unlike DuckDB, it takes a quote after any number of spaces or tabs to open a field.
@@ -213,7 +213,7 @@ def data_rows(path: Path, table: Table, layout: Layout) -> Generator[Row, None, 
             line = layout.skip + reader.line_num + 1
 
 
-def locate(path: Path, table: Table, layout: Layout, row: int) -> str:
+def locate(path: Path, table: Table, layout: CsvLayout, row: int) -> str:
     with contextlib.closing(data_rows(path, table, layout)) as rows:
         found = next(itertools.islice(rows, row, None), None)
     line = f" (line {found[0]})" if found else ""

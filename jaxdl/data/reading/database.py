@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from jaxdl._util.extras import require
 from jaxdl.data.reading.chunks import CHUNK_ROWS
-from jaxdl.extras import require
 
 _SETTINGS = {
     # Remote files need an extension, so without these nothing can leave the machine.

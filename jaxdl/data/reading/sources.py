@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from jaxdl._util.files import local_path
 from jaxdl.data.reading import csv_files, frames, parquet, spark_frames
 from jaxdl.data.reading.chunks import Block, Chunk, Origin, counted_from_zero
 from jaxdl.data.reading.database import Database
 from jaxdl.data.spelling import fold
 from jaxdl.data.tables import Table, is_spark, paths_of
-from jaxdl.files import local_path
 
 _PARQUET = (".parquet", ".pq", ".parq")
 _CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".csv.zip")

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from jaxdl._util.extras import require
 from jaxdl.data.reading.chunks import CHUNK_ROWS, Chunk, Origin, counted_from_zero, numbered
 from jaxdl.data.spelling import find_columns
 from jaxdl.data.tables import Table
-from jaxdl.extras import require
 
 
 def by_position(frame: Any) -> Any:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from jaxdl._util.text import did_you_mean, listing
 from jaxdl.data.spelling import category
 from jaxdl.data.vectorizing.encoder import Encoder
-from jaxdl.text import did_you_mean, listing
+from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
     from jaxdl.data.reading.counting import Counts
     from jaxdl.data.reading.hashing import Lookup
-    from jaxdl.data.vectorizing.unseen import Sightings
 
 MOST_COUNTED = 20_000_000  # distinct values in a column
 MOST_ONE_HOT = 1_000
@@ -122,7 +122,7 @@ class Pruned(Counted):
     def _selection(self) -> tuple[int, int | None]:
         return self.min_count, self.max_size
 
-    def _find(self, learnt: Vocabulary, chunk: "Chunk", seen: "Sightings") -> np.ndarray:
+    def _find(self, learnt: Vocabulary, chunk: "Chunk", seen: UnseenCounter) -> np.ndarray:
         values, codes = self._read(chunk)
         distinct = learnt.lookup.find(values)
         positions = distinct[codes]
@@ -158,7 +158,7 @@ class Index(Pruned):
         return len(learnt.values) + 1
 
     def _write(
-        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: "Sightings"
+        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
         out[:, 0] = self._find(learnt, chunk, seen) + 1
 
@@ -190,7 +190,7 @@ class OneHot(Pruned):
         return len(learnt.values)
 
     def _write(
-        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: "Sightings"
+        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
         positions = self._find(learnt, chunk, seen)
         out[np.arange(len(out)), np.maximum(positions, 0)] = positions >= 0
@@ -213,7 +213,7 @@ class Hash(_Categorical):
     def _size(self, learnt: None) -> int:
         return self.buckets
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: "Sightings") -> None:
+    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         from jaxdl.data.reading.hashing import fingerprints
 
         values, codes = self._read(chunk)
@@ -267,7 +267,7 @@ class Classes(Counted):
         return len(learnt.values)
 
     def _write(
-        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: "Sightings"
+        self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
         values, codes = self._read(chunk)
         distinct = learnt.lookup.find(values)

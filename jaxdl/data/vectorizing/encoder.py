@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from jaxdl.data.vectorizing.unseen import UnseenCounter
+
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
-    from jaxdl.data.vectorizing.unseen import Sightings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Encoder:
     def _feature_names(self, learnt: Any) -> list[str]:
         return [self.column]
 
-    def _write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: "Sightings") -> None:
+    def _write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         """Fills `out`, which is (rows, features) and all zeros."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.numeric import PassThrough
-from jaxdl.data.vectorizing.unseen import Sightings
+from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
@@ -53,7 +53,7 @@ class Group:
     def zeros(self, rows: int, learnt: Learnt) -> np.ndarray:
         return np.zeros((rows, self.width(learnt)), np.int32 if self.gives_ids else np.float32)
 
-    def write(self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: Sightings) -> None:
+    def write(self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         start = 0
         for number, encoder in enumerate(self.encoders):
             stop = start + encoder._size(learnt[encoder])
@@ -65,7 +65,7 @@ class Group:
             start = stop
 
     def write_labels(
-        self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: Sightings, mask: Any
+        self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter, mask: Any
     ) -> None:
         """A label is never made up: a row without one is marked in `mask`, or else refused."""
         absent = np.zeros(len(chunk), bool)

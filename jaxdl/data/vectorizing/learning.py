@@ -11,7 +11,7 @@ from jaxdl.data.vectorizing.categorical import Counted, Pruned
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Learnt, columns_of
 from jaxdl.data.vectorizing.moments import Moments
-from jaxdl.data.vectorizing.unseen import Sightings, UnseenValues
+from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
 
 _ROWS = -1  # stands in for an encoder's number, in the summary that counts all rows
 _SUMMARY = "encoder long, value string, count long, mean double, squares double"
@@ -27,7 +27,7 @@ def learn(encoders: Sequence[Encoder], table: Table) -> Learnt:
 def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[str, UnseenValues]:
     from jaxdl.data.reading import sources
 
-    seen = Sightings(only_counting=True)
+    seen = UnseenCounter(only_counting=True)
     for chunk in sources.chunks(table, columns_of(encoders)):
         for encoder in encoders:
             if isinstance(encoder, Pruned):

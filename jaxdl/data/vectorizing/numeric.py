@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdl._util.text import did_you_mean
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.moments import Moments
-from jaxdl.text import did_you_mean
+from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
-    from jaxdl.data.vectorizing.unseen import Sightings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class PassThrough(_Numeric):
         super().__post_init__()
         self._check_missing("error")
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: "Sightings") -> None:
+    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         out[:, 0] = self._values(chunk)
 
 
@@ -100,7 +100,7 @@ class Standardize(_Numeric):
     def _feature_names(self, learnt: Scale) -> list[str]:
         return [self.column] + [f"{self.column} is missing"] * (self.missing == "indicator")
 
-    def _write(self, learnt: Scale, chunk: "Chunk", out: np.ndarray, seen: "Sightings") -> None:
+    def _write(self, learnt: Scale, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         scaled = (self._values(chunk) - learnt.mean) / learnt.std
         too_far = abs(scaled) > np.finfo(np.float32).max
         chunk.refuse(self.column, too_far, "which is too far from the mean for float32.")
@@ -164,7 +164,7 @@ class DatePart(Encoder):
     def _feature_names(self, learnt: None) -> list[str]:
         return [f"{self.column} {self.part}={value}" for value in _PARTS[self.part]]
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: "Sightings") -> None:
+    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         absent = self._absent(chunk)
         if self.missing == "error":
             advice = "which is no date. DatePart(..., missing='zeros') accepts that."

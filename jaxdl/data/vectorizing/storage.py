@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxdl._util.formats import FormatError, check_version
 from jaxdl.data.vectorizing.categorical import Classes, Counted, Hash, Index, OneHot, Vocabulary
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
 from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Scale, Standardize
-from jaxdl.data.vectorizing.recipe import Recipe
-from jaxdl.formats import FormatError, check_version
+from jaxdl.data.vectorizing.schema import Schema
 
 FILE_NAME = "vectorizer.json"
 VERSION = 1
@@ -22,16 +22,16 @@ _KINDS = {
 _SECTIONS = ("inputs", "labels", "weights")
 
 
-def write(folder: Path, recipe: Recipe, learnt: Learnt) -> None:
-    numbers = {encoder: number for number, encoder in enumerate(recipe.encoders)}
+def write(folder: Path, schema: Schema, learnt: Learnt) -> None:
+    numbers = {encoder: number for number, encoder in enumerate(schema.encoders)}
 
     def references(group: Group) -> int | list[int]:
         found = [numbers[encoder] for encoder in group.encoders]
         return found if group.listed else found[0]
 
-    document: dict[str, Any] = {"version": VERSION, "missing_labels": recipe.missing_labels}
+    document: dict[str, Any] = {"version": VERSION, "missing_labels": schema.missing_labels}
     for section in _SECTIONS:
-        document[section] = {name: references(g) for name, g in getattr(recipe, section).items()}
+        document[section] = {name: references(g) for name, g in getattr(schema, section).items()}
     document["encoders"] = [_describe(encoder, learnt[encoder]) for encoder in numbers]
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def read(folder: Path) -> tuple[Recipe, Learnt]:
+def read(folder: Path) -> tuple[Schema, Learnt]:
     path = folder / FILE_NAME
     if not path.is_file():
         raise FileNotFoundError(
@@ -70,7 +70,7 @@ def read(folder: Path) -> tuple[Recipe, Learnt]:
         raise FormatError(f"{str(path)!r} is damaged: {error!r}.") from error
 
 
-def _restore(document: dict[str, Any]) -> tuple[Recipe, Learnt]:
+def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
     encoders: list[Encoder] = []
     learnt: dict[Encoder, Any] = {}
     for entry in document["encoders"]:
@@ -89,4 +89,4 @@ def _restore(document: dict[str, Any]) -> tuple[Recipe, Learnt]:
         {name: spec(numbers) for name, numbers in document[section].items()}
         for section in _SECTIONS
     )
-    return Recipe.of(inputs, labels, weights, document["missing_labels"]), learnt
+    return Schema.of(inputs, labels, weights, document["missing_labels"]), learnt

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.vectorizing.groups import Learnt
-from jaxdl.data.vectorizing.recipe import Recipe
-from jaxdl.data.vectorizing.unseen import Sightings
+from jaxdl.data.vectorizing.schema import Schema
+from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Block, Chunk
@@ -26,13 +26,13 @@ class TableStream:
     """What `Vectorizer.stream` returns. `fit`, `predict` and `evaluate` take it as their data."""
 
     def __init__(
-        self, blocks: Sequence["Block"], recipe: Recipe, learnt: Learnt, buffer_rows: int | None
+        self, blocks: Sequence["Block"], schema: Schema, learnt: Learnt, buffer_rows: int | None
     ) -> None:
         if buffer_rows is None:
-            buffer_rows = min(max(_BUFFER_BYTES // recipe.row_bytes(learnt), 1), _MOST_BUFFER_ROWS)
+            buffer_rows = min(max(_BUFFER_BYTES // schema.row_bytes(learnt), 1), _MOST_BUFFER_ROWS)
         if not isinstance(buffer_rows, int | np.integer) or buffer_rows < 1:
             raise ValueError(f"buffer_rows must be a positive int, got {buffer_rows!r}.")
-        self._blocks, self._recipe, self._learnt = blocks, recipe, learnt
+        self._blocks, self._schema, self._learnt = blocks, schema, learnt
         self._buffer_rows = int(buffer_rows)
 
     def read_batches(
@@ -62,7 +62,7 @@ class TableStream:
             order = np.random.default_rng(entropy).permutation(len(readers))
             chunks = _in_turns(readers[number] for number in order)  # type: ignore[assignment]
 
-        seen = Sightings()
+        seen = UnseenCounter()
         for number, held in enumerate(_in_buffers(chunks, self._buffer_rows), start=1):
             count = sum(map(len, held))
             if skip < count:
@@ -70,7 +70,7 @@ class TableStream:
                 rows: Any = slice(skip, None)
                 if seed is not None:
                     rows = np.random.default_rng([*entropy, number]).permutation(count)[rows]
-                yield _rows(self._recipe.encode(self._learnt, held, seen), rows)
+                yield _rows(self._schema.encode(self._learnt, held, seen), rows)
             skip = max(skip - count, 0)
         seen.warn(self._learnt)
 

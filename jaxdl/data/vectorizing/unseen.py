@@ -1,16 +1,12 @@
 """Counts the values that a vocabulary does not hold."""
 
 import dataclasses
-import inspect
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from jaxdl.text import listing
-
-if TYPE_CHECKING:
-    from jaxdl.data.vectorizing.categorical import Pruned
+from jaxdl._util.text import listing
+from jaxdl._util.warning import warn
 
 _EXAMPLES = 5
 
@@ -32,21 +28,31 @@ class UnseenValues:
         return self.rows / self.total if self.total else 0.0
 
 
-class Sightings:
+class VocabularyEncoder(Protocol):
+    @property
+    def column(self) -> str: ...
+
+    @property
+    def unseen(self) -> str: ...
+
+
+class UnseenCounter:
     """The unknown values of one pass over a table."""
 
     def __init__(self, *, only_counting: bool = False) -> None:
         self.only_counting = only_counting
-        self.found: dict[Pruned, UnseenValues] = {}
+        self.found: dict[VocabularyEncoder, UnseenValues] = {}
 
-    def add(self, encoder: "Pruned", total: int, rows: int, examples: Iterable[str]) -> None:
+    def add(
+        self, encoder: VocabularyEncoder, total: int, rows: int, examples: Iterable[str]
+    ) -> None:
         old = self.found.get(encoder, UnseenValues())
         kept = dict.fromkeys([*old.examples, *itertools.islice(examples, _EXAMPLES)])
         self.found[encoder] = UnseenValues(
             rows=old.rows + rows, total=old.total + total, examples=(*kept,)[:_EXAMPLES]
         )
 
-    def merge(self, later: "Sightings") -> None:
+    def merge(self, later: "UnseenCounter") -> None:
         for encoder, found in later.found.items():
             self.add(encoder, found.total, found.rows, found.examples)
 
@@ -63,16 +69,9 @@ class Sightings:
                 f"Values outside the vocabulary: {'; '.join(lines)}. Index gives them row 0, and "
                 "OneHot all zeros. If that is expected, give the encoder unseen='ignore'."
             )
-            warnings.warn(message, UnseenValuesWarning, stacklevel=_callers_level())
+            warn(message, UnseenValuesWarning)
 
 
 def _allowed(left_out: float, found: UnseenValues) -> float:
     """Three standard errors more, so that a sample of the fitted rows passes too."""
     return left_out + 3 * (left_out * (1 - left_out) / found.total) ** 0.5
-
-
-def _callers_level() -> int:
-    frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxdl."):
-        frame, level = frame.f_back, level + 1
-    return level

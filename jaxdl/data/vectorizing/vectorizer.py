@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdl._util.files import local_path
+from jaxdl._util.text import did_you_mean, listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.tables import as_table, is_spark
 from jaxdl.data.vectorizing import learning, storage
@@ -14,11 +16,9 @@ from jaxdl.data.vectorizing.categorical import Classes, Counted
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
 from jaxdl.data.vectorizing.numeric import PassThrough, Standardize
-from jaxdl.data.vectorizing.recipe import Recipe
+from jaxdl.data.vectorizing.schema import Schema
 from jaxdl.data.vectorizing.streaming import TableStream
-from jaxdl.data.vectorizing.unseen import Sightings, UnseenValues
-from jaxdl.files import local_path
-from jaxdl.text import did_you_mean, listing
+from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
 
 Spec = str | Encoder | Sequence[str | Encoder]
 
@@ -45,11 +45,11 @@ class Vectorizer:
         weights: str | PassThrough | Mapping[str, str | PassThrough] | None = None,
         missing_labels: str = "error",
     ) -> None:
-        self._recipe = Recipe.of(inputs, labels, weights, missing_labels)
+        self._schema = Schema.of(inputs, labels, weights, missing_labels)
         self._fitted: Learnt | None = None
 
     def __repr__(self) -> str:
-        names = f"inputs={list(self._recipe.inputs)}, labels={list(self._recipe.labels)}"
+        names = f"inputs={list(self._schema.inputs)}, labels={list(self._schema.labels)}"
         return f"Vectorizer({names}, {'not fitted' if self._fitted is None else 'fitted'})"
 
     def __eq__(self, other: object) -> bool:
@@ -58,7 +58,7 @@ class Vectorizer:
     def fit(self, table: Any) -> "Vectorizer":
         """A fitted copy, from one streaming pass. The order of the rows does not matter."""
         fitted = copy.copy(self)
-        fitted._fitted = learning.learn(self._recipe.encoders, as_table(table))
+        fitted._fitted = learning.learn(self._schema.encoders, as_table(table))
         return fitted
 
     def transform(
@@ -74,12 +74,12 @@ class Vectorizer:
         """
         from jaxdl.data.reading import sources
 
-        recipe, learnt, table = self._chosen(labels), self._learnt, as_table(table)
-        row_bytes, seen = recipe.row_bytes(learnt), Sightings()
+        schema, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        row_bytes, seen = schema.row_bytes(learnt), UnseenCounter()
 
         def within_limit() -> Iterator[Any]:
             rows = 0
-            for chunk in sources.chunks(table, recipe.columns):
+            for chunk in sources.chunks(table, schema.columns):
                 rows += len(chunk)
                 if rows * row_bytes > max_bytes:
                     raise ValueError(
@@ -89,8 +89,8 @@ class Vectorizer:
                     )
                 yield chunk
 
-        with recipe.explaining_absent_labels():
-            data = recipe.encode(learnt, within_limit(), seen)
+        with schema.explaining_absent_labels():
+            data = schema.encode(learnt, within_limit(), seen)
         seen.warn(learnt)
         return data
 
@@ -106,18 +106,18 @@ class Vectorizer:
         """
         from jaxdl.data.reading import sources
 
-        recipe, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        schema, learnt, table = self._chosen(labels), self._learnt, as_table(table)
         if is_spark(table.source):
             raise TypeError(
                 "A Spark DataFrame stays on its executors: train on it with jaxdl.spark.fit, and "
                 "score it with jaxdl.spark.predict."
             )
-        with recipe.explaining_absent_labels():
-            return TableStream(sources.blocks(table, recipe.columns), recipe, learnt, buffer_rows)
+        with schema.explaining_absent_labels():
+            return TableStream(sources.blocks(table, schema.columns), schema, learnt, buffer_rows)
 
     def unseen(self, table: Any) -> dict[str, UnseenValues]:
         """By column, the inputs' values that are not in their vocabulary. Empty if all are."""
-        return learning.unseen(self._recipe.inputs_only().encoders, self._learnt, as_table(table))
+        return learning.unseen(self._schema.inputs_only().encoders, self._learnt, as_table(table))
 
     def size(self, name: str) -> int:
         """The rows that an Embedding needs, the unknown one included; or classes; or features."""
@@ -140,7 +140,7 @@ class Vectorizer:
 
         For `Classes` they may be a probability per class, one for the second of two, or ids.
         """
-        group = self._group(label, among=self._recipe.labels)
+        group = self._group(label, among=self._schema.labels)
         values = np.asarray(predictions[label] if isinstance(predictions, Mapping) else predictions)
         first = group.encoders[0]
         if not group.listed and isinstance(first, Classes):
@@ -157,13 +157,13 @@ class Vectorizer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model."""
-        storage.write(local_path(folder), self._recipe, self._learnt)
+        storage.write(local_path(folder), self._schema, self._learnt)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
         """What `save` wrote."""
         loaded = cls.__new__(cls)
-        loaded._recipe, loaded._fitted = storage.read(local_path(folder))
+        loaded._schema, loaded._fitted = storage.read(local_path(folder))
         return loaded
 
     @property
@@ -174,11 +174,11 @@ class Vectorizer:
             )
         return self._fitted
 
-    def _chosen(self, labels: bool) -> Recipe:
-        return self._recipe if labels else self._recipe.inputs_only()
+    def _chosen(self, labels: bool) -> Schema:
+        return self._schema if labels else self._schema.inputs_only()
 
     def _group(self, name: str, among: Mapping[str, Group] | None = None) -> Group:
-        groups = {**self._recipe.labels, **self._recipe.inputs} if among is None else among
+        groups = {**self._schema.labels, **self._schema.inputs} if among is None else among
         if name not in groups:
             kinds = "inputs and labels" if among is None else "labels"
             raise ValueError(

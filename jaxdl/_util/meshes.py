@@ -1,0 +1,56 @@
+"""What `shard_map` knows of whether a value differs between devices."""
+
+import math
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+
+def varying_axes(x: jax.Array) -> frozenset[Any]:
+    """The `shard_map` axes over which `x` differs between devices."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def tracks_variance(axis_name: Hashable) -> bool:
+    """True in a default `shard_map`; false under `pmap`, `vmap` and `check_vma=False`."""
+    return bool(varying_axes(jax.lax.axis_index(axis_name)))
+
+
+def vary_like(tree: Any, *others: jax.Array) -> Any:
+    """Marks each leaf as varying over every axis that one of `others` does."""
+    axes = frozenset().union(*map(varying_axes, others))
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def all_gather(tree: Any, axis_name: Hashable, *, tiled: bool = False) -> Any:
+    """Like `lax.all_gather`, but a `shard_map` knows that the result is the same everywhere."""
+    to = "invarying" if tracks_variance(axis_name) else "varying"
+    return jax.lax.all_gather(tree, axis_name, tiled=tiled, to=to)
+
+
+# `jit` keys its cache on this, so a function that was traced outside is traced again within.
+_row_sharding = jax.make_user_context(None)
+
+
+def rows_split_as(sharding: NamedSharding | None) -> AbstractContextManager[None]:
+    """Tells what is traced within how a batch's rows lie, which automatic axes do not show."""
+    return _row_sharding(sharding and NamedSharding(sharding.mesh.abstract_mesh, sharding.spec))
+
+
+def row_sharding() -> NamedSharding | None:
+    """What `rows_split_as` gave."""
+    return _row_sharding.value
+
+
+def parts(mesh: Mesh | AbstractMesh, axes: str | tuple[str, ...] | None) -> int:
+    """Into how many parts one entry of a `PartitionSpec` splits an array's axis."""
+    names = (axes,) if isinstance(axes, str) else axes or ()
+    return math.prod(mesh.shape[name] for name in names)

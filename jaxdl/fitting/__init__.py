@@ -1,0 +1,1 @@
+"""`fit`: its loop, history and listeners, and pretraining."""

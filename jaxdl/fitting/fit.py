@@ -1,0 +1,172 @@
+"""fit: puts a training run together."""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+
+from jaxdl._util.options import check_counts
+from jaxdl.data import batching
+from jaxdl.fitting.history import History
+from jaxdl.fitting.listener_group import ListenerGroup
+from jaxdl.fitting.loop import Loop
+from jaxdl.fitting.process_group import ProcessGroup
+from jaxdl.fitting.progress import ProgressDisplay
+from jaxdl.fitting.resuming import Saver
+from jaxdl.fitting.run import Run
+from jaxdl.inference.evaluation import Evaluator
+from jaxdl.layers.base import Params, State
+from jaxdl.network.graph import Graph
+from jaxdl.network.objective import LossFn
+from jaxdl.network.value_checks import check_values
+from jaxdl.parallel import processes
+from jaxdl.parallel.strategy import Strategy
+from jaxdl.storage import identity
+from jaxdl.storage.checkpoints import Checkpoints
+from jaxdl.training.step import Augment
+from jaxdl.training.trainer import Trainer
+
+_DEFAULT_EPOCHS = 3
+_SAME_CALL = (
+    "All must pass the same options and in-memory data, and see the same checkpoint folder. "
+    "For data of each process's own, pass an iterable of batches."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class FitResult:
+    """The trained variables and the run's figures. `stop_reason` is None if it ran to the end."""
+
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    history: History
+    steps: int
+    stop_reason: str | None = None
+
+
+def fit(
+    net: Graph,
+    optimizer: optax.GradientTransformation,
+    data: Any,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int = 128,
+    seed: int = 0,
+    params: Params | None = None,
+    state: State | None = None,
+    validation: Any = None,
+    listeners: Sequence[Any] = (),
+    strategy: Strategy | None = None,
+    loss_fn: LossFn | None = None,
+    augment: Augment | None = None,
+    sparse_optimizer: optax.GradientTransformation | None = None,
+    checkpoint_dir: str | os.PathLike[str] | Checkpoints | None = None,
+    shuffle: bool = True,
+    progress: bool = True,
+) -> FitResult:
+    """Trains a network.
+
+    Args:
+      net: the network.
+      optimizer: an Optax transformation.
+      data: a MultiDataSet, `(inputs, labels)`, a stream from a `Vectorizer`, or a re-iterable of
+        batches, which keep their own size and order.
+      epochs, steps: stop at whichever comes first. With neither, 3 epochs.
+      batch_size: of the global batch. The last one is padded and masked.
+      seed: decides the initial params, the order of the rows and all noise.
+      params, state: to start from. They are copied.
+      validation: data that is evaluated after each epoch, into the history's "val_" figures.
+      listeners: objects that are told of the run's progress; see `jaxdl.listeners`.
+      strategy: from `jaxdl.parallel`; None trains on one device.
+      loss_fn, augment, sparse_optimizer: as for `Trainer`.
+      checkpoint_dir: a folder, or `Checkpoints` to say how often to save. If it holds a checkpoint
+        of this run, the run goes on from there; `epochs` and `steps` count from its beginning.
+      shuffle: False keeps the rows in order.
+      progress: show a bar on a terminal, and plain lines elsewhere.
+
+    Raises:
+      NonFiniteError: with the step's number, when the loss is NaN or infinite.
+    """
+    check_counts(epochs=epochs, steps=steps)
+    if not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an int, got {seed!r}.")
+    trainer = Trainer(
+        net,
+        optimizer,
+        strategy=strategy,
+        loss_fn=loss_fn,
+        augment=augment,
+        sparse_optimizer=sparse_optimizer,
+    )
+    replicas = trainer._replicas
+    process, count = (0, 1) if replicas is None else (replicas.process, replicas.processes)
+    if count > 1:
+        processes.exit_at_once_on_error()
+    batches = batching.Batches(
+        data,
+        batch_size,
+        functools.partial(check_values, net.plan, labels=loss_fn is None, augment=augment),
+        share=(process, count),
+        devices=1 if replicas is None else len(replicas.local),
+        shrink=True,
+    )
+    if epochs is None and (steps is None or batches.single_pass):
+        epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
+    if batches.single_pass and epochs not in (None, 1):
+        raise ValueError(batching.READ_ONCE)
+    listener_group = ListenerGroup(
+        listeners, [ProgressDisplay()] if progress and process == 0 else []
+    )
+    compared = checkpoint_dir is not None or count > 1
+    settings = identity.of_data(batches, seed, shuffle, count) if compared else {}
+    if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
+        checkpoint_dir = Checkpoints(checkpoint_dir)
+    loop = Loop(
+        batches=batches,
+        listener_group=listener_group,
+        validator=_validator(net, validation, batch_size, loss_fn),
+        saver=None if checkpoint_dir is None else Saver(checkpoint_dir, listener_group, settings),
+        epochs=epochs,
+        steps=steps,
+        shuffle_seed=seed if shuffle else None,
+    )
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(listener_group.closing())
+        if strategy is not None and count > 1:
+            loop.heartbeat = stack.enter_context(processes.watchdog(strategy.timeout))
+            loop.process_group = ProcessGroup(strategy.period, loop.own_flags)
+            stored = None if checkpoint_dir is None else checkpoint_dir.steps[-1:]
+            call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
+            processes.check_same(str(call), "their call of fit", _SAME_CALL)
+        run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
+        run._ts = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
+        loop.prepare(run)
+        if checkpoint_dir is not None:
+            stack.enter_context(loop.interruption.held())
+            if run.step and run.is_chief:
+                print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
+        if not (signal := loop.train()):
+            result = FitResult(*run.variables(), run.history, run.step, run.stop_reason)
+    if signal := signal or loop.interruption.received:
+        if run.is_chief and run.step:
+            print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
+        loop.interruption.deliver(signal)
+    return result
+
+
+def _validator(net: Graph, data: Any, batch_size: int, loss_fn: LossFn | None) -> Evaluator | None:
+    if isinstance(data, float):
+        raise TypeError("validation takes data, not a share; MultiDataSet.split sets some aside.")
+    try:
+        return None if data is None else Evaluator(net, data, batch_size, loss_fn=loss_fn)
+    except (TypeError, ValueError) as error:
+        error.add_note("In the validation data.")
+        raise

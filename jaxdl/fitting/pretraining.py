@@ -1,0 +1,95 @@
+"""pretrain: unsupervised training of one layer after another."""
+
+import functools
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+import optax
+
+from jaxdl._util import paths
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.fitting.fit import FitResult, fit
+from jaxdl.fitting.history import History
+from jaxdl.layers.base import Params, State
+from jaxdl.network import objective
+from jaxdl.network.graph import Graph
+from jaxdl.network.plan import Step
+
+
+def pretrain(
+    net: Graph,
+    optimizer: optax.GradientTransformation,
+    data: Any,
+    *,
+    layers: str | Iterable[str] = "*",
+    params: Params | None = None,
+    state: State | None = None,
+    **options: Any,
+) -> FitResult:
+    """Trains each layer that has a `pretrain_loss`, in order, on what the layers before it give.
+
+    All other layers run in inference mode and stay as they are. Pass the result's params and state
+    to `fit` to go on with labels.
+
+    Args:
+      data: inputs as an array or a dict, or data as for `fit`; labels are not needed.
+      layers: globs that choose among the pretrainable layers that are not frozen.
+      options: those of `fit`, applied to each layer.
+
+    Returns:
+      The layers' histories joined; its "layer" figure counts the pretrained layers from 0.
+    """
+    steps = {
+        owner: step
+        for owner, step in net.plan.owners.items()
+        if hasattr(step.layer, "pretrain_loss") and not step.frozen
+    }
+    if not steps:
+        raise ValueError("Nothing can be pretrained: add an AutoEncoder or VariationalAutoencoder.")
+    if refused := {"loss_fn", "checkpoint_dir"} & set(options):
+        raise TypeError(f"pretrain does not take {refused.pop()}=.")
+    for name, given in (("data", data), ("validation", options.get("validation"))):
+        bare = hasattr(given, "shape") or isinstance(given, dict)
+        options[name] = MultiDataSet(given) if bare else given
+
+    results = []
+    for owner in paths.select(steps, layers, "pretrainable layer"):
+        others = [path for path in net.plan.owners if path != owner]
+        result = fit(
+            net.freeze(*others) if others else net,
+            optimizer,
+            params=params,
+            state=state,
+            loss_fn=functools.partial(_layer_loss, net, steps[owner]),
+            **options,
+        )
+        params, state = result.params, result.state
+        results.append(result)
+    history = History._join([result.history for result in results], "layer")
+    return FitResult(result.params, result.state, history, sum(r.steps for r in results))
+
+
+def _layer_loss(
+    net: Graph,
+    step: Step,
+    params: Params,
+    state: State,
+    batch: MultiDataSet,
+    *,
+    train: bool,
+    key: jax.Array,
+    axis_name: Hashable | None,
+) -> tuple[jax.Array, State]:
+    run = objective.forward(net.plan, params, state, batch, axis_name=axis_name, keep_all=True)
+    value = run.values[step.inputs[0]]
+    layer: Any = step.layer
+    loss = layer.pretrain_loss(
+        paths.get(params, step.owner),
+        jax.lax.stop_gradient(value.y),
+        key=key,
+        mask=value.real,
+        weights=value.rows.weights,
+        axis_name=axis_name,
+    )
+    return loss, state

@@ -1,0 +1,108 @@
+"""Reads steps' reports a little late, so that the device always has work queued."""
+
+import collections
+import logging
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdl._util import masking, paths
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.fitting.run import Run
+from jaxdl.network import feeding
+from jaxdl.parallel import ThresholdSharing
+from jaxdl.parallel.replicas import STEPS_IN_FLIGHT
+from jaxdl.training.placement.packing import unpack
+from jaxdl.training.step import StepInfo
+
+
+class NonFiniteError(FloatingPointError, ValueError):
+    """Training produced a NaN or an infinity. `step`, counted from 1, is the first that did."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class Reports:
+    """Moves each step's figures into the history, and stops the run at the first bad loss."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._logged = -math.inf
+        self._waiting: collections.deque[tuple[int, StepInfo, MultiDataSet]] = collections.deque()
+
+    def add(self, info: StepInfo, batch: MultiDataSet) -> None:
+        self._waiting.append((self._run.step, info, batch))
+        if len(self._waiting) > STEPS_IN_FLIGHT:
+            self._read()
+        # Always equally late, even after a drain or a resume, so that listeners see each loss once.
+        if self._run.step > STEPS_IN_FLIGHT:
+            self._run.recent_loss = self._run.history._loss_at(self._run.step - STEPS_IN_FLIGHT)
+
+    def drain(self) -> None:
+        while self._waiting:
+            self._read()
+
+    def check_params(self) -> None:
+        """The last update's damage shows in no loss yet."""
+        self.drain()
+        finite = jax.device_get(_finite(self._run._ts))
+        for path, is_finite in paths.flatten(finite).items():
+            if not is_finite:
+                raise NonFiniteError(
+                    f"After step {self._run.step}, {path!r} is not finite. {_ADVICE}",
+                    self._run.step,
+                )
+
+    def _read(self) -> None:
+        step, info, batch = self._waiting.popleft()
+        loss = _number(info.loss)
+        if not math.isfinite(loss):
+            raise NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
+        figures = {"loss": loss, "examples": _number(info.examples)}
+        if info.sharing is not None:
+            figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
+            if count := figures.pop("non_finite"):
+                raise NonFiniteError(
+                    f"{count:.0f} updates are not finite at step {step}. {_ADVICE}", step
+                )
+        if self._run.trainer.strategy is not None:
+            figures["bytes_sent"] = _number(info.bytes_sent)
+            self._log(step, figures)
+        self._run.history._add_step(figures)
+
+    def _log(self, step: int, figures: dict[str, float]) -> None:
+        strategy, now = self._run.trainer.strategy, time.monotonic()
+        if not isinstance(strategy, ThresholdSharing) or not self._run.is_chief:
+            return
+        if now - self._logged >= strategy.log_seconds:
+            logging.getLogger("jaxdl").info("step %d: %s", step, strategy.describe(figures))
+            self._logged = now
+
+    def _cause(self, batch: MultiDataSet) -> str:
+        batch = jax.tree.map(np.asarray, batch)
+        for name, (array, mask) in feeding.features(self._run.net.plan, batch).items():
+            if masking.combine(~np.isfinite(array), mask, batch.row_mask).any():
+                return f"The input {name!r} holds a NaN or an infinity; fill it in or mask it."
+        trainer = self._run.trainer
+        if trainer.loss_fn is not None and trainer._pure.updater.tables:
+            return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
+        return _ADVICE
+
+
+_ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
+
+
+def _number(scalar: Any) -> float:
+    return float(np.asarray(scalar))  # several times as fast as `float` of a JAX array
+
+
+@jax.jit
+def _finite(ts: Any) -> Any:
+    replica = unpack(ts).replica
+    variables = {"params": replica.params, "state": replica.state}
+    return jax.tree.map(lambda leaf: jax.numpy.isfinite(leaf).all(), variables)

@@ -1,0 +1,1 @@
+"""Convolution: its three passes, and the algorithms that they choose from."""

@@ -1,0 +1,41 @@
+"""Activation functions, by name or a user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxdl.layers.checks import look_up
+
+ActivationLike = str | Callable[[jax.Array], jax.Array]
+
+_FROM_JAX = (
+    "celu elu gelu glu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid "
+    "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus squareplus swish tanh"
+)
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    **{name: getattr(jax.nn, name) for name in _FROM_JAX.split()},
+    "linear": jax.nn.identity,
+}
+
+
+def activation_function(activation: ActivationLike | None) -> Callable[[jax.Array], jax.Array]:
+    return look_up("identity" if activation is None else activation, ACTIVATIONS, "activation")
+
+
+def has_users_activation(layer: Any) -> bool:
+    given = (getattr(layer, field, None) for field in ("activation", "function"))
+    return any(callable(value) and value not in ACTIVATIONS.values() for value in given)
+
+
+def activate(activation: ActivationLike | None, x: jax.Array) -> jax.Array:
+    function = activation_function(activation)
+    if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:
+        raise ValueError(ONE_UNIT_SOFTMAX)
+    return function(x)
+
+
+ONE_UNIT_SOFTMAX = (
+    "a softmax over one unit is always 1, so nothing would be learnt. For a yes-or-no label end "
+    "with Output(1, loss='binary_cross_entropy')."
+)

@@ -1,0 +1,67 @@
+"""Checks of layers' options and of their inputs' shapes."""
+
+import numbers
+from typing import Any
+
+from jaxdl._util.text import did_you_mean, listing
+
+
+def look_up(value: Any, known: dict[str, Any], what: str) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(
+            f"Unknown {what} {value!r}.{did_you_mean(value, known)} "
+            f"Give a function or one of: {listing(sorted(known), limit=99)}."
+        )
+    return known[value]
+
+
+def is_size(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def check_sizes(layer: Any, *fields: str) -> None:
+    """Raises unless these fields are positive ints, and stores them as plain ones."""
+    for field in fields:
+        value = getattr(layer, field)
+        if not is_size(value):
+            raise ValueError(
+                f"{type(layer).__name__}: {field} must be a positive int, got {value!r}."
+            )
+        object.__setattr__(layer, field, int(value))
+
+
+def check_choice(layer: Any, field: str, choices: Any) -> None:
+    value = getattr(layer, field)
+    if value not in choices:
+        raise ValueError(
+            f"{type(layer).__name__}: {field} must be one of {listing(choices)}, got {value!r}."
+            + did_you_mean(value, choices)
+        )
+
+
+def store_tuples(layer: Any, *fields: str) -> None:
+    """Stores lists as tuples, so that the layer stays immutable and hashable."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+    for field in fields:
+        object.__setattr__(layer, field, frozen(getattr(layer, field)))
+
+
+def expect_rank(x: Any, *axes: str) -> None:
+    if len(x.shape) != len(axes):
+        images = axes[-1] == "channels" and len(x.shape) == len(axes) - 1
+        hint = " For one channel, add the axis: x[..., None]." if images else ""
+        raise ValueError(f"it takes ({', '.join(axes)}), got shape {x.shape}.{hint}")
+
+
+def feature_count(x: Any) -> int:
+    if len(x.shape) < 2:
+        raise ValueError(
+            f"it takes (batch, ..., features), got shape {x.shape}. "
+            "For one feature, add the axis: x[:, None]."
+        )
+    return x.shape[-1]

@@ -1,0 +1,75 @@
+"""What layers with weights share: initialisers, penalties, and the affine map."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdl._util import paths
+from jaxdl._util.masking import at_least_float32
+from jaxdl.layers.activations import activation_function
+from jaxdl.layers.base import BuiltIn, Params
+from jaxdl.layers.initializers import InitializerLike, initializer_function
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weighted(BuiltIn):
+    """A layer with weights. An option left at None takes the network's default.
+
+    Attributes:
+      kernel_init: a name from `jax.nn.initializers`, or a function `(key, shape, dtype)`.
+      l1, l2: add `l1 * sum(|w|) + l2 / 2 * sum(w**2)` to the loss; biases are exempt.
+    """
+
+    kernel_init: InitializerLike | None = None
+    l1: float | None = None
+    l2: float | None = None
+
+    def __post_init__(self) -> None:
+        check_defaults(getattr(self, "activation", None), self.kernel_init, self.l1, self.l2)
+
+    def new_kernel(
+        self, key: jax.Array, shape: tuple[int, ...], default: InitializerLike = "lecun_normal"
+    ) -> jax.Array:
+        return initializer_function(self.kernel_init or default)(key, shape, jnp.float32)
+
+    def new_affine(self, key: jax.Array, shape: tuple[int, ...], use_bias: bool = True) -> Params:
+        bias = {"bias": jnp.zeros(shape[-1], jnp.float32)} if use_bias else {}
+        return {"kernel": self.new_kernel(key, shape), **bias}
+
+    def penalty(self, params: Params) -> Any:
+        total: Any = 0.0
+        for path, weights in paths.flatten(params).items():
+            if self.l1 and not path.endswith("bias"):
+                # sign(0) = 0, so a weight at exactly 0 stays there.
+                total += self.l1 * (jnp.sign(weights) * weights).sum()
+            if self.l2 and not path.endswith("bias"):
+                total += self.l2 / 2 * jnp.square(weights).sum()
+        return total
+
+
+def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
+    activation_function(activation)
+    if kernel_init is not None:
+        initializer_function(kernel_init)
+    for name, value in (("l1", l1), ("l2", l2)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must not be negative, got {value}.")
+
+
+def affine(params: Params, x: jax.Array) -> jax.Array:
+    """`x @ kernel + bias` along the last axis, in the dtype of `x`."""
+    return add_bias(params, x @ jnp.asarray(params["kernel"], x.dtype))
+
+
+def add_bias(params: Params, y: jax.Array) -> jax.Array:
+    """In float32, or the bias's gradient would be summed in half precision and stall at 256."""
+    if "bias" not in params:
+        return y
+    return (at_least_float32(y) + trailing(params["bias"], y)).astype(y.dtype)
+
+
+def trailing(vector: jax.Array, like: jax.Array) -> jax.Array:
+    """`vector` with leading axes of size 1, up to the rank of `like`."""
+    return jax.lax.broadcast_to_rank(vector, like.ndim)

@@ -1,0 +1,1 @@
+"""Saved models, checkpoints, what identifies a run, and export."""

@@ -1,0 +1,1 @@
+"""Where a run's state lives, and how its step is compiled."""

@@ -1,0 +1,86 @@
+"""A pytree as few buffers, since calling a compiled function costs time for each of them."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Copying so many values costs less than passing one more buffer.
+_SMALL_LEAF = 1 << 10
+# A step on a larger tree takes so long that its call no longer counts.
+_SMALL_TREE = 1 << 17
+
+
+@dataclasses.dataclass(frozen=True)
+class PackingLayout:
+    """`groups` lists, for each buffer, the numbers of the leaves that it holds."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    groups: tuple[tuple[int, ...], ...]
+
+
+class Packed:
+    """A pytree that stands for another. Small leaves of one dtype share a vector.
+
+    `steps` is the host's note of how many steps led to it. A copy made as a pytree has None.
+    """
+
+    __slots__ = ("buffers", "layout", "steps")
+
+    def __init__(self, layout: PackingLayout, buffers: Sequence[Any]) -> None:
+        self.layout, self.buffers = layout, buffers
+        self.steps: Any = None
+
+
+jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.buffers, packed.layout), Packed)
+
+
+def pack(tree: Any) -> Packed:
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = list(map(jnp.asarray, leaves))
+    small = sum(leaf.size for leaf in leaves) <= _SMALL_TREE
+    groups: dict[Any, list[int]] = collections.defaultdict(list)
+    for number, leaf in enumerate(leaves):
+        shares = small and leaf.size <= _SMALL_LEAF and jnp.issubdtype(leaf.dtype, jnp.number)
+        groups[leaf.dtype.name if shares else number].append(number)
+    shapes = tuple(leaf.shape for leaf in leaves)
+    layout = _interned(PackingLayout(structure, shapes, tuple(map(tuple, groups.values()))))
+    return Packed(layout, tuple(_join([leaves[n] for n in group]) for group in layout.groups))
+
+
+def unpack(packed: Any) -> Any:
+    """The inverse of `pack`, for tracers or NumPy arrays. Any other tree comes back as it is."""
+    if not isinstance(packed, Packed):
+        return packed
+    layout = packed.layout
+    leaves: dict[int, Any] = {}
+    for group, buffer in zip(layout.groups, packed.buffers, strict=True):
+        parts = _split(buffer, [layout.shapes[number] for number in group])
+        leaves.update(zip(group, parts, strict=True))
+    return layout.structure.unflatten(leaves[number] for number in range(len(leaves)))
+
+
+@functools.lru_cache(maxsize=64)
+def _interned(layout: PackingLayout) -> PackingLayout:
+    """`jit` compares layouts at every call, which is quick only if they are one object."""
+    return layout
+
+
+def _join(leaves: Sequence[jax.Array]) -> jax.Array:
+    return leaves[0] if len(leaves) == 1 else jnp.concatenate([leaf.ravel() for leaf in leaves])
+
+
+def _split(buffer: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    if len(shapes) == 1:
+        return [buffer]
+    # From the last axis, so that states that were stacked keep their leading axes.
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
+    parts = (np if isinstance(buffer, np.ndarray) else jnp).split(buffer, ends[:-1], axis=-1)
+    stack = buffer.shape[:-1]
+    return [part.reshape(stack + shape) for part, shape in zip(parts, shapes, strict=True)]

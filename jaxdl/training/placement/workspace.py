@@ -1,0 +1,111 @@
+"""Keeps a large step on the CPU from faulting its memory in anew at every call.
+
+XLA allocates all of a step's temporaries as one block at each call, and glibc hands a block of over
+32 MB back to the system in between; that was a quarter of a ResNet's step. So the activations
+that the backward pass reads become results, which the next call is given to overwrite.
+"""
+
+import ctypes
+import math
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdl.kernels.inspection import kernels_of
+
+_WORTH_KEEPING_BYTES = 8 << 20
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
+
+
+class Workspace:
+    """The buffers that the last step left. A trainer's variants of the step share them."""
+
+    def __init__(self) -> None:
+        self.buffers: Sequence[jax.Array] = ()
+
+    def take(self, wanted: Sequence[Any], devices: set[Any]) -> Sequence[jax.Array]:
+        """Placed as the step's results will be, or its second call would compile again."""
+        buffers, self.buffers = self.buffers, ()
+        held = [(b.shape, b.dtype) for b in buffers], _committed_to(buffers)
+        if held == ([(w.shape, w.dtype) for w in wanted], devices):
+            return list(buffers)
+        del buffers
+        blanks = [np.empty(w.shape, w.dtype) for w in wanted]
+        return jax.device_put(blanks, next(iter(devices), None), may_alias=False)
+
+
+class ReusingJit:
+    """Acts as `jax.jit(f, donate_argnums=0)` does, for `f(state, batch)`.
+
+    If the first call has nothing worth keeping, later ones go straight to that function.
+    """
+
+    def __init__(self, f: Callable[[Any, Any], Any], workspace: Workspace) -> None:
+        self._plain, self._workspace = jax.jit(f, donate_argnums=0), workspace
+        self._with_buffers = _with_buffers(self._plain)
+        self._kept: dict[Any, list[Any]] = {}
+        self._always_plain = jax.default_backend() != "cpu"
+
+    def __call__(self, state: Any, batch: Any) -> Any:
+        if self._always_plain or any(getattr(jax.config, name) for name in _DEBUGGING):
+            return self._plain(state, batch)
+        leaves, structure = jax.tree.flatten((state, batch))
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        if traced or len(devices := _committed_to(leaves)) > 1:
+            return self._plain(state, batch)
+        kind = structure, tuple(map(jax.typeof, leaves))
+        if is_new := kind not in self._kept:
+            self._kept[kind] = [v.aval for v in _activations(self._plain.trace(state, batch).jaxpr)]
+        if not self._kept[kind]:
+            self._always_plain = len(self._kept) == 1
+            return self._plain(state, batch)
+        buffers = self._workspace.take(self._kept[kind], devices)
+        if is_new:
+            self._with_buffers.lower(state, batch, buffers).compile()  # into jit's own cache
+            _return_freed_memory()
+        result, buffers = self._with_buffers(state, batch, buffers)
+        if not isinstance(buffers[0], jax.core.Tracer):  # as they are under a caller's trace
+            self._workspace.buffers = buffers
+        return result
+
+
+def _return_freed_memory() -> None:
+    """glibc holds on to what the compiler's threads freed, and the step could not reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+def _with_buffers(plain: Any) -> Any:
+    def train_step(state: Any, batch: Any, buffers: Sequence[jax.Array]) -> Any:
+        traced = plain.trace(state, batch)  # from JAX's cache
+        closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
+        longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *_activations(closed)])
+        flat = jax.core.eval_jaxpr(longer, closed.consts, *jax.tree.leaves((state, batch)))
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), flat[:count]), flat[count:]
+
+    return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
+
+
+def _committed_to(leaves: Sequence[Any]) -> set[Any]:
+    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
+    return {device for array in arrays if array.committed for device in array.devices()}
+
+
+def _activations(closed: Any) -> list[Any]:
+    """The inputs and outputs of the convolutions that are trained, unless they are small.
+
+    They are all alive when the backward pass starts, so keeping them adds little to the peak.
+    """
+    eqns = closed.jaxpr.eqns
+    kernels = [kernel for e in eqns for kernel in kernels_of(e)]
+    read_back = {id(k.inputs[0]) for k in kernels if k.op == "conv2d_backward_filter"}
+    trained = [k for k in kernels if k.op == "conv2d" and id(k.inputs[0]) in read_back]
+    wanted = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
+    computed = [variable for e in eqns for variable in e.outvars if id(variable) in wanted]
+    # The CPU works on half floats in wider copies, so these would be kept as well as those.
+    kept = [variable for variable in computed if variable.aval.dtype.itemsize >= 4]
+    size = sum(math.prod(v.aval.shape) * v.aval.dtype.itemsize for v in kept)
+    return kept if size > _WORTH_KEEPING_BYTES else []
