@@ -11,16 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxdl import masking, paths
+from jaxdl._util import masking, paths
+from jaxdl._util.sparse_rows import TouchedRows
+from jaxdl._util.text import listing
 from jaxdl.layers import Context, Layer, Result
+from jaxdl.layers.activations import has_users_activation
 from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
-from jaxdl.layers.options import has_users_activation
-from jaxdl.network import fusion
+from jaxdl.network import fusion, sharding
 from jaxdl.network.plan import Plan, Step
-from jaxdl.sparse_rows import TouchedRows
-from jaxdl.text import listing
 
 
 @struct.dataclass
@@ -47,7 +46,7 @@ class Mode:
 
 
 @struct.dataclass
-class Run:
+class ForwardPass:
     """The values by name, the new state, and the sum of the layers' own loss terms."""
 
     values: dict[str, Value]
@@ -93,7 +92,7 @@ def initialize(
             paths.put({}, step.owner, paths.get(tree, step.owner)) for tree in (params, state)
         )
         run_step = functools.partial(_run_steps, [step], Mode())
-        values |= jax.eval_shape(run_step, own_params, Run(given, own_state), key).values
+        values |= jax.eval_shape(run_step, own_params, ForwardPass(given, own_state), key).values
     return params, state, values
 
 
@@ -106,43 +105,29 @@ def run(
     key: jax.Array | None,
     wanted: Sequence[str],
     keep_all: bool = False,
-) -> Run:
+) -> ForwardPass:
     """Runs `steps`. The result holds at least the `wanted` values, or with `keep_all` all."""
     for name, tree in (("params", params), ("state", state)):
         if not isinstance(tree, Mapping):
             raise TypeError(f"{name} must be the dict that init() gave, got {type(tree).__name__}.")
-    start = Run(dict(inputs), dict(state))
-    fused = [step for step in fusion.rewrite(steps, wanted) if keep_all or not step.for_show]
-    split = next(filter(None, map(_explicit_sharding, inputs.values())), None)
-    if split is None:
-        return _run_blocks(fused, mode, params, start, key)
-
-    # On an explicit mesh every gather, loop and convolution would have to name its sharding, so
-    # the compiler places the insides. It cannot split the tuned kernels, hence `forward_mode`.
-    rows, whole = (NamedSharding(split.mesh, PartitionSpec(*s)) for s in (split.spec[:1], ()))
-    return jax.sharding.auto_axes(
-        functools.partial(_run_blocks, fused, dataclasses.replace(mode, forward_mode=True)),
-        axes=split.mesh.explicit_axes,
-        out_sharding=Run(rows, whole, whole),  # type: ignore[arg-type]
-    )(params, start, key)
+    start = ForwardPass(dict(inputs), dict(state))
+    fused = [step for step in fusion.rewrite(steps, wanted) if keep_all or not step.observed_only]
+    blocks = functools.partial(_run_blocks, fused, mode)
+    return sharding.run(blocks, params, start, key)
 
 
-def _explicit_sharding(value: Value) -> NamedSharding | None:
-    """Its sharding if an explicit mesh splits its rows, and `auto_axes` can be used here."""
-    sharding = jax.typeof(value.y).sharding
-    staged = isinstance(value.rows.ids, jax.core.Tracer)
-    usable = staged or not jax.sharding.get_abstract_mesh().empty
-    return sharding if usable and any(sharding.spec[:1]) else None
-
-
-def _run_blocks(steps: Sequence[Step], mode: Mode, params: Params, current: Run, key: Any) -> Run:
+def _run_blocks(
+    steps: Sequence[Step], mode: Mode, params: Params, current: ForwardPass, key: Any
+) -> ForwardPass:
     for block, group in itertools.groupby(steps, lambda step: step.block):
         run_group = functools.partial(_run_steps, list(group), mode)
         current = (jax.checkpoint(run_group) if block else run_group)(params, current, key)
     return current
 
 
-def _run_steps(steps: Sequence[Step], mode: Mode, params: Params, start: Run, key: Any) -> Run:
+def _run_steps(
+    steps: Sequence[Step], mode: Mode, params: Params, start: ForwardPass, key: Any
+) -> ForwardPass:
     values, state, loss = dict(start.values), start.state, start.loss
     for step in steps:
         inputs = [values[name] for name in step.inputs]
@@ -150,13 +135,13 @@ def _run_steps(steps: Sequence[Step], mode: Mode, params: Params, start: Run, ke
         with blame(step.path, step.layer, *(value.y for value in inputs)):
             with jax.named_scope(step.path):
                 value, result = _apply(step, mode, params, own_state, inputs, key)
-            if result.state is not None and not step.frozen and not step.for_show:
+            if result.state is not None and not step.frozen and not step.observed_only:
                 new_state = _checked_state(own_state, result.state)
                 state = paths.put(state, step.owner, new_state) if new_state else state
             if result.loss is not None:
                 loss = loss + _mean_of_term(result.loss, value, mode)
         values[step.path] = value
-    return Run(values, state, loss)
+    return ForwardPass(values, state, loss)
 
 
 def _apply(
@@ -184,9 +169,9 @@ def _apply(
         row_mask=inputs[0].rows.mask,
         row_ids=inputs[0].rows.ids,
     )
-    if step.lender is not None:
-        params = {**params, fusion.LENT: _params_of(step.lender, all_params)["bias"]}
-    result = layer.apply(params, state, ctx, *xs)
+    if step.bias_from is not None:
+        params = {**params, fusion.FOLDED_BIAS: _params_of(step.bias_from, all_params)["bias"]}
+    result = sharding.apply(layer, params, state, ctx, xs)
     value = Value(_checked_output(result, rows), _output_mask(result, xs, ctx.masks), rows)
     if guarded:
         value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
