@@ -1,7 +1,12 @@
-"""What all stored data has in common: a named, versioned format."""
+"""What all stored data has in common: a named, versioned format, and a checksum."""
 
-from collections.abc import Mapping
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+CHECKSUM = "checksum"
 
 
 class FormatError(ValueError):
@@ -39,3 +44,52 @@ def foreign(kind: str, where: object, why: str) -> FormatError:
 
 def damaged(kind: str, where: object, why: object) -> FormatError:
     return FormatError(f"The {kind} in {where} is damaged: {str(why).rstrip('.')}.", "damaged")
+
+
+@contextlib.contextmanager
+def decoding(kind: str, where: object, doubt: str = "") -> Iterator[None]:
+    """Blames the stored data for whatever goes wrong in making sense of it.
+
+    Errors of the machine, such as a failing disk, pass as they are. `doubt` ends the message.
+    """
+    try:
+        yield
+    except (FormatError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        why = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else why
+        raise damaged(kind, where, f"{why}{doubt}") from error
+
+
+def parse_json(text: str | bytes, kind: str, where: object) -> dict[str, Any]:
+    """The JSON object in `text`. Anything else is a FormatError."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(kind, where, f"it is not JSON ({error})") from error
+    if not isinstance(document, dict):
+        raise damaged(kind, where, "it is not a JSON object")
+    return document
+
+
+def checksum(document: Any) -> str:
+    """Of what a JSON document says, whatever its spacing and the order of its keys."""
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def with_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy for `verify_checksum`. All keys within must be text, as they are once stored."""
+    return {**document, CHECKSUM: checksum(document)}
+
+
+def verify_checksum(document: Mapping[str, Any], kind: str, where: object) -> None:
+    """A document that has none passes: the first release wrote none."""
+    with decoding(kind, where):
+        rest = {key: value for key, value in document.items() if key != CHECKSUM}
+        if CHECKSUM in document and document[CHECKSUM] != checksum(rest):
+            raise ValueError(
+                "it does not have the checksum that was stored. If it was edited on purpose, "
+                f'delete its "{CHECKSUM}" entry'
+            )
