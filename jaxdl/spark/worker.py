@@ -34,6 +34,10 @@ class _OwnRows:
 
     stream: TableStream
 
+    @property
+    def encoding_checksum(self) -> str:
+        return self.stream.encoding_checksum
+
     def read_batches(
         self, batch_size: int, *, seed: Any = None, start: int = 0, share: Any = None
     ) -> Iterator[MultiDataSet]:

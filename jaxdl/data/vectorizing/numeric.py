@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scale:
+class Standardization:
     mean: float
     std: float
 
@@ -92,15 +92,17 @@ class Standardize(_Numeric):
         values = self._read(chunk)
         tally.add(values[~np.isnan(values)])
 
-    def _learn(self, tally: Moments) -> Scale:
+    def _learn(self, tally: Moments) -> Standardization:
         if not tally.count:
             raise self._complain("the column has no values, so no mean. Leave it out.")
-        return Scale(tally.mean, math.sqrt(tally.squares / tally.count) or 1.0)
+        return Standardization(tally.mean, math.sqrt(tally.squares / tally.count) or 1.0)
 
-    def _feature_names(self, learnt: Scale) -> list[str]:
+    def _feature_names(self, learnt: Standardization) -> list[str]:
         return [self.column] + [f"{self.column} is missing"] * (self.missing == "indicator")
 
-    def _write(self, learnt: Scale, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def _write(
+        self, learnt: Standardization, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
+    ) -> None:
         scaled = (self._values(chunk) - learnt.mean) / learnt.std
         too_far = abs(scaled) > np.finfo(np.float32).max
         chunk.refuse(self.column, too_far, "which is too far from the mean for float32.")

@@ -10,7 +10,7 @@ from jaxdl._util.formats import FormatError, check_version
 from jaxdl.data.vectorizing.categorical import Classes, Counted, Hash, Index, OneHot, Vocabulary
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
-from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Scale, Standardize
+from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Standardization, Standardize
 from jaxdl.data.vectorizing.schema import Schema
 
 FILE_NAME = "vectorizer.json"
@@ -80,7 +80,7 @@ def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
         if isinstance(encoder, Counted):
             learnt[encoder] = Vocabulary(tuple(facts["values"]), float(facts["left_out"]))
         elif isinstance(encoder, Standardize):
-            learnt[encoder] = Scale(float(facts["mean"]), float(facts["std"]))
+            learnt[encoder] = Standardization(float(facts["mean"]), float(facts["std"]))
 
     def spec(numbers: int | list[int]) -> Any:
         return [encoders[n] for n in numbers] if isinstance(numbers, list) else encoders[numbers]

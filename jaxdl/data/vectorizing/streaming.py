@@ -1,6 +1,7 @@
 """TableStream: a table of any size as shuffled batches, in bounded memory."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.vectorizing.checksum import encoding_checksum
 from jaxdl.data.vectorizing.groups import Learnt
 from jaxdl.data.vectorizing.schema import Schema
 from jaxdl.data.vectorizing.unseen import UnseenCounter
@@ -34,6 +36,11 @@ class TableStream:
             raise ValueError(f"buffer_rows must be a positive int, got {buffer_rows!r}.")
         self._blocks, self._schema, self._learnt = blocks, schema, learnt
         self._buffer_rows = int(buffer_rows)
+
+    @functools.cached_property
+    def encoding_checksum(self) -> str:
+        """Differs between streams that would turn the same rows into different arrays."""
+        return encoding_checksum(self._schema, self._learnt)
 
     def read_batches(
         self, batch_size: int, *, seed: Any = None, start: int = 0, share: tuple[int, int] = (0, 1)
