@@ -1,4 +1,4 @@
-"""What `shard_map` knows of whether a value differs between devices."""
+"""What traced code can know of a mesh: which values differ between devices, and how rows lie."""
 
 import math
 from collections.abc import Hashable
@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+SpecEntry = str | tuple[str, ...] | None
 
 
 def varying_axes(x: jax.Array) -> frozenset[Any]:
@@ -50,7 +52,11 @@ def row_sharding() -> NamedSharding | None:
     return _row_sharding.value
 
 
-def parts(mesh: Mesh | AbstractMesh, axes: str | tuple[str, ...] | None) -> int:
-    """Into how many parts one entry of a `PartitionSpec` splits an array's axis."""
-    names = (axes,) if isinstance(axes, str) else axes or ()
-    return math.prod(mesh.shape[name] for name in names)
+def axis_names(entry: SpecEntry) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return tuple(entry) if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def parts(mesh: Mesh | AbstractMesh, entry: SpecEntry) -> int:
+    """Into how many parts that entry splits an array's axis."""
+    return math.prod(mesh.shape[name] for name in axis_names(entry))

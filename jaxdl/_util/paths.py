@@ -24,6 +24,12 @@ def ancestors(path: str) -> list[str]:
     return ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
+def endings(path: str) -> list[str]:
+    """The path's suffixes, from the path itself to its last part."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
 def matches(path: str, glob: str) -> bool:
     """Whether `glob` names `path` or something that holds it. `*` crosses `/`."""
     return any(fnmatchcase(part, glob) for part in (*ancestors(path), f"{path}/"))

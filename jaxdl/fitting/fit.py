@@ -21,6 +21,7 @@ from jaxdl.fitting.progress import ProgressDisplay
 from jaxdl.fitting.resuming import Saver
 from jaxdl.fitting.run import Run
 from jaxdl.inference.evaluation import Evaluator
+from jaxdl.inference.programs import fresh_programs
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
@@ -105,8 +106,8 @@ def fit(
         augment=augment,
         sparse_optimizer=sparse_optimizer,
     )
-    replicas = trainer._replicas
-    process, count = (0, 1) if replicas is None else (replicas.process, replicas.processes)
+    placement = trainer.placement
+    process, count = placement.process, placement.processes
     if count > 1:
         processes.exit_at_once_on_error()
     batches = batching.Batches(
@@ -114,7 +115,7 @@ def fit(
         batch_size,
         functools.partial(check_values, net.plan, labels=loss_fn is None, augment=augment),
         share=(process, count),
-        devices=1 if replicas is None else len(replicas.local),
+        devices=placement.local_devices,
         shrink=True,
     )
     if epochs is None and (steps is None or batches.single_pass):
@@ -131,7 +132,7 @@ def fit(
     loop = Loop(
         batches=batches,
         listener_group=listener_group,
-        validator=_validator(net, validation, batch_size, loss_fn),
+        validator=_validator(trainer, validation, batch_size),
         saver=None if checkpoint_dir is None else Saver(checkpoint_dir, listener_group, settings),
         epochs=epochs,
         steps=steps,
@@ -139,9 +140,10 @@ def fit(
     )
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(fresh_programs())
         stack.enter_context(listener_group.closing())
         if strategy is not None and count > 1:
-            loop.heartbeat = stack.enter_context(processes.watchdog(strategy.timeout))
+            stack.enter_context(processes.watchdog(strategy.timeout))
             loop.process_group = ProcessGroup(strategy.period, loop.own_flags)
             stored = None if checkpoint_dir is None else checkpoint_dir.steps[-1:]
             call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
@@ -154,7 +156,8 @@ def fit(
             if run.step and run.is_chief:
                 print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
         if not (signal := loop.train()):
-            result = FitResult(*run.variables(), run.history, run.step, run.stop_reason)
+            final = run._returned or placement.variables(run._ts, borrow=True)
+            result = FitResult(*final, run.history, run.step, run.stop_reason)
     if signal := signal or loop.interruption.received:
         if run.is_chief and run.step:
             print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
@@ -162,11 +165,18 @@ def fit(
     return result
 
 
-def _validator(net: Graph, data: Any, batch_size: int, loss_fn: LossFn | None) -> Evaluator | None:
+def _validator(trainer: Trainer, data: Any, batch_size: int) -> Evaluator | None:
     if isinstance(data, float):
         raise TypeError("validation takes data, not a share; MultiDataSet.split sets some aside.")
+    together = trainer.placement.processes > 1 and processes.agree(data is None)
+    if data is None:
+        return None
+    strategy = trainer.strategy
+    spread = None if strategy is None else strategy.partitioning(all_processes=together)
     try:
-        return None if data is None else Evaluator(net, data, batch_size, loss_fn=loss_fn)
+        return Evaluator(
+            trainer.net, data, batch_size, loss_fn=trainer.loss_fn, partitioning=spread
+        )
     except (TypeError, ValueError) as error:
         error.add_note("In the validation data.")
         raise

@@ -87,10 +87,15 @@ class PeriodicEvaluation:
         self.results: dict[int, dict[str, float]] = {}
 
     def on_fit_start(self, run: Run) -> None:
+        strategy = run.trainer.strategy
         self._evaluator = Evaluator(
-            run.net, self.data, self.batch_size, loss_fn=run.trainer.loss_fn
+            run.net,
+            self.data,
+            self.batch_size,
+            loss_fn=run.trainer.loss_fn,
+            partitioning=None if strategy is None else strategy.partitioning(),
         )
-        self._evaluator.check_shapes(run.trainer._sample(run.sample, 1))
+        self._evaluator.check_shapes(run.trainer.placement.pure.sample(run.sample))
         self.results = {step: row for step, row in self.results.items() if step <= run.step}
 
     def on_step(self, run: Run) -> None:
@@ -110,7 +115,9 @@ class PeriodicEvaluation:
         run.metrics |= {f"{self.name}_{metric}": value for metric, value in figures.items()}
 
     def _evaluate(self, run: Run) -> None:
-        evaluation: Evaluation = self._evaluator(*run.variables())
+        evaluation: Evaluation = self._evaluator(
+            *run.trainer.placement.variables(run._ts, borrow=True)
+        )
         self.results[run.step] = evaluation.scalars()
         if self.log is not None and run.is_chief:
             self.log(f"step {run.step}  {self.name}: {describe(self.results[run.step])}")

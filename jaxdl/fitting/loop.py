@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from jaxdl.data import batching
 from jaxdl.data.dataset import MultiDataSet
@@ -14,7 +14,8 @@ from jaxdl.fitting.reports import Reports
 from jaxdl.fitting.resuming import Saver
 from jaxdl.fitting.run import Run
 from jaxdl.inference.evaluation import Evaluator
-from jaxdl.parallel.replicas import STEPS_IN_FLIGHT
+from jaxdl.parallel import processes
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -29,7 +30,6 @@ class Loop:
     steps: int | None
     shuffle_seed: int | None
     process_group: ProcessGroup | None = None
-    heartbeat: Callable[[], None] = lambda: None
     interruption: Interruption = dataclasses.field(default_factory=Interruption)
     epoch: int = 1
     position: int = 0
@@ -46,7 +46,7 @@ class Loop:
         """Resumes, if there is a checkpoint, and works out how far there is to go."""
         self._run = run
         if self.validator is not None:
-            self.validator.check_shapes(run.trainer._sample(run.sample, 1))
+            self.validator.check_shapes(run.trainer.placement.pure.sample(run.sample))
         if self.saver is not None:
             self.epoch, self.position = self.saver.restore(run)
         if run.step:
@@ -126,12 +126,12 @@ class Loop:
                 if self.saver is not None and self.saver.due(run):
                     self._save()
                 observers = self.listener_group.observers(run.step + 1)
-                run._ts, run.info = run.trainer.step(run._ts, batch, observers=observers)
+                run._ts, run.info = run.trainer.placement.step(run._ts, batch, observers)
                 run.step += 1
                 self.position += 1
                 self._reports.add(run.info, batch)
                 self.listener_group.call("on_step", run)
-                self.heartbeat()
+                processes.heartbeat()
         return True
 
     def _end_epoch(self) -> None:
@@ -143,14 +143,16 @@ class Loop:
             means["loss"] = self.process_group.mean_loss(means["loss"], examples)
         run.metrics = {"epoch": self.epoch, "step": run.step, **means}
         if self.validator is not None:
-            figures = self.validator(*run.variables()).scalars()
+            figures = self.validator(
+                *run.trainer.placement.variables(run._ts, borrow=True)
+            ).scalars()
             run.metrics |= {f"val_{name}": value for name, value in figures.items()}
         self.listener_group.call("on_epoch_end", run)
         run.history._add_epoch(run.metrics)
-        self.heartbeat()
+        processes.heartbeat()
 
     def _save(self) -> None:
         if self.saver is not None and self.saver.unsaved(self._run):
             self._reports.check_params()
             self.saver.save(self._run, self.epoch, self.position)
-            self.heartbeat()
+            processes.heartbeat()

@@ -1,21 +1,17 @@
 """Reads steps' reports a little late, so that the device always has work queued."""
 
 import collections
-import logging
 import math
-import time
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdl._util import masking, paths
+from jaxdl._util import masking
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.run import Run
 from jaxdl.network import feeding
-from jaxdl.parallel import ThresholdSharing
-from jaxdl.parallel.replicas import STEPS_IN_FLIGHT
-from jaxdl.training.placement.packing import unpack
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 from jaxdl.training.step import StepInfo
 
 
@@ -32,7 +28,7 @@ class Reports:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._logged = -math.inf
+        self._log = run.trainer.placement.pure.strategy.logger()
         self._waiting: collections.deque[tuple[int, StepInfo, MultiDataSet]] = collections.deque()
 
     def add(self, info: StepInfo, batch: MultiDataSet) -> None:
@@ -50,8 +46,7 @@ class Reports:
     def check_params(self) -> None:
         """The last update's damage shows in no loss yet."""
         self.drain()
-        finite = jax.device_get(_finite(self._run._ts))
-        for path, is_finite in paths.flatten(finite).items():
+        for path, is_finite in self._run.trainer.placement.finite(self._run._ts).items():
             if not is_finite:
                 raise NonFiniteError(
                     f"After step {self._run.step}, {path!r} is not finite. {_ADVICE}",
@@ -70,18 +65,11 @@ class Reports:
                 raise NonFiniteError(
                     f"{count:.0f} updates are not finite at step {step}. {_ADVICE}", step
                 )
-        if self._run.trainer.strategy is not None:
+        if self._run.trainer.strategy is not None and info.bytes_sent is not None:
             figures["bytes_sent"] = _number(info.bytes_sent)
+        if self._run.is_chief:
             self._log(step, figures)
         self._run.history._add_step(figures)
-
-    def _log(self, step: int, figures: dict[str, float]) -> None:
-        strategy, now = self._run.trainer.strategy, time.monotonic()
-        if not isinstance(strategy, ThresholdSharing) or not self._run.is_chief:
-            return
-        if now - self._logged >= strategy.log_seconds:
-            logging.getLogger("jaxdl").info("step %d: %s", step, strategy.describe(figures))
-            self._logged = now
 
     def _cause(self, batch: MultiDataSet) -> str:
         batch = jax.tree.map(np.asarray, batch)
@@ -89,7 +77,7 @@ class Reports:
             if masking.combine(~np.isfinite(array), mask, batch.row_mask).any():
                 return f"The input {name!r} holds a NaN or an infinity; fill it in or mask it."
         trainer = self._run.trainer
-        if trainer.loss_fn is not None and trainer._pure.updater.tables:
+        if trainer.loss_fn is not None and trainer.placement.pure.updater.tables:
             return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
         return _ADVICE
 
@@ -99,10 +87,3 @@ _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_globa
 
 def _number(scalar: Any) -> float:
     return float(np.asarray(scalar))  # several times as fast as `float` of a JAX array
-
-
-@jax.jit
-def _finite(ts: Any) -> Any:
-    replica = unpack(ts).replica
-    variables = {"params": replica.params, "state": replica.state}
-    return jax.tree.map(lambda leaf: jax.numpy.isfinite(leaf).all(), variables)

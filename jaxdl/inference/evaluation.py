@@ -13,13 +13,14 @@ from jaxdl import losses, metrics
 from jaxdl._util import masking
 from jaxdl.data.batching import READ_ONCE
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.inference.runner import Runner
+from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import Evaluation
 from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.plan import Plan
+from jaxdl.parallel.partitioning import Partitioning
 from jaxdl.parallel.strategy import Strategy
 
 
@@ -46,9 +47,16 @@ def evaluate(
     Args:
       data: as for `fit`.
       loss_fn: replaces `net.loss`; "loss" is then its mean over the batches, by their rows.
-      strategy: spreads each batch over that strategy's devices in this process.
+      strategy: as for `predict`.
     """
-    evaluator = Evaluator(net, data, batch_size, top_k=top_k, loss_fn=loss_fn, strategy=strategy)
+    evaluator = Evaluator(
+        net,
+        data,
+        batch_size,
+        top_k=top_k,
+        loss_fn=loss_fn,
+        partitioning=partitioning_for(strategy, params),
+    )
     return evaluator(params, state)
 
 
@@ -63,12 +71,12 @@ class Evaluator:
         *,
         top_k: int = 5,
         loss_fn: LossFn | None = None,
-        strategy: Strategy | None = None,
+        partitioning: Partitioning | None = None,
     ) -> None:
         if top_k < 1:
             raise ValueError(f"top_k must be at least 1, got {top_k}.")
         self._plan, self._top_k = net.plan, top_k
-        self._runner = Runner(net.plan, strategy)
+        self._runner = Runner(net.plan, partitioning, by_row=loss_fn is None)
         self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None)
         self._score = _BY_OUTPUTS if loss_fn is None else _BatchScorer(loss_fn)
 

@@ -12,7 +12,7 @@ from jaxdl._util import masking
 from jaxdl._util.text import listing
 from jaxdl.data import batching
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.inference.runner import Runner
+from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.layers.base import Params, State
 from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
@@ -40,7 +40,8 @@ def predict(
         last. Rows that a `row_mask` marks as padding are left out.
       masks: for the inputs, in the same form.
       batch_size: rows are padded to it, so that a new number of rows needs no new compilation.
-      strategy: spreads each batch over that strategy's devices in this process.
+      strategy: spreads each batch over that strategy's devices in this process. `Sharded` uses
+        its whole mesh, as do params that lie on one; all processes must then pass the same inputs.
     """
     data = inputs if _is_batches(inputs) else _features(feeding.as_batch(inputs, masks))
     if masks is not None and data is inputs:
@@ -53,7 +54,7 @@ def predict(
             {n: np.zeros((0, *a.shape[1:]), a.dtype) for n, a in empty.items()}
         )
 
-    runner = Runner(net.plan, strategy)
+    runner = Runner(net.plan, partitioning_for(strategy, params))
     batches = runner.batches(data, batch_size, labels=False)
     found = runner.map(predictions, params, state, map(_features, batches.epoch()))
     parts = [

@@ -1,10 +1,11 @@
-"""Data parallelism: strategies that share a training step between devices, and their parts."""
+"""Strategies that share a training step between devices, and their parts."""
 
 from jaxdl.parallel.averaging import ParameterAveraging
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.messages import Message, decode, encode
 from jaxdl.parallel.processes import initialize
+from jaxdl.parallel.sharded import Sharded
 from jaxdl.parallel.sharing import lookahead, sharing_figures, threshold_sharing
 from jaxdl.parallel.strategy import AllReduce
 from jaxdl.parallel.threshold_strategy import ThresholdSharing
@@ -24,6 +25,7 @@ __all__ = [
     "Message",
     "ParameterAveraging",
     "Quantile",
+    "Sharded",
     "SharingFigures",
     "TargetSparsity",
     "ThresholdSharing",

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 _HEARTBEAT_SECONDS = 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+_last_heartbeat = 0.0
 
 
 def initialize(
@@ -82,17 +84,29 @@ def check_same(text: str, what: str, fix: str) -> None:
             )
 
 
+def agree(number: int) -> bool:
+    """Whether all processes give the same number, of 32 bits."""
+    return len(np.unique(gather([number], np.uint32))) == 1
+
+
+def heartbeat() -> None:
+    """Tells the watchdog, if there is one, that work has been finished."""
+    global _last_heartbeat
+    _last_heartbeat = time.monotonic()
+
+
 @contextlib.contextmanager
-def watchdog(seconds: float) -> Iterator[Callable[[], None]]:
-    """Ends this process unless the function that it yields is called every `seconds`.
+def watchdog(seconds: float) -> Iterator[None]:
+    """Ends this process unless there is a `heartbeat` every `seconds`.
 
     A collective that waits for a stuck peer can be neither timed out nor interrupted.
     """
-    last, over = [time.monotonic()], threading.Event()
+    over = threading.Event()
+    heartbeat()
 
     def watch() -> None:
         while not over.wait(min(seconds / 4, 5)):
-            if time.monotonic() - last[0] > seconds:
+            if time.monotonic() - _last_heartbeat > seconds:
                 print(
                     f"jaxdl: no step has finished for {seconds} s, so a process is taken to be "
                     "stuck and this one ends. The strategy's timeout= sets the limit.",
@@ -102,7 +116,7 @@ def watchdog(seconds: float) -> Iterator[Callable[[], None]]:
 
     threading.Thread(target=watch, name="jaxdl-watchdog", daemon=True).start()
     try:
-        yield lambda: last.__setitem__(0, time.monotonic())
+        yield
     except jax.errors.JaxRuntimeError as error:
         error.add_note("If this is about a connection, another process of the job has ended.")
         raise

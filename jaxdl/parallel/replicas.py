@@ -1,45 +1,29 @@
 """The only file that calls `pmap` or knows that replicas are stacked along a leading axis."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxdl._util.arrays import on_key_data
+from jaxdl.parallel.devices import DeviceGroup, Devices
+
 AXIS = "devices"
-# On the CPU, JAX 0.10 deadlocks when some dozens of steps with collectives are queued.
-STEPS_IN_FLIGHT = 2
 
 
-class Replicas:
-    """A group of devices, over one or more processes, that run the same function."""
+class Replicas(DeviceGroup):
+    """Devices that run the same function. A stack holds this process's replicas only."""
 
-    def __init__(self, devices: int | Sequence[Any] | None = None) -> None:
-        available = jax.devices()
-        if isinstance(devices, np.integer):
-            devices = int(devices)
-        if isinstance(devices, int) and not 1 <= devices <= len(available):
-            raise ValueError(
-                f"devices={devices}, but JAX sees {len(available)}. For virtual CPU devices set "
-                f"JAX_NUM_CPU_DEVICES={devices} before JAX starts."
-            )
-        chosen = available[:devices] if devices is None or isinstance(devices, int) else devices
-        self.devices = sorted(chosen, key=lambda device: (device.process_index, device.id))
-        self.local = [d for d in self.devices if d.process_index == jax.process_index()]
-        self.processes = len({device.process_index for device in self.devices})
-        if self.processes not in (1, jax.process_count()) or (
-            len(self.local) * self.processes != len(self.devices)
-        ):
-            raise ValueError(
-                f"Every process must give the same number of devices, but {len(self.local)} of "
-                f"the {len(self.devices)} are this one's, of {jax.process_count()} processes."
-            )
-        self.process = jax.process_index() if self.processes > 1 else 0
-        self._sharding = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec(AXIS))
+    def __init__(self, devices: Devices = None) -> None:
+        super().__init__(devices)
+        self._local_stack, self.global_stack = (
+            NamedSharding(Mesh(np.array(group), (AXIS,)), PartitionSpec(AXIS))
+            for group in (self.local, self.devices)
+        )
 
     def map(self, f: Callable[..., Any], *, same: Any = False, donate: bool = False) -> Any:
         """`f` compiled to run on every replica.
@@ -63,14 +47,14 @@ class Replicas:
         )
 
     def replicate(self, tree: Any) -> Any:
-        """A copy of `tree` for each local device."""
+        """A copy of `tree` for each local device, by way of the host so that none holds two."""
 
         def copies(leaf: Any) -> jax.Array:
-            parts = [jax.device_put(leaf[None], device) for device in self.local]
-            shape = (len(parts), *leaf.shape)
-            return jax.make_array_from_single_device_arrays(shape, self._sharding, parts)
+            host = np.asarray(leaf)[None]
+            parts = [jax.device_put(host.copy(), device) for device in self.local]
+            return _stack(parts, self._local_stack)
 
-        return jax.tree.map(copies, tree)
+        return jax.tree.map(on_key_data(copies), tree)
 
     def split(self, batch: Any) -> Any:
         """This process's rows, divided among its devices."""
@@ -81,22 +65,37 @@ class Replicas:
         """A copy of the first local replica. Indexing would communicate."""
         return jax.tree.map(lambda leaf: leaf.addressable_shards[0].data[0], stacked)
 
-    def gather(self, stacked: Any) -> Any:
-        """Every replica of every process, as NumPy arrays or keys with a leading device axis."""
+    def first_on_host(self, stacked: Any) -> Any:
+        """The same in NumPy, which takes no room on a device."""
 
-        def whole(leaf: jax.Array) -> Any:
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                data = whole(jax.random.key_data(leaf))
-                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-            own = np.asarray(leaf)
-            return multihost_utils.process_allgather(own, tiled=True) if self.processes > 1 else own
+        def fetch(leaf: jax.Array) -> np.ndarray:
+            return np.asarray(leaf.addressable_shards[0].data)[0, ...]
 
-        return jax.tree.map(whole, stacked)
+        return jax.tree.map(on_key_data(fetch), stacked)
 
-    def scatter(self, gathered: Any) -> Any:
-        """The inverse of `gather`."""
+    def to_global(self, stacked: Any) -> Any:
+        """Arrays that span every process's replicas. Nothing is copied or sent."""
+        return jax.tree.map(on_key_data(lambda leaf: _restack(leaf, self.global_stack)), stacked)
+
+    def from_global(self, stacked: Any) -> Any:
+        """The inverse of `to_global`. It also takes NumPy arrays with a row for every device."""
         own = slice(self.process * len(self.local), (self.process + 1) * len(self.local))
-        return jax.tree.map(lambda leaf: jax.device_put(leaf[own], self._sharding), gathered)
+
+        def local(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array) and leaf.sharding == self.global_stack:
+                return _restack(leaf, self._local_stack)
+            return jax.device_put(np.asarray(leaf)[own], self._local_stack)
+
+        return jax.tree.map(on_key_data(local), stacked)
+
+
+def _stack(parts: list[jax.Array], sharding: NamedSharding) -> jax.Array:
+    shape = (sharding.mesh.size, *parts[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+
+def _restack(stacked: jax.Array, sharding: NamedSharding) -> jax.Array:
+    return _stack([shard.data for shard in stacked.addressable_shards], sharding)
 
 
 def _fence(tree: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -13,6 +13,8 @@ from jax import lax
 
 from jaxdl._util.meshes import all_gather
 from jaxdl._util.sparse_rows import SparseRows, is_sparse
+from jaxdl.parallel.devices import DeviceGroup, Devices
+from jaxdl.parallel.partitioning import Partitioning
 
 
 @struct.dataclass
@@ -86,10 +88,12 @@ class Strategy:
       timeout: with several processes, `fit` ends this one if no step finishes in so many seconds.
     """
 
-    devices: int | Sequence[Any] | None = None
+    devices: Devices = None
     timeout: float = 1800.0
 
-    # Whether the devices meet in every step, and so hold the same loss and params.
+    # Whether each device holds a whole replica, or else a part of the only one.
+    replicated: ClassVar[bool] = True
+    # Whether the devices communicate in every step, and so hold the same loss and params.
     synchronous: ClassVar[bool] = True
     # The fields of a replica that may differ between devices.
     per_device: ClassVar[tuple[str, ...]] = ()
@@ -102,6 +106,22 @@ class Strategy:
     def period(self) -> int:
         """The steps from one communication to the next."""
         return 1
+
+    @property
+    def update_rule(self) -> str:
+        """Strategies with the same rule can resume each other's checkpoints."""
+        return type(self).__name__
+
+    def partitioning(self, *, all_processes: bool = False) -> Partitioning:
+        """How inference is spread: over this process's devices, unless the params span more."""
+        group = DeviceGroup(self.devices)
+        return Partitioning.over(
+            group.devices if all_processes else group.local, splits_params=False
+        )
+
+    def logger(self) -> Callable[[int, Mapping[str, float]], None]:
+        """What `fit` calls with each step's number and figures."""
+        return lambda step, figures: None
 
     def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
         """The `memory` of a new replica. `touched` has the shape of each sparse table's ids."""

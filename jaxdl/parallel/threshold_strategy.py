@@ -1,6 +1,9 @@
 """ThresholdSharing: the strategy that trains with `threshold_sharing`."""
 
 import dataclasses
+import logging
+import math
+import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -106,6 +109,17 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         return dataclasses.replace(
             stacked, opt_state=spread(stacked.opt_state, count), memory=memory
         )
+
+    def logger(self) -> Callable[[int, Mapping[str, float]], None]:
+        last = -math.inf
+
+        def log(step: int, figures: Mapping[str, float]) -> None:
+            nonlocal last
+            if (now := time.monotonic()) - last >= self.log_seconds:
+                logging.getLogger("jaxdl").info("step %d: %s", step, self.describe(figures))
+                last = now
+
+        return log
 
     def describe(self, figures: Mapping[str, float]) -> str:
         """A log line for one step's figures."""

@@ -1,8 +1,6 @@
 """Checkpoints: a Trainer's whole state in a folder, for `fit` and for loops of your own."""
 
-import dataclasses
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,8 +13,6 @@ from jaxdl.layers.base import Params, State
 from jaxdl.metrics import improves_upwards
 from jaxdl.storage import identity
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
-from jaxdl.training.placement.packing import pack, unpack
-from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
 
 
@@ -78,22 +74,17 @@ class Checkpoints:
         `metric` ranks this checkpoint for the best, lower being better unless `mode` says not.
         """
         arrays: dict[str, np.ndarray] = {}
-        host, stacked = _to_host(trainer, ts)
+        storable = trainer.placement.to_storage(ts)
+        host, stacked = storable.state, list(storable.per_device)
         stored = {
             path: trees.pack(leaf, arrays, f"trainer/{path}")
             for path, leaf in paths.flatten(host).items()
         }
-        apart = "replica/params" in stacked
-        variables = (
-            trainer.variables(ts)
-            if apart
-            else (paths.merge(host.replica.params, host.frozen), host.replica.state)
-        )
         meta = {
             **self._identity(trainer, ts),
             "trainer": stored,
             "per_device": stacked,
-            "variables": trees.pack(variables, arrays, "variables"),
+            "variables": trees.pack(storable.variables, arrays, "variables"),
             "extra": trees.pack(extra, arrays, "extra"),
         }
         ranked = metric is not None and not np.isnan(metric)
@@ -113,7 +104,7 @@ class Checkpoints:
         if self.strict:
             self._refuse(identity.differences(meta, self._identity(trainer, ts)))
         stored = {path: trees.unpack(leaf, arrays) for path, leaf in meta["trainer"].items()}
-        template = _shapes(trainer, ts)
+        template = trainer.placement.template(ts)
         wanted = paths.flatten(template)
         found = {path: _one_device(leaf, path, meta["per_device"]) for path, leaf in stored.items()}
         # A strategy fits its own memory to the new devices and batch.
@@ -122,7 +113,7 @@ class Checkpoints:
         self._refuse(paths.shape_differences(ours, theirs), False)
         self._refuse([f"{p!r} is missing" for p in wanted if p not in stored], False)
         host = jax.tree.map_with_path(lambda keys, _: stored[paths.path_of(keys)], template)
-        return _to_devices(trainer, host, template), trees.unpack(meta["extra"], arrays)
+        return trainer.placement.from_storage(host, template), trees.unpack(meta["extra"], arrays)
 
     def variables(self, step: int | None = None) -> tuple[Params, State]:
         """`(params, state)` of the latest checkpoint or of `step`, such as `best_step`."""
@@ -142,7 +133,10 @@ class Checkpoints:
 
     def _identity(self, trainer: Trainer, ts: Any) -> dict[str, Any]:
         if self._known is None or self._known[0] is not trainer:
-            self._known = trainer, identity.of_trainer(trainer, _shapes(trainer, ts).replica)
+            self._known = (
+                trainer,
+                identity.of_trainer(trainer, trainer.placement.template(ts).replica),
+            )
         return self._known[1]
 
 
@@ -152,32 +146,3 @@ def _within(path: str, parts: list[str]) -> bool:
 
 def _one_device(leaf: Any, path: str, stacked: list[str]) -> Any:
     return leaf[0] if _within(path, stacked) else leaf
-
-
-def _shapes(trainer: Trainer, ts: Any) -> TrainState:
-    if trainer._replicas is None:
-        return jax.eval_shape(unpack, ts)
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), ts)
-
-
-def _to_host(trainer: Trainer, ts: Any) -> tuple[TrainState, list[str]]:
-    """One copy of what the devices share and a stack of the rest, and the paths of the stacks."""
-    replicas, own = trainer._replicas, trainer._pure.strategy.per_device
-    if replicas is None:
-        return unpack(jax.device_get(ts)), []
-    stacks = {name: replicas.gather(getattr(ts.replica, name)) for name in own}
-    shared = replicas.first(_with(ts, dict.fromkeys(own)))
-    return _with(jax.device_get(shared), stacks), [f"replica/{name}" for name in own]
-
-
-def _to_devices(trainer: Trainer, host: TrainState, template: TrainState) -> Any:
-    replicas, strategy = trainer._replicas, trainer._pure.strategy
-    if replicas is None:
-        return jax.jit(pack)(host)
-    replica = strategy.regroup(host.replica, len(replicas.devices), template.replica)
-    stacks = {name: replicas.scatter(getattr(replica, name)) for name in strategy.per_device}
-    return _with(replicas.replicate(_with(host, dict.fromkeys(stacks))), stacks)
-
-
-def _with(ts: TrainState, fields: Mapping[str, Any]) -> TrainState:
-    return dataclasses.replace(ts, replica=dataclasses.replace(ts.replica, **fields))

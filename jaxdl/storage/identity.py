@@ -22,7 +22,7 @@ _MODES = ("deterministic", "use_running_average")  # the run sets these itself
 def of_trainer(trainer: Trainer, replica: Any) -> dict[str, Any]:
     """`replica` has the shapes of one device's."""
     classes = re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(replica.opt_state)))
-    dense = sparse_rows.without(replica.params, trainer._pure.updater.tables)
+    dense = sparse_rows.without(replica.params, trainer.placement.pure.updater.tables)
     return {
         "network": config.describe(trainer.net),
         "modules": {
@@ -30,7 +30,7 @@ def of_trainer(trainer: Trainer, replica: Any) -> dict[str, Any]:
             for path, s in trainer.net.plan.owners.items()
             if isinstance(s.layer, Flax)
         },
-        "strategy": type(trainer._pure.strategy).__name__,
+        "strategy": trainer.placement.pure.strategy.update_rule,
         "optimizer_states": classes,
         "optimizer_probe": _probe(trainer, dense),
     }
@@ -59,7 +59,7 @@ def _probe(trainer: Trainer, params: Any) -> list[list[float]] | None:
             structure, [(rng.random(s) * 2 - 1).astype(np.float32) for s in shapes]
         )
 
-    start, grads, optimizer = tiny(()), tiny((_PROBE_STEPS,)), trainer._pure.updater.dense
+    start, grads, optimizer = tiny(()), tiny((_PROBE_STEPS,)), trainer.placement.pure.updater.dense
 
     def step(state: Any, grads: Any) -> Any:
         updates, state = optimizer.update(grads, state, start, value=jnp.float32(1))

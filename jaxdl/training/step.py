@@ -1,8 +1,9 @@
 """One training step, as a pure function of one device's state and rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,13 @@ from jax import lax
 from jaxdl._util import masking, paths, sparse_rows
 from jaxdl._util.meshes import varying_axes
 from jaxdl._util.sparse_rows import SparseRows, TouchedRows
-from jaxdl.data.dataset import MultiDataSet
+from jaxdl._util.text import listing
+from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
-from jaxdl.training.placement.packing import Packed, pack, unpack
 from jaxdl.training.updater import Updater
 
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
@@ -28,13 +29,17 @@ Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 class TrainState:
     """Opaque; read it with `Trainer.variables`. `key` is raw key data, which can be stored.
 
-    `Trainer` keeps it packed on one device, and stacked on several.
+    Its form on the devices is its `Placement`'s affair.
     """
 
     replica: Replica
     frozen: Params
     key: jax.Array
     step: jax.Array
+
+    @property
+    def variables(self) -> tuple[Params, State]:
+        return paths.merge(self.replica.params, self.frozen), self.replica.state
 
 
 @struct.dataclass
@@ -45,7 +50,8 @@ class StepInfo:
       loss: of the global batch, before the update.
       step: how many steps have been taken, this one included.
       examples: the rows of the global batch, without padding.
-      bytes_sent: the size of the message that this device handed to the collective.
+      bytes_sent: the size of the message that this device handed to the collective. None under
+        `Sharded`, where the compiler places the collectives.
       sharing: under `ThresholdSharing`, its figures; otherwise None.
     """
 
@@ -82,9 +88,13 @@ class StepTrace:
     local: bool
 
 
+class Observer(Protocol):
+    def observe(self, trace: StepTrace) -> None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class PureStep:
-    """All that is fixed for a run."""
+    """All that is fixed for a run, with the pure functions that start it and step it."""
 
     net: Graph
     updater: Updater
@@ -104,6 +114,42 @@ class PureStep:
         if len(changed) != len(batch):
             raise ValueError("augment changed the number of rows, so it must also give a row_mask.")
         return changed.replace(row_mask=batch.row_mask)
+
+    def sample(self, batch: Any, rows: int | None = None) -> MultiDataSet:
+        """The shapes of what the network gets for `rows` rows like those of `batch`."""
+        sample = shapes.abstract(as_dataset(batch), rows)
+        if self.augment is None:
+            return sample
+        return jax.eval_shape(lambda rows: self.augmented(jax.random.key(0), rows), sample)
+
+    def starting_point(
+        self, key: jax.Array, sample: MultiDataSet, params: Params | None, state: State | None
+    ) -> tuple[jax.Array, Params, State]:
+        """The key for training, and the variables that were given or else new ones."""
+        key, train_key = jax.random.split(key)
+        if params is None and state is None:
+            return train_key, *self.net.init(key, sample)
+        expected = shapes.infer(self.net.plan, sample)
+        for name, given in (("params", params), ("state", state)):
+            differences = paths.shape_differences(getattr(expected, name), given)
+            if given is not None and differences:
+                raise ValueError(
+                    f"{name}= do not fit this network: {listing(differences)}. "
+                    "jaxdl.load_weights copies in the part that does."
+                )
+        if params is None:
+            params = self.net.init(key, sample)[0]
+        if state is None:
+            state = self._fresh_state(key, sample, expected.state)
+        return train_key, params, state
+
+    def _fresh_state(self, key: jax.Array, sample: MultiDataSet, expected: State) -> State:
+        if stuck := [path for path in self.net.frozen_paths if paths.get(expected, path)]:
+            raise ValueError(
+                f"params= were given without state=, so the frozen layers {listing(stuck)} would "
+                "keep their initial statistics for good. Pass the state that goes with the params."
+            )
+        return jax.jit(lambda key: self.net.init(key, sample)[1])(key) if expected else {}
 
     def touched(self, sample: MultiDataSet) -> dict[str, jax.ShapeDtypeStruct]:
         """For one device's batch like `sample`, the shape of each sparse table's distinct ids."""
@@ -132,15 +178,12 @@ class PureStep:
 
     def step(
         self,
-        given: TrainState | Packed,
+        ts: TrainState,
         batch: MultiDataSet,
         axis_name: Hashable | None,
-        observers: Sequence[Any] = (),
-    ) -> tuple[Any, StepInfo]:
-        ts = unpack(given)
-        key, augment_key = jax.random.split(
-            jax.random.fold_in(jax.random.wrap_key_data(ts.key), ts.step)
-        )
+        observers: Sequence[Observer] = (),
+    ) -> tuple[TrainState, StepInfo]:
+        key, augment_key = jax.random.split(jax.random.fold_in(_threefry_key(ts.key), ts.step))
         batch = self.augmented(_per_device(augment_key, axis_name), batch)
         task = _Task(self, ts.frozen, batch, key, ts.step, axis_name, bool(observers))
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
@@ -169,8 +212,7 @@ class PureStep:
                     local=local,
                 )
             )
-        ts = dataclasses.replace(ts, replica=replica, step=info.step)
-        return pack(ts) if isinstance(given, Packed) else ts, info
+        return dataclasses.replace(ts, replica=replica, step=info.step), info
 
 
 @dataclasses.dataclass(frozen=True)
@@ -271,6 +313,15 @@ def _ids(updater: Updater, params: Params, values: Any) -> dict[str, jax.Array]:
         )
         for path, sources in updater.tables.items()
     }
+
+
+def _threefry_key(data: jax.Array) -> jax.Array:
+    """From the data of any kind of key.
+
+    Under `vmap` an rbg key ignores all rows' keys but the first, so noise would depend on padding.
+    """
+    key = jax.random.wrap_key_data(data[:2], impl="threefry2x32")
+    return functools.reduce(jax.random.fold_in, data[2:], key)
 
 
 def _per_device(key: jax.Array, axis_name: Hashable | None) -> jax.Array:

@@ -17,7 +17,8 @@ INTERNAL_CLASSES = {
     *("Algorithm", "Strategy", "TableStream", "TrainState"),
 }
 INTERNAL_MEMBERS = {
-    *("Graph.plan", "MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
+    *("Graph.plan", "Trainer.placement"),
+    *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
     *("Clipping.__call__", "ThresholdSharing.algorithm", "ThresholdSharing.describe"),
 }
 # Users get these and never make them, so their constructors are not public.

@@ -9,6 +9,7 @@ from jaxdl import layers as L
 from jaxdl import parallel, stats
 from jaxdl._util import paths
 from jaxdl.stats import Measures, StatsConfig
+from jaxdl.training.placement.packing import unpack
 from tests.stats.oracle import assert_describes
 
 RNG = np.random.default_rng(0)
@@ -183,7 +184,7 @@ def test_a_sparse_table_is_summarised_by_its_touched_rows_and_never_copied():
     class Scratch:
         def on_fit_start(self, run):
             def step(ts):
-                return run.trainer._pure.step(ts, run.sample, None, [listener])
+                return run.trainer.placement.pure.step(unpack(ts), run.sample, None, [listener])
 
             compiled = jax.jit(step, donate_argnums=0).lower(run._ts).compile()
             memory["scratch"] = compiled.memory_analysis().temp_size_in_bytes

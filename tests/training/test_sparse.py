@@ -8,6 +8,7 @@ import pytest
 import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel
+from jaxdl.parallel.replicas import Replicas
 from tests.fitting.test_fit import KEY, fit
 from tests.helpers import assert_close, assert_identical, normal
 
@@ -79,7 +80,8 @@ def test_nothing_the_size_of_the_table_is_made_or_sent(strategy):
     if strategy is None:
         step = jax.jit(trainer.step, donate_argnums=0)
     else:
-        (step,), batch = trainer._compiled.values(), trainer._replicas.split(batch)
+        replicas = Replicas(strategy.devices)
+        step, batch = replicas.map(trainer.pure_step, donate=True), replicas.split(batch)
     compiled = step.lower(ts, batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < size
     assert not re.search(rf"{size},3\]\S* (copy|all-reduce|all-gather)\(", compiled.as_text())

@@ -32,7 +32,7 @@ def trained(trainer, step, batches):
 
 
 def kept_shapes(trainer):
-    return [buffer.shape for buffer in trainer._workspace.buffers]
+    return [buffer.shape for buffer in trainer.placement.workspace.buffers]
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ class TestLargeSteps:
         ts, places = trainer.init(KEY, batch(4)), []
         for _ in range(3):
             ts, _ = trainer.step(ts, batch(4))
-            places.append({b.unsafe_buffer_pointer() for b in trainer._workspace.buffers})
+            places.append({b.unsafe_buffer_pointer() for b in trainer.placement.workspace.buffers})
         assert len(places[0]) == 3
         assert places[0] == places[1] == places[2]
 
@@ -92,7 +92,7 @@ class TestLargeSteps:
         trainer = jaxdl.Trainer(NET, OPTIMIZER)
         for device in jax.devices()[:2]:
             trainer.step(jax.device_put(trainer.init(KEY, batch(4)), device), batch(4))
-            assert trainer._workspace.buffers[0].devices() == {device}
+            assert trainer.placement.workspace.buffers[0].devices() == {device}
 
     def test_a_step_that_was_only_traced_leaves_nothing_behind(self):
         trainer = jaxdl.Trainer(NET, OPTIMIZER)
@@ -123,7 +123,7 @@ class TestLargeSteps:
         trained(trainer, trainer.step, [batch(4)])
         gc.disable()
         try:
-            alive = weakref.ref(trainer._workspace)
+            alive = weakref.ref(trainer.placement.workspace)
             del trainer
             assert alive() is None
         finally:

@@ -1,1 +1,26 @@
 """Where a run's state lives, and how its step is compiled."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.parallel.strategy import Strategy
+from jaxdl.training.placement.base import Placement
+from jaxdl.training.placement.packing import through
+from jaxdl.training.placement.replicated import Replicated
+from jaxdl.training.placement.sharded import Sharded
+from jaxdl.training.placement.single import Single
+from jaxdl.training.step import PureStep, StepInfo
+
+
+def step_uncompiled(
+    pure: PureStep, ts: Any, batch: MultiDataSet, axis_name: Hashable | None
+) -> tuple[Any, StepInfo]:
+    """The pure step, on a state from `pure_init` or from one device's compiled step."""
+    return through(lambda ts: pure.step(ts, batch, axis_name), ts)
+
+
+def placement_for(pure: PureStep, strategy: Strategy | None) -> Placement:
+    if strategy is None:
+        return Single(pure)
+    return Replicated(pure) if strategy.replicated else Sharded(pure)

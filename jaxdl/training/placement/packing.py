@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 # Copying so many values costs less than passing one more buffer.
 _SMALL_LEAF = 1 << 10
@@ -41,10 +43,11 @@ class Packed:
 jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.buffers, packed.layout), Packed)
 
 
-def pack(tree: Any) -> Packed:
+def pack(tree: Any, *, apart: bool = False) -> Packed:
+    """With `apart`, every leaf keeps a buffer of its own."""
     leaves, structure = jax.tree.flatten(tree)
     leaves = list(map(jnp.asarray, leaves))
-    small = sum(leaf.size for leaf in leaves) <= _SMALL_TREE
+    small = not apart and sum(leaf.size for leaf in leaves) <= _SMALL_TREE
     groups: dict[Any, list[int]] = collections.defaultdict(list)
     for number, leaf in enumerate(leaves):
         shares = small and leaf.size <= _SMALL_LEAF and jnp.issubdtype(leaf.dtype, jnp.number)
@@ -52,6 +55,14 @@ def pack(tree: Any) -> Packed:
     shapes = tuple(leaf.shape for leaf in leaves)
     layout = _interned(PackingLayout(structure, shapes, tuple(map(tuple, groups.values()))))
     return Packed(layout, tuple(_join([leaves[n] for n in group]) for group in layout.groups))
+
+
+def through(f: Callable[[Any], tuple[Any, T]], tree: Any) -> tuple[Any, T]:
+    """`f(tree)` for an `f` that gives a new tree and a result, packed again if it was packed."""
+    new, result = f(unpack(tree))
+    if isinstance(tree, Packed):
+        new = pack(new, apart=len(tree.buffers) == len(tree.layout.shapes))
+    return new, result
 
 
 def unpack(packed: Any) -> Any:

@@ -1,22 +1,29 @@
-"""Calls the step on one device, at the least cost in Python and in buffers.
+"""The state on one device, stepped at the least cost in Python and in buffers.
 
 A small model's step takes tens of microseconds, and each new result adds several. So the device
 gives back the loss alone, and the host works out the rest of the report where it can.
 """
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import tree_leaves
 
+from jaxdl._util import paths
 from jaxdl.data.dataset import MultiDataSet, as_dataset
-from jaxdl.training.placement.packing import Packed, unpack
+from jaxdl.layers.base import Params, State
+from jaxdl.parallel.partitioning import mesh_sharding, shardings_like
+from jaxdl.training.placement import base
+from jaxdl.training.placement.base import CompiledStep, Placement, Storable
+from jaxdl.training.placement.packing import Packed, pack, through, unpack
 from jaxdl.training.placement.workspace import ReusingJit, Workspace
-from jaxdl.training.step import PureStep, StepInfo
+from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiDataSet))
 _fields_of = operator.attrgetter(*_FIELDS)
@@ -25,35 +32,100 @@ _ABSENT = (None,) * (len(_FIELDS) - 2)
 _NO_BYTES = np.float32(0)
 
 
-def compile_step(
-    pure: PureStep, observers: Sequence[Any], workspace: Workspace
-) -> Callable[..., Any]:
-    """A function `(packed state, batch) -> (packed state, info)` that consumes the state."""
+class Single(Placement):
+    """`ts` is a `Packed` state. Params that the user has sharded stay as they were given."""
 
-    def compiled(counts_rows: bool) -> ReusingJit:
-        def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
-            batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
-            new, info = pure.step(ts, batch, None, observers)
-            return new, info.loss, info.examples if counts_rows else None
+    def __init__(self, pure: PureStep) -> None:
+        super().__init__(pure)
+        self.workspace = Workspace()
 
-        return ReusingJit(train_step, workspace)
+    def init(
+        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+    ) -> Packed:
+        sample = self.pure.sample(batch)
+        start = self.pure.starting_point(key, sample, params, state)
+        begin = functools.partial(self.pure.start, touched=self.pure.touched(sample))
+        ts = _packed(begin, start, start[1])
+        ts.steps = np.int32(0)
+        return ts
 
-    counting, plain = compiled(True), compiled(False)
+    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+        if type(ts) is not Packed:  # from `pure_init`, so it may hold the caller's own params
+            ts = _packed(base.copied, (ts,), ts.variables[0])
+        return super().step(ts, batch, observers)
 
-    def step(ts: Packed, batch: Any) -> tuple[Packed, StepInfo]:
-        fields = _fields(batch)
-        mask = fields[_ROW_MASK]
-        if pure.augment is None and (mask is None or type(mask) is np.ndarray):
-            new, loss, _ = plain(ts, fields)
-            rows = tree_leaves(fields[0])[0].shape[0] if mask is None else np.count_nonzero(mask)
-            examples = np.int32(rows)
-        else:
-            new, loss, examples = counting(ts, fields)
-        new.steps = _steps(new) if ts.steps is None else ts.steps + 1
-        ts.steps = None
-        return new, StepInfo(loss, new.steps, examples, _NO_BYTES)
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
+        pure = self.pure
 
-    return step
+        def compiled(counts_rows: bool) -> ReusingJit:
+            def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
+                batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
+                new, info = through(lambda ts: pure.step(ts, batch, None, observers), ts)
+                return new, info.loss, info.examples if counts_rows else None
+
+            return ReusingJit(train_step, self.workspace)
+
+        counting, plain = compiled(True), compiled(False)
+
+        def step(ts: Packed, batch: Any) -> tuple[Packed, StepInfo]:
+            fields = _fields(batch)
+            mask = fields[_ROW_MASK]
+            if pure.augment is None and (mask is None or type(mask) is np.ndarray):
+                new, loss, _ = plain(ts, fields)
+                rows = len(tree_leaves(fields[0])[0]) if mask is None else np.count_nonzero(mask)
+                examples = np.int32(rows)
+            else:
+                new, loss, examples = counting(ts, fields)
+            new.steps = _steps(new) if ts.steps is None else ts.steps + 1
+            ts.steps = None
+            return new, StepInfo(loss, new.steps, examples, _NO_BYTES)
+
+        return step
+
+    def check_alive(self, ts: Any) -> None:
+        if type(ts) is not Packed:
+            super().check_alive(ts)
+        elif ts.steps is None:
+            base.check_not_consumed(ts.buffers[-1])
+
+    def variables(self, ts: Any, *, borrow: bool = False) -> tuple[Params, State]:
+        return _copied_variables(ts)
+
+    def finite(self, ts: Any) -> dict[str, bool]:
+        return paths.flatten(jax.device_get(_all_finite(ts)))
+
+    def template(self, ts: Any) -> TrainState:
+        if not any(map(mesh_sharding, tree_leaves(ts))):
+            return jax.eval_shape(unpack, ts)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=mesh_sharding(a)), unpack(ts)
+        )
+
+    def to_storage(self, ts: Any) -> Storable:
+        state = unpack(ts if any(map(mesh_sharding, tree_leaves(ts))) else jax.device_get(ts))
+        return Storable(state, state.variables)
+
+    def shardings_to_read(
+        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+    ) -> dict[str, Sharding]:
+        leaves = paths.flatten(template).items()
+        return {path: leaf.sharding for path, leaf in leaves if mesh_sharding(leaf)}
+
+    def from_storage(self, stored: TrainState, template: TrainState) -> Packed:
+        return _packed(base.copied, (stored,), template.variables[0])
+
+
+def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: Params) -> Packed:
+    """`make(*arguments)` with buffers of its own, which a step may consume.
+
+    Where `params` lie on a mesh, they and their moments keep their shardings.
+    """
+    sharded = {path: leaf for path, leaf in paths.flatten(params).items() if mesh_sharding(leaf)}
+    if not sharded:
+        return jax.jit(lambda *given: pack(make(*given)))(*arguments)
+    whole = NamedSharding(next(iter(sharded.values())).sharding.mesh, PartitionSpec())
+    shardings = shardings_like(jax.eval_shape(make, *arguments), sharded, lambda shape: whole)
+    return pack(jax.jit(make, out_shardings=shardings)(*arguments), apart=True)
 
 
 def _fields(batch: Any) -> tuple[Any, ...]:
@@ -76,3 +148,13 @@ def _steps(ts: Packed) -> Any:
 @jax.jit
 def _read_steps(ts: Packed) -> jax.Array:
     return unpack(ts).step
+
+
+@jax.jit
+def _copied_variables(ts: Any) -> tuple[Params, State]:
+    return base.copied(unpack(ts).variables)
+
+
+@jax.jit
+def _all_finite(ts: Any) -> dict[str, Any]:
+    return base.all_finite(unpack(ts))

@@ -1,0 +1,174 @@
+"""How params, an optimiser's state and batches are split over a mesh."""
+
+import contextlib
+import dataclasses
+import functools
+import glob as globbing
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdl._util import meshes, paths
+from jaxdl._util.arrays import on_key_data
+from jaxdl._util.text import listing
+from jaxdl.parallel.devices import DeviceGroup
+
+BATCH_AXIS = "data"
+# A smaller array is copied to every device, since gathering it costs more than it saves.
+SMALLEST_SPLIT = 1 << 12
+
+Rules = tuple[tuple[str, PartitionSpec], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioning:
+    """A mesh with automatic axes. The batch goes over its axis "data".
+
+    Attributes:
+      rules: globs of params' paths, and how those are split. The first that matches counts.
+      splits_params: whether the other large params are split too, or copied to every device.
+    """
+
+    mesh: Mesh
+    rules: Rules = ()
+    splits_params: bool = True
+
+    @classmethod
+    def over(cls, devices: Sequence[jax.Device], **options: Any) -> Self:
+        return cls(Mesh(np.array(devices), (BATCH_AXIS,)), **options)
+
+    @classmethod
+    def of(cls, params: Any) -> Self | None:
+        """That which keeps `params` where they are, if they lie on a mesh that splits batches."""
+        found = {path: mesh_sharding(leaf) for path, leaf in paths.flatten(params).items()}
+        spread = {path: sharding for path, sharding in found.items() if sharding is not None}
+        mesh = next((sharding.mesh for sharding in spread.values()), None)
+        if not isinstance(mesh, Mesh) or BATCH_AXIS not in mesh.axis_names:
+            return None
+        rules = tuple((globbing.escape(path), sharding.spec) for path, sharding in spread.items())
+        return cls(automatic(mesh), rules)
+
+    @functools.cached_property
+    def group(self) -> DeviceGroup:
+        return DeviceGroup(list(self.mesh.devices.flat))
+
+    @property
+    def rows(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
+
+    @property
+    def whole(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Programs that are traced within run on this mesh, whichever the caller has set."""
+        with jax.set_mesh(self.mesh), meshes.rows_split_as(self.rows):
+            yield
+
+    def shardings(self, tree: Any, params: Any) -> Any:
+        """For each leaf of `tree`, which may hold `params` and an optimiser's moments of them."""
+        return shardings_like(tree, self._placed(params), self._by_size)
+
+    def _placed(self, params: Any) -> dict[str, jax.ShapeDtypeStruct]:
+        leaves = paths.flatten(params)
+        specs: dict[str, PartitionSpec] = {}
+        for glob, spec in self.rules:
+            for path in paths.select(leaves, glob, "param"):
+                if path not in specs:
+                    specs[path] = self._checked(glob, spec, path, np.shape(leaves[path]))
+        return {
+            path: jax.ShapeDtypeStruct(
+                np.shape(leaf),
+                np.float32,
+                sharding=NamedSharding(self.mesh, specs[path])
+                if path in specs
+                else self._by_size(np.shape(leaf)),
+            )
+            for path, leaf in leaves.items()
+        }
+
+    def _checked(
+        self, glob: str, spec: PartitionSpec, path: str, shape: tuple[int, ...]
+    ) -> PartitionSpec:
+        where = f"The rule {glob!r}: {spec} does not fit {path!r}, of shape {shape}"
+        if len(spec) > len(shape):
+            raise ValueError(f"{where}: it has {len(spec)} entries. Narrow the glob or the spec.")
+        for axis, (names, size) in enumerate(zip(spec, shape, strict=False)):
+            if size % (count := meshes.parts(self.mesh, names)):
+                raise ValueError(
+                    f"{where}: axis {axis}, of {size}, cannot be split over the {count} devices of "
+                    f"{names!r}. Split another axis, or make this one a multiple of {count}."
+                )
+        return spec
+
+    def _by_size(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Split along its first axis that divides: over all devices, else over one mesh axis."""
+        if self.splits_params and math.prod(shape) >= SMALLEST_SPLIT:
+            names = sorted(self.mesh.axis_names, key=lambda name: name != BATCH_AXIS)
+            for over in (tuple(names), *names):
+                count = meshes.parts(self.mesh, over)
+                for axis, size in enumerate(shape):
+                    if count > 1 and size % count == 0:
+                        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, over))
+        return self.whole
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same mesh, with axes on which the compiler places what is not said."""
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def check_rules(rules: Rules, axis_names: Sequence[str]) -> None:
+    for glob, spec in rules:
+        if not isinstance(glob, str) or not isinstance(spec, PartitionSpec):
+            raise TypeError(
+                "rules must map globs of params' paths to PartitionSpecs, as in "
+                f"{{'*/kernel': P(None, 'model')}}; got {glob!r}: {spec!r}."
+            )
+        used = [name for entry in spec for name in meshes.axis_names(entry)]
+        if len(set(used)) < len(used) or set(used) - set(axis_names):
+            raise ValueError(
+                f"The rule {glob!r}: {spec} may use each of the mesh's axes once, and those are: "
+                f"{listing(axis_names)}. Give mesh= for others."
+            )
+
+
+def shardings_like(tree: Any, params: Mapping[str, Any], otherwise: Any) -> Any:
+    """The sharding of the param whose shape a leaf has and whose path ends its own.
+
+    That is how an optimiser keeps its moments. Other leaves get `otherwise(shape)`.
+    """
+
+    def sharding(keys: Sequence[Any], leaf: Any) -> Any:
+        shape, endings = np.shape(leaf), paths.endings(paths.path_of(keys))
+        alike = (params[p] for p in endings if p in params and params[p].shape == shape)
+        return next((param.sharding for param in alike), None) or otherwise(shape)
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def put(tree: Any, shardings: Any, *, copy: bool = False) -> Any:
+    """`jax.device_put`, except that each process sends its own devices' parts and checks no others.
+
+    JAX would gather every process's copy of a host array to compare them.
+    """
+
+    def placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
+        if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:
+            return jax.device_put(leaf, sharding, may_alias=not copy)
+        host = np.asarray(leaf, jax.typeof(leaf).dtype)
+        return jax.make_array_from_callback(host.shape, sharding, lambda i: np.array(host[i]))
+
+    return jax.tree.map(on_key_data(placed), tree, jax.tree.broadcast(shardings, tree))
+
+
+def mesh_sharding(leaf: Any) -> NamedSharding | None:
+    """Its sharding, if it is known to lie on a mesh of several devices."""
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    return sharding if on_mesh and sharding.mesh.size > 1 else None  # type: ignore[union-attr]

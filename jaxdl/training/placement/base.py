@@ -1,0 +1,160 @@
+"""What every placement does."""
+
+import abc
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Sharding
+
+from jaxdl._util import paths, trees
+from jaxdl.data.batching import round_up
+from jaxdl.data.dataset import MultiDataSet, as_dataset
+from jaxdl.layers.base import Params, State
+from jaxdl.parallel import processes
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT, DeviceGroup
+from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
+
+CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Storable:
+    """A run's state as checkpoints keep it, whatever the placement.
+
+    A leaf is a NumPy array that all processes have alike, or a `jax.Array` that may span them.
+
+    Attributes:
+      state: with one copy of what the devices share.
+      variables: `(params, state)`; the same objects as in `state`, where they are equal.
+      per_device: the paths in `state` under which leaves are stacks, with a row for each device.
+    """
+
+    state: TrainState
+    variables: tuple[Params, State]
+    per_device: tuple[str, ...] = ()
+
+
+class Placement(abc.ABC):
+    """Owns a run's state: its form on the devices, its compiled step, and its way to storage.
+
+    Only a placement looks inside the `ts` that it made.
+
+    Attributes:
+      process, processes: this process's index among those that share the run, and their number.
+      local_devices: the rows that this process feeds are padded to a multiple of it.
+    """
+
+    process, processes, local_devices = 0, 1, 1
+
+    def __init__(self, pure: PureStep) -> None:
+        self.pure = pure
+        self._compiled: dict[tuple[int, ...], CompiledStep] = {}
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, batch: Any, params: Params | None, state: State | None) -> Any:
+        """The state before the first step. It shares no buffer with `params` or `state`."""
+
+    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+        """Consumes `ts`. Each set of observers has a compiled variant of its own."""
+        variant = tuple(map(id, observers)) if observers else ()
+        if variant not in self._compiled:
+            self._compiled[variant] = self._compile(tuple(observers))
+        return self._compiled[variant](ts, batch)
+
+    @abc.abstractmethod
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep: ...
+
+    @abc.abstractmethod
+    def variables(self, ts: Any, *, borrow: bool = False) -> tuple[Params, State]:
+        """Copies of `(params, state)`. With `borrow` they need only last until the next step."""
+
+    def check_alive(self, ts: Any) -> None:
+        if not isinstance(ts, TrainState):
+            raise TypeError(
+                f"Expected the state that Trainer.init() gave, got {type(ts).__name__}."
+            )
+        check_not_consumed(ts.step)
+
+    def finite(self, ts: Any) -> dict[str, bool]:
+        """By path, whether each array of the params that are trained and of the state is finite."""
+        return paths.flatten(jax.device_get(all_finite(ts)))
+
+    @abc.abstractmethod
+    def template(self, ts: Any) -> TrainState:
+        """The `ShapeDtypeStruct`s of the state, without a leading axis for devices."""
+
+    @abc.abstractmethod
+    def to_storage(self, ts: Any) -> Storable:
+        """It may share buffers with `ts`, so store it before the next step."""
+
+    def shardings_to_read(
+        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+    ) -> dict[str, Sharding]:
+        """Those of the `stored` arrays that should be read straight to the devices, and how.
+
+        The state's arrays go by their paths in it. Others, such as a listener's copy of the params,
+        may have any path. What is not named here is read into NumPy.
+        """
+        return {}
+
+    def make_room(self, ts: Any) -> None:  # noqa: B027
+        """Called with a state that is about to be replaced by one from storage."""
+
+    @abc.abstractmethod
+    def from_storage(self, stored: TrainState, template: TrainState) -> Any:
+        """The inverse of `to_storage(ts).state`, for arrays read as `shardings_to_read` said."""
+
+
+class SharedPlacement(Placement):
+    """What the placements over several devices have in common."""
+
+    def __init__(self, pure: PureStep, group: DeviceGroup) -> None:
+        super().__init__(pure)
+        self.process, self.processes = group.process, group.processes
+        self.local_devices = len(group.local)
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
+
+    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+        ts, info = super().step(ts, self._padded(batch), observers)
+        self._in_flight.append(info.loss)
+        if len(self._in_flight) > STEPS_IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
+        return ts, info
+
+    def _padded(self, batch: Any) -> MultiDataSet:
+        batch = as_dataset(batch)
+        rows = round_up(len(batch), self.local_devices)
+        return batch if rows == len(batch) else batch.pad(rows)
+
+    def _check_same_start(self, key: jax.Array, params: Params | None) -> None:
+        """Compares a corner of each array, other than those that span the processes already."""
+        if self.processes > 1:
+            leaves = jax.tree.leaves((jax.random.key_data(key), params))
+            own = [leaf for leaf in leaves if getattr(leaf, "is_fully_addressable", True)]
+            corners = jax.device_get([leaf[(slice(8),) * leaf.ndim] for leaf in own])
+            checksum = f"{sum(map(trees.checksum, corners)):x}"
+            processes.check_same(
+                checksum, "their starting checksums", "Give all the same seed and params."
+            )
+
+
+def check_not_consumed(leaf: Any) -> None:
+    if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_deleted", bool)():
+        raise ValueError(
+            "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
+        )
+
+
+@jax.jit
+def all_finite(ts: TrainState) -> dict[str, Any]:
+    variables = {"params": ts.replica.params, "state": ts.replica.state}
+    return jax.tree.map(lambda leaf: jnp.isfinite(leaf).all(), variables)
+
+
+@jax.jit
+def copied(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
