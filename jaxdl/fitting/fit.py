@@ -149,14 +149,14 @@ def fit(
             call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
             processes.check_same(str(call), "their call of fit", _SAME_CALL)
         run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
-        run._ts = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
+        run.train_state = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
         loop.prepare(run)
         if checkpoint_dir is not None:
             stack.enter_context(loop.interruption.held())
             if run.step and run.is_chief:
                 print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
         if not (signal := loop.train()):
-            final = run._returned or placement.variables(run._ts, borrow=True)
+            final = run.returned or placement.variables(run.train_state, borrow=True)
             result = FitResult(*final, run.history, run.step, run.stop_reason)
     if signal := signal or loop.interruption.received:
         if run.is_chief and run.step:

@@ -16,7 +16,7 @@ class History(Mapping[str, list[float]]):
     """
 
     def __init__(self) -> None:
-        self._epochs: list[dict[str, float]] = []
+        self.epoch_rows: list[dict[str, float]] = []
         self._steps: dict[str, array.array[float]] = {}
 
     @property
@@ -27,7 +27,7 @@ class History(Mapping[str, list[float]]):
     def __getitem__(self, name: str) -> list[float]:
         if name not in self._names():
             raise KeyError(f"{name!r} is not in this history, which has: {', '.join(self)}.")
-        return [row.get(name, math.nan) for row in self._epochs]
+        return [row.get(name, math.nan) for row in self.epoch_rows]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -39,27 +39,29 @@ class History(Mapping[str, list[float]]):
         return f"History({dict(self)})"
 
     def _names(self) -> dict[str, None]:
-        return dict.fromkeys(name for row in self._epochs for name in row)
+        return dict.fromkeys(name for row in self.epoch_rows for name in row)
 
-    def _add_step(self, figures: Mapping[str, float]) -> None:
+    # The rest is for `fit`, and not public.
+
+    def add_step(self, figures: Mapping[str, float]) -> None:
         # After a resume under another strategy, figures may begin or end in mid-run.
         for name in [name for name in figures if name not in self._steps]:
             self._steps[name] = array.array("d", [math.nan]) * len(self._steps.get("loss", ()))
         for name, values in self._steps.items():
             values.append(figures.get(name, math.nan))
 
-    def _add_epoch(self, figures: Mapping[str, float]) -> None:
-        self._epochs.append(dict(figures))
+    def add_epoch(self, figures: Mapping[str, float]) -> None:
+        self.epoch_rows.append(dict(figures))
 
-    def _loss_at(self, step: int) -> float:
+    def loss_at(self, step: int) -> float:
         return self._steps["loss"][step - 1]
 
-    def _step_rows(self, start: int) -> list[dict[str, float]]:
+    def step_rows(self, start: int) -> list[dict[str, float]]:
         columns = zip(*(values[start:] for values in self._steps.values()), strict=True)
         rows = (dict(zip(self._steps, values, strict=True)) for values in columns)
         return [{"step": step, **row} for step, row in enumerate(rows, start + 1)]
 
-    def _means(self, count: int) -> dict[str, float]:
+    def means(self, count: int) -> dict[str, float]:
         """The figures of the last `count` steps, averaged (the loss by rows), and their rows."""
         recent = {name: np.array(values[-count:]) for name, values in self._steps.items()}
         examples = recent.pop("examples")
@@ -71,14 +73,14 @@ class History(Mapping[str, list[float]]):
         }
 
     @classmethod
-    def _join(cls, parts: Sequence["History"], counter: str) -> "History":
-        epochs = [{counter: n, **row} for n, part in enumerate(parts) for row in part._epochs]
+    def join(cls, parts: Sequence["History"], counter: str) -> "History":
+        epochs = [{counter: n, **row} for n, part in enumerate(parts) for row in part.epoch_rows]
         steps = {name: np.concatenate([p.steps[name] for p in parts]) for name in parts[0].steps}
-        return cls._restore(epochs, steps)
+        return cls.restore(epochs, steps)
 
     @classmethod
-    def _restore(cls, epochs: list[dict[str, float]], steps: Mapping[str, Any]) -> "History":
+    def restore(cls, epochs: list[dict[str, float]], steps: Mapping[str, Any]) -> "History":
         history = cls()
-        history._epochs = list(epochs)
+        history.epoch_rows = list(epochs)
         history._steps = {name: array.array("d", values) for name, values in steps.items()}
         return history

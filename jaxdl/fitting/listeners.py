@@ -111,12 +111,12 @@ class PeriodicEvaluation:
             self._evaluate(run)
         figures = self.results.get(run.step, {})
         if not figures:
-            run._pending.add(f"{self.name}_")
+            run.pending.add(f"{self.name}_")
         run.metrics |= {f"{self.name}_{metric}": value for metric, value in figures.items()}
 
     def _evaluate(self, run: Run) -> None:
         evaluation: Evaluation = self._evaluator(
-            *run.trainer.placement.variables(run._ts, borrow=True)
+            *run.trainer.placement.variables(run.train_state, borrow=True)
         )
         self.results[run.step] = evaluation.scalars()
         if self.log is not None and run.is_chief:
@@ -189,7 +189,7 @@ class EarlyStopping:
         if self.metric is None:
             return
         if self.metric not in run.metrics:
-            if self.metric.startswith(tuple(run._pending)):
+            if self.metric.startswith(tuple(run.pending)):
                 return
             raise ValueError(
                 f"EarlyStopping watches {self.metric!r}, but the epoch has: "
@@ -263,20 +263,22 @@ class CSVLog:
 
     def on_step(self, run: Run) -> None:
         if self.per == "step" and run.step % self._STEPS_BETWEEN_WRITES == 0:
-            self._write(run.history._step_rows)
+            self._write(run.history.step_rows)
 
     def on_epoch_end(self, run: Run) -> None:
         if self.per == "step":
-            self._write(run.history._step_rows)
+            self._write(run.history.step_rows)
         else:
-            self._write(lambda start: [*run.history._epochs, run.metrics][start:])
+            self._write(lambda start: [*run.history.epoch_rows, run.metrics][start:])
 
     def close(self) -> None:
         if hasattr(self, "_run"):
             history = self._run.history
             if self.per == "epoch":  # afresh, with what later listeners added to the epochs
                 self._columns = []
-            self._write(history._step_rows if self.per == "step" else lambda n: history._epochs[n:])
+            self._write(
+                history.step_rows if self.per == "step" else lambda n: history.epoch_rows[n:]
+            )
             del self._run
 
     def _write(self, rows_from: Callable[[int], Iterable[Mapping[str, Any]]]) -> None:

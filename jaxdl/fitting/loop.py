@@ -126,7 +126,9 @@ class Loop:
                 if self.saver is not None and self.saver.due(run):
                     self._save()
                 observers = self.listener_group.observers(run.step + 1)
-                run._ts, run.info = run.trainer.placement.step(run._ts, batch, observers)
+                run.train_state, run.info = run.trainer.placement.step(
+                    run.train_state, batch, observers
+                )
                 run.step += 1
                 self.position += 1
                 self._reports.add(run.info, batch)
@@ -137,18 +139,18 @@ class Loop:
     def _end_epoch(self) -> None:
         run = self._run
         self._reports.drain()
-        means = run.history._means(self.position)
+        means = run.history.means(self.position)
         examples = means.pop("examples")
         if self.process_group is not None:
             means["loss"] = self.process_group.mean_loss(means["loss"], examples)
         run.metrics = {"epoch": self.epoch, "step": run.step, **means}
         if self.validator is not None:
             figures = self.validator(
-                *run.trainer.placement.variables(run._ts, borrow=True)
+                *run.trainer.placement.variables(run.train_state, borrow=True)
             ).scalars()
             run.metrics |= {f"val_{name}": value for name, value in figures.items()}
         self.listener_group.call("on_epoch_end", run)
-        run.history._add_epoch(run.metrics)
+        run.history.add_epoch(run.metrics)
         processes.heartbeat()
 
     def _save(self) -> None:

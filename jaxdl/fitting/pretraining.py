@@ -66,7 +66,7 @@ def pretrain(
         )
         params, state = result.params, result.state
         results.append(result)
-    history = History._join([result.history for result in results], "layer")
+    history = History.join([result.history for result in results], "layer")
     return FitResult(result.params, result.state, history, sum(r.steps for r in results))
 
 

@@ -37,7 +37,7 @@ class Reports:
             self._read()
         # Always equally late, even after a drain or a resume, so that listeners see each loss once.
         if self._run.step > STEPS_IN_FLIGHT:
-            self._run.recent_loss = self._run.history._loss_at(self._run.step - STEPS_IN_FLIGHT)
+            self._run.recent_loss = self._run.history.loss_at(self._run.step - STEPS_IN_FLIGHT)
 
     def drain(self) -> None:
         while self._waiting:
@@ -46,7 +46,7 @@ class Reports:
     def check_params(self) -> None:
         """The last update's damage shows in no loss yet."""
         self.drain()
-        for path, is_finite in self._run.trainer.placement.finite(self._run._ts).items():
+        for path, is_finite in self._run.trainer.placement.finite(self._run.train_state).items():
             if not is_finite:
                 raise NonFiniteError(
                     f"After step {self._run.step}, {path!r} is not finite. {_ADVICE}",
@@ -69,7 +69,7 @@ class Reports:
             figures["bytes_sent"] = _number(info.bytes_sent)
         if self._run.is_chief:
             self._log(step, figures)
-        self._run.history._add_step(figures)
+        self._run.history.add_step(figures)
 
     def _cause(self, batch: MultiDataSet) -> str:
         batch = jax.tree.map(np.asarray, batch)

@@ -28,7 +28,7 @@ class Saver:
         checkpoints = self._checkpoints
         if not checkpoints.steps:
             return 1, 0
-        run._ts, extra = checkpoints.restore(run.trainer, run._ts)
+        run.train_state, extra = checkpoints.restore(run.trainer, run.train_state)
         if not isinstance(extra, dict) or "fit" not in extra:
             checkpoints._refuse(["it was saved by a loop of your own, not by fit"], False)
         stored = extra["fit"]
@@ -39,7 +39,7 @@ class Saver:
         ]
         checkpoints._refuse(changed if checkpoints.strict else [])
         run.step = self._saved_step = checkpoints.steps[-1]
-        run.history = History._restore(stored["epochs"], stored["steps"])
+        run.history = History.restore(stored["epochs"], stored["steps"])
         self._best = stored["best"]
         self._listener_group.load(stored["listeners"])
         return stored["epoch"], stored["position"]
@@ -61,24 +61,20 @@ class Saver:
             "epoch": epoch,
             "position": position,
             "data": self._data,
-            "epochs": run.history._epochs,
+            "epochs": run.history.epoch_rows,
             "steps": run.history.steps,
             "best": self._best,
             "listeners": self._listener_group.state(),
         }
         metric = self._checkpoints._sign * score
         self._saved_step = self._checkpoints.save(
-            run.trainer, run._ts, extra={"fit": stored}, metric=metric
+            run.trainer, run.train_state, extra={"fit": stored}, metric=metric
         )
 
     def _score(self, run: Run) -> float:
         """Of the epoch that has just ended; higher is better."""
         name = self._checkpoints.best
-        if (
-            name is not None
-            and name not in run.metrics
-            and not name.startswith(tuple(run._pending))
-        ):
+        if name is not None and name not in run.metrics and not name.startswith(tuple(run.pending)):
             raise ValueError(
                 f"Checkpoints are to be ranked by {name!r}, but the epoch has: "
                 f"{listing(run.metrics, 99)}.{did_you_mean(name, run.metrics)}"

@@ -40,10 +40,11 @@ class Run:
     history: History = dataclasses.field(default_factory=History)
     is_chief: bool = True
     stop_reason: str | None = None
-    _ts: Any = dataclasses.field(default=None, repr=False)
+    # The other fields are for `fit`, and not public. The state is in its placement's own form.
+    train_state: Any = dataclasses.field(default=None, repr=False)
     # Prefixes of figures that some epochs lack, because they are not evaluated after each.
-    _pending: set[str] = dataclasses.field(default_factory=set, repr=False)
-    _returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)
+    pending: set[str] = dataclasses.field(default_factory=set, repr=False)
+    returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def net(self) -> Graph:
@@ -51,7 +52,7 @@ class Run:
 
     def variables(self) -> tuple[Params, State]:
         """Copies of `(params, state)` as they are now. With several processes, all must call it."""
-        return self._returned or self.trainer.variables(self._ts)
+        return self.returned or self.trainer.variables(self.train_state)
 
     def stop(self, reason: str = "a listener asked to stop") -> None:
         """Ends the run after the current step."""
@@ -59,4 +60,4 @@ class Run:
 
     def return_variables(self, params: Params, state: State) -> None:
         """In `on_fit_end`, makes `fit` return these and not the last ones."""
-        self._returned = params, state
+        self.returned = params, state

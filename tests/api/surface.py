@@ -17,6 +17,9 @@ INTERNAL_CLASSES = {
     *("Algorithm", "Strategy", "TableStream", "TrainState"),
 }
 INTERNAL_MEMBERS = {
+    *("Run.train_state", "Run.pending", "Run.returned", "History.epoch_rows"),
+    *("History.add_step", "History.add_epoch", "History.loss_at", "History.step_rows"),
+    *("History.means", "History.join", "History.restore"),
     *("Graph.plan", "Trainer.placement"),
     *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
     *("Clipping.__call__", "ThresholdSharing.algorithm", "ThresholdSharing.describe"),

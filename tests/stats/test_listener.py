@@ -186,7 +186,7 @@ def test_a_sparse_table_is_summarised_by_its_touched_rows_and_never_copied():
             def step(ts):
                 return run.trainer.placement.pure.step(unpack(ts), run.sample, None, [listener])
 
-            compiled = jax.jit(step, donate_argnums=0).lower(run._ts).compile()
+            compiled = jax.jit(step, donate_argnums=0).lower(run.train_state).compile()
             memory["scratch"] = compiled.memory_analysis().temp_size_in_bytes
 
     optimizer = optax.inject_hyperparams(optax.sgd)(0.5)
