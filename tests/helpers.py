@@ -6,15 +6,19 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Leaf by leaf, relative to the size of the expected leaf. NaN is close to nothing."""
+def assert_close(actual, expected, tolerance=1e-5, *, floor=0.0):
+    """Leaf by leaf, relative to the expected leaf's largest entry. NaN is close to nothing.
+
+    A leaf that is zero but for round-off has no size of its own. For such trees give as `floor`
+    the size of the terms that cancel: no leaf is then taken to be smaller.
+    """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, got), wanted in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
     ):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         assert got.shape == wanted.shape, path
-        scale = max(1.0, np.abs(wanted).max(initial=0))
+        scale = max(floor, np.abs(wanted).max(initial=0))
         np.testing.assert_allclose(
             got, wanted, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=str(path)
         )

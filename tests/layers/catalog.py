@@ -76,6 +76,11 @@ def entry(layer, *kinds, output="it", fixed_length=False, **others):
     return Entry(layer, kinds, others, output, fixed_length)
 
 
+def floor_for(layer):
+    """For `assert_close`. Softmax ignores the keys' bias, so its gradient is only round-off."""
+    return 0.1 if isinstance(layer, L.SelfAttention) else 0.0
+
+
 def stacked(output):
     """Layers between Stack and Unstack that need the rows' masks and ids."""
     return {

@@ -9,7 +9,7 @@ import pytest
 import jaxdl
 from jaxdl import layers as L
 from tests.helpers import assert_close, normal, out_and_gradients
-from tests.layers.catalog import TIME_MASK
+from tests.layers.catalog import TIME_MASK, floor_for
 
 VECTORS, SEQUENCES, IMAGES = normal(4, 6), normal(4, 5, 4), normal(2, 7, 6, 4)
 LENGTHS = TIME_MASK.sum(1)
@@ -163,7 +163,7 @@ def compare(layer, x, counterpart, mask=None):
 
     with jax.numpy_rank_promotion("allow"):
         expected = out_and_gradients(lambda p, x: keep * counterpart(p, x), params, x)
-    assert_close(out_and_gradients(ours, params, x), expected, 1e-5)
+    assert_close(out_and_gradients(ours, params, x), expected, floor=floor_for(layer))
 
 
 @pytest.mark.parametrize(("layer", "x", "counterpart"), UNMASKED, ids=name_of)

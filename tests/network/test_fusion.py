@@ -55,7 +55,7 @@ def test_fused_equals_plain(net, train, x64, monkeypatch):
     assert is_fused(net)
     fused = results(net, train)
     monkeypatch.setattr(fusion, "_PATTERNS", ())
-    assert_close(fused, results(net, train), 1e-10)
+    assert_close(fused, results(net, train), 1e-10, floor=1e-3)  # a norm cancels the bias
 
 
 def test_a_value_that_something_else_needs_is_not_fused_away():

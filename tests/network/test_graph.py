@@ -123,7 +123,8 @@ def test_remat_recomputes_and_changes_nothing():
         return jax.value_and_grad(lambda p: net.loss(p, state, batch), has_aux=True)
 
     plain, recomputing = gradient(siamese()), gradient(siamese(remat=["left", "right/dense_*"]))
-    assert_close(recomputing(params), plain(params))
+    found, expected = (jax.jit(f)(params) for f in (recomputing, plain))
+    assert_close(found, expected, floor=1)  # a norm cancels the bias
     products = [str(jax.make_jaxpr(f)(params)).count("dot_general") for f in (plain, recomputing)]
     assert products[1] > products[0]
     with pytest.raises(ValueError, match="'lft' matches no layer"):

@@ -58,8 +58,9 @@ def many_runs(rank, folder):
 def test_the_same_call_on_every_process(tmp_path):
     found, logs = results(many_runs, tmp_path)
     for name in STRATEGIES:
-        assert_close(found[name], train(name))
-    assert_close(found["unequal"], train("all-reduce", [DATA[:6].pad(8), DATA[8:12], DATA[12:15]]))
+        assert_close(found[name], train(name), floor=1)  # a norm cancels the bias's gradient
+    together = train("all-reduce", [DATA[:6].pad(8), DATA[8:12], DATA[12:15]])
+    assert_close(found["unequal"], together, floor=1)
     assert (found["empty"][-1], found["stopped"][-1]) == (6, 4)
     assert ["epoch 1" in log for log in logs] == [True, False]
     assert [path.name for path in tmp_path.glob("*.csv")] == ["log.csv"]
