@@ -25,13 +25,15 @@ class _Program:
         self, f: BatchFunction, plan: Plan, split: Partitioning | None, by_row: bool
     ) -> None:
         run: Callable[..., Any] = functools.partial(f, plan)
-        if split is not None and by_row and not split.splits_params:
-            whole, rows = PartitionSpec(), split.rows.spec
-            run = jax.shard_map(
-                run, mesh=split.mesh, in_specs=(whole, whole, rows), out_specs=rows, check_vma=False
-            )
-        gathered = split is not None and split.group.processes > 1
-        self.jitted = jax.jit(run, out_shardings=split.whole if split and gathered else None)
+        options: dict[str, Any] = {}
+        if split is not None:
+            if by_row and not split.splits_params:
+                whole, rows = PartitionSpec(), split.rows.spec
+                specs: dict[str, Any] = {"in_specs": (whole, whole, rows), "out_specs": rows}
+                run = jax.shard_map(run, mesh=split.mesh, check_vma=False, **specs)
+            options["compiler_options"] = split.compiler_options
+            options["out_shardings"] = split.whole if split.group.processes > 1 else None
+        self.jitted = jax.jit(run, **options)
         self.largest_arrays: dict[tuple[tuple[int, ...], ...], int] = {}
 
 

@@ -1,10 +1,12 @@
 """Runs a network on arrays that a mesh splits, with the compiler placing the collectives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import Primitive
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxdl import layers as L
@@ -27,7 +29,9 @@ def run(steps: Callable[[Params, T, Any], T], params: Params, start: Any, key: A
     are made automatic for the network's insides.
     """
     inputs = [jax.typeof(value.y).sharding for value in start.values.values()]
-    weights = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(params) if _is_array(leaf))
+    weights = (
+        jax.typeof(leaf).sharding for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)
+    )
     split = next((s for s in inputs if any(s.spec[:1])), None)
     typed = split or next((s for s in weights if any(s.spec)), None)
     staged = any(isinstance(v.rows.ids, jax.core.Tracer) for v in start.values.values())
@@ -50,58 +54,88 @@ def run(steps: Callable[[Params, T, Any], T], params: Params, start: Any, key: A
 def apply(
     layer: L.Layer, params: Params, state: State, ctx: L.Context, xs: Sequence[jax.Array]
 ) -> L.Result:
-    """`layer.apply`. Where a mesh splits the rows, its output's rows stay on their devices."""
+    """`layer.apply`. Where a mesh splits the rows, they stay on their devices."""
     rows = _splitting(xs[0])
     if rows is None:
         return layer.apply(params, state, ctx, *xs)
-    if type(getattr(layer, "original", layer)) in _RUN_PER_DEVICE:
-        return _per_device(layer, params, state, ctx, xs, rows)
+    per_device = type(getattr(layer, "original", layer)) in _RUN_PER_DEVICE
+    placed = functools.partial(_per_device if per_device else _by_compiler, layer, ctx, rows)
+    if not params:
+        return placed(params, state, xs)
+    # The backward pass gathers the weights again. Were they kept, a device would hold all at once.
+    checkpoint = functools.partial(jax.checkpoint, policy=_is_not_a_copy)
+    return _transformed(checkpoint, placed, params, state, xs)
+
+
+def _splitting(x: Any) -> NamedSharding | None:
+    """The sharding of the rows, if there is one and it divides those of `x`."""
+    rows = meshes.row_sharding()
+    if rows is None or not isinstance(x, jax.Array) or not x.ndim:
+        return None
+    manual = AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types
+    return None if manual or x.shape[0] % meshes.parts(rows.mesh, rows.spec[0]) else rows
+
+
+def _is_not_a_copy(primitive: Primitive, *_: object, **__: object) -> bool:
+    return primitive.name not in ("convert_element_type", "reshape", "transpose")
+
+
+def _by_compiler(
+    layer: L.Layer,
+    ctx: L.Context,
+    rows: NamedSharding,
+    params: Params,
+    state: State,
+    xs: Sequence[jax.Array],
+) -> L.Result:
     result = layer.apply(params, state, ctx, *xs)
-    if not isinstance(result, L.Result) or not _is_array(result.y) or not _splitting(result.y):
+    if not isinstance(result, L.Result) or not _splitting(result.y):
         return result
-    # Otherwise the compiler may split the activations as the weights are, and move the larger.
+    # Otherwise the compiler may split the activations as the weights are, and gather the batch.
     spec = PartitionSpec(rows.spec[0], *[PartitionSpec.UNCONSTRAINED] * (result.y.ndim - 1))
     y = jax.lax.with_sharding_constraint(result.y, NamedSharding(rows.mesh, spec))
     return dataclasses.replace(result, y=y)
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, jax.Array)
-
-
-def _splitting(x: jax.Array) -> NamedSharding | None:
-    """The sharding of the rows, if there is one and it divides those of `x`."""
-    rows = meshes.row_sharding()
-    if rows is None or not x.ndim or AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types:
-        return None
-    return None if x.shape[0] % meshes.parts(rows.mesh, rows.spec[0]) else rows
-
-
 def _per_device(
     layer: L.Layer,
+    ctx: L.Context,
+    rows: NamedSharding,
     params: Params,
     state: State,
-    ctx: L.Context,
     xs: Sequence[jax.Array],
-    rows: NamedSharding,
 ) -> L.Result:
     """Each device applies the layer to its own rows, as under `AllReduce`."""
-    keeps_mask = True
 
-    def on_device(variables: Any, by_row: Any) -> Any:
-        nonlocal keeps_mask
-        own, fields = by_row
-        result = layer.apply(
-            *variables, dataclasses.replace(ctx, axis_name=rows.spec[0], **fields), *own
-        )
-        keeps_mask = result.mask is KEEP
-        return (result.y, None if keeps_mask else result.mask), result.state
+    def on_device(variables: tuple[Params, State], own: Sequence[jax.Array], fields: Any) -> Any:
+        local = dataclasses.replace(ctx, axis_name=rows.spec[0], **fields)
+        return layer.apply(*variables, local, *own)
 
-    fields = {name: getattr(ctx, name) for name in ("masks", "row_mask", "row_ids")}
-    (y, mask), new_state = jax.shard_map(
-        on_device,
+    whole = PartitionSpec()
+    shard_map = functools.partial(
+        jax.shard_map,
         mesh=rows.mesh,
-        in_specs=(PartitionSpec(), rows.spec),
-        out_specs=(rows.spec, PartitionSpec()),
-    )((params, state), (tuple(xs), fields))
-    return L.Result(y, state=new_state, mask=KEEP if keeps_mask else mask)
+        in_specs=(whole, rows.spec, rows.spec),
+        out_specs=(rows.spec, whole),
+    )
+    fields = {name: getattr(ctx, name) for name in ("masks", "row_mask", "row_ids")}
+    return _transformed(shard_map, on_device, (params, state), xs, fields)
+
+
+def _transformed(
+    transform: Callable[..., Any], apply: Callable[..., L.Result], *arguments: Any
+) -> L.Result:
+    """`transform(apply)(*arguments)`, with the result as a pytree: its rows, and its state."""
+    traced: list[Any] = []
+
+    def as_arrays(*arguments: Any) -> Any:
+        traced.append(result := apply(*arguments))
+        if not isinstance(result, L.Result):  # the executor says what is wrong
+            return None, None
+        return (result.y, None if result.mask is KEEP else result.mask, result.loss), result.state
+
+    by_row, state = transform(as_arrays)(*arguments)
+    if by_row is None:
+        return traced[0]
+    y, mask, loss = by_row
+    return L.Result(y, state=state, mask=KEEP if traced[0].mask is KEEP else mask, loss=loss)

@@ -20,6 +20,11 @@ from jaxdl.parallel.devices import DeviceGroup
 BATCH_AXIS = "data"
 # A smaller array is copied to every device, since gathering it costs more than it saves.
 SMALLEST_SPLIT = 1 << 12
+# By default XLA's CPU backend gathers all weights at the start, and sums all gradients at the end.
+_ONE_LAYER_AT_A_TIME = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
+}
 
 Rules = tuple[tuple[str, PartitionSpec], ...]
 
@@ -63,6 +68,11 @@ class Partitioning:
     @property
     def whole(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        return _ONE_LAYER_AT_A_TIME if on_cpu and self.splits_params else None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -43,6 +43,11 @@ class Sharded(Strategy):
                     f"The batch goes over the mesh's axis {BATCH_AXIS!r}, but its axes are: "
                     f"{listing(self.mesh.axis_names)}. Rename one, or add that axis with size 1."
                 )
+            if self.mesh.is_multi_process and self.mesh.devices.flat[0].process_index != 0:
+                raise ValueError(
+                    "The mesh's first device must belong to process 0, which writes the "
+                    "statistics: JAX sends them there. jax.make_mesh gives such an order."
+                )
         if not isinstance(self.rules, Mapping | None):
             raise TypeError(f"rules must be a dict of glob: PartitionSpec, got {self.rules!r}.")
         object.__setattr__(self, "rules", self.rules and dict(self.rules))

@@ -73,3 +73,17 @@ def test_bfloat16_networks_predict_in_float32():
     found = jaxdl.predict(net, *net.init(jax.random.key(0), X), X)
     assert found.dtype == np.float32
     assert_close(found.sum(1), np.ones(10))
+
+
+@pytest.mark.parametrize("strategy", [None, jaxdl.parallel.AllReduce(devices=2)])
+def test_a_row_is_not_padded_to_a_full_batch_if_the_networks_insides_are_large(strategy):
+    ran = []
+
+    def square_inside(x):
+        jax.debug.callback(lambda x: ran.append(len(x)), x)
+        return (x[:, None] * x[:, :, None]).sum(1)
+
+    net, x = jaxdl.Sequential([L.Lambda(square_inside)]), normal(1, 300)
+    assert_close(jaxdl.predict(net, {}, {}, x, strategy=strategy), x * x.sum(), 1e-4)
+    jax.effects_barrier()
+    assert set(ran) == {1}

@@ -1,6 +1,6 @@
 """One state, split over a mesh, stepped under `jit`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,9 +28,11 @@ class Sharded(SharedPlacement):
         self._split = pure.strategy.partitioning()
         super().__init__(pure, self._split.group)
         mesh = self._split.mesh
-        # A batch enters with a block of rows on each device, in the mesh's order. That need not be
-        # the order of the processes, in which the blocks belong.
+        # Processes feed a block of rows to each of their devices, in the mesh's order. That need
+        # not be the order of the processes, in which the blocks belong.
         self._fed = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        if self.processes == 1:
+            self._fed = self._split.rows
         self._block_order = np.argsort([d.process_index for d in mesh.devices.flat], kind="stable")
 
     def init(
@@ -43,7 +45,12 @@ class Sharded(SharedPlacement):
             self._warn_of_unsplit(template.variables[0])
             shardings, given = self._shardings(template), (params, state)
             given = put(given, self._split.shardings(given, template.variables[0]), copy=True)
-            start = jax.jit(self._start(batch), donate_argnums=(1, 2), out_shardings=shardings)
+            start = jax.jit(
+                self._start(batch),
+                donate_argnums=(1, 2),
+                out_shardings=shardings,
+                compiler_options=self._split.compiler_options,
+            )
             return start(put(key, self._split.whole), *given)
 
     def _start(self, batch: Any) -> Any:
@@ -101,6 +108,7 @@ class Sharded(SharedPlacement):
             donate_argnums=0,
             in_shardings=(shardings, self._fed),
             out_shardings=(shardings, self._split.whole),
+            compiler_options=self._split.compiler_options,
         )
 
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
@@ -121,11 +129,11 @@ class Sharded(SharedPlacement):
         shape = (len(rows) * self.processes, *rows.shape[1:])
         return jax.make_array_from_process_local_data(self._fed, np.asarray(rows), shape)
 
-    def lower(self, batch: MultiDataSet) -> jax.stages.Lowered:
+    def lower(self, batch: MultiDataSet, observers: Sequence[Observer] = ()) -> jax.stages.Lowered:
         """The step for batches of these shapes, with no array made."""
         with self._split.active():
             template = self._template_for(batch)
-            return self._jitted(template, ()).lower(
+            return self._jitted(template, tuple(observers)).lower(
                 template, shapes.abstract(batch, self._global_rows(batch))
             )
 
