@@ -278,4 +278,4 @@ def test_a_large_param_that_cannot_be_split_gets_a_warning():
         jaxdl.Sequential([L.Output(65)]), optax.sgd(1), strategy=parallel.Sharded()
     )
     with pytest.warns(UserWarning, match=r"all of output_0/kernel \(65, 65\).*multiple of 4"):
-        trainer.init(KEY, normal(4, 65))
+        trainer.init(KEY, jaxdl.MultiDataSet(normal(4, 65)))
