@@ -22,6 +22,8 @@ from experiments.benchmarks.steps import __main__ as steps
 from experiments.benchmarks.steps import chart, compiling, epochs, flax_peer, models, suite
 from jaxdl import layers as L
 
+pytestmark = pytest.mark.slow
+
 
 def small_cnn(pool=2, epsilon=1e-5, **options):
     layers = [L.Conv2D(4, 3), L.BatchNorm(epsilon=epsilon), L.Activation("relu"), L.MaxPool2D(pool)]
@@ -55,7 +57,11 @@ def rival_class(paths, name):
 
 
 def first_losses(name, problem):
-    return rival_class(suite.RIVALS, name)(problem).first_steps(suite.CHECKED_STEPS)[1]
+    try:
+        rival = rival_class(suite.RIVALS, name)(problem)
+    except isolation.Unavailable as reason:
+        pytest.skip(f"{suite.TITLES[name]}: {reason}")
+    return rival.first_steps(suite.CHECKED_STEPS)[1]
 
 
 @functools.cache
@@ -88,7 +94,6 @@ def test_the_loss_check_fails_on_nan():
         suite.check_losses({"jaxdl": [2.0, 1.0], "flax": [2.0, np.nan]})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("peer", steps.PEERS)
 @pytest.mark.parametrize("model", TINY_MODELS, ids=lambda model: model.name)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -168,7 +173,6 @@ def test_bad_options_are_refused_before_anything_is_measured(main, arguments, me
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_the_suite_runs_in_processes_of_its_own():
     results, skipped = suite.measure(SMALL_CNN.problem(), ["flax"], rounds=2)
     assert (list(results), skipped) == (["jaxdl", "flax"], {})
@@ -178,7 +182,6 @@ def test_the_suite_runs_in_processes_of_its_own():
         assert result.planned_bytes > 4 * np.prod(SMALL_CNN.shape)
 
 
-@pytest.mark.slow
 def test_a_peer_that_is_not_installed_is_skipped(monkeypatch, tmp_path):
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -186,7 +189,6 @@ def test_a_peer_that_is_not_installed_is_skipped(monkeypatch, tmp_path):
         assert (started, skipped) == ({}, {"torch": "torch is not installed"})
 
 
-@pytest.mark.slow
 def test_the_models_and_shapes_load_no_peer():
     code = (
         "import sys, experiments.benchmarks.steps.rival, experiments.benchmarks.grid.cases;"
@@ -199,7 +201,7 @@ def kernel_results(case, *names):
     return {name: rival_class(kernels.RIVALS, name)(case, "float32").results() for name in names}
 
 
-@pytest.mark.parametrize("peer", ["stock", pytest.param("torch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("peer", ["stock", "torch"])
 @pytest.mark.parametrize("case", TINY_CASES, ids=lambda case: case.operation)
 def test_the_kernels_rivals_agree(case, peer):
     kernels.check_results(case, kernel_results(case, peer, "jaxdl"), "float32")
@@ -226,9 +228,7 @@ def test_the_share_is_of_the_peak_that_limits_the_work():
     assert peaks.share(100, 20, seconds=4) == (0.5, "bandwidth")
 
 
-@pytest.mark.parametrize(
-    "rival", [epochs.Fit, epochs.BareLoop, pytest.param(epochs.KerasFit, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("rival", [epochs.Fit, epochs.BareLoop, epochs.KerasFit])
 @pytest.mark.usefixtures("rank_promotion")
 def test_each_way_to_train_reports_every_epoch(rival):
     if rival is epochs.KerasFit:

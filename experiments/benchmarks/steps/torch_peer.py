@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from experiments.benchmarks import torch_setup
+from experiments.benchmarks.isolation import Unavailable
 from experiments.benchmarks.steps.models import LEARNING_RATE, Problem
 from experiments.benchmarks.steps.rival import Rival
 from jaxdl import layers as L
@@ -38,6 +39,8 @@ class Torch(Rival):
         self.precision = contextlib.nullcontext()
         if problem.bfloat16:
             self.precision = torch.autocast(self.device.type, torch.bfloat16)
+            if any(isinstance(layer, L.LSTM) for _, layer, _ in problem.nodes()):
+                self.require_bfloat16_lstm()
         self.batches = [
             (
                 [torch_setup.tensor(x, self.device) for x in inputs],
@@ -45,6 +48,14 @@ class Torch(Rival):
             )
             for inputs, labels in problem.batches
         ]
+
+    def require_bfloat16_lstm(self) -> None:
+        """oneDNN has none for a processor with only AVX2."""
+        try:
+            with self.precision:
+                nn.LSTM(1, 1, device=self.device)(torch.zeros(1, 1, 1, device=self.device))
+        except RuntimeError as error:
+            raise Unavailable(f"it has no bfloat16 LSTM on this device ({error})") from None
 
     def parameter(self, array: np.ndarray, *, sparse: bool = False) -> nn.Parameter:
         parameter = nn.Parameter(torch_setup.tensor(array, self.device, torch_setup.OIHW))
