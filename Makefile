@@ -1,18 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-slow lint api bench
+.PHONY: demo test test-slow test-optimized lint api bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.digits
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow" $(TESTS)
 
 # The browser tests need chromium, Spark's need Java, and the PyTorch oracles need torch.
 test-slow: $(VENV)/.slow
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow $(TESTS)
+
+# The other targets tell XLA to hurry. This compiles the kernels and whole steps as users do.
+test-optimized: TESTS ?= tests/kernels tests/integration/test_strategies_with_features.py
+test-optimized: $(VENV)/.dev
+	$(PYTEST) --optimize -m "not slow" $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

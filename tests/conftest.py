@@ -6,15 +6,18 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.compiling import HURRY
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Most of the tests' time goes on compiling small programs, so XLA is told to hurry. Processes that
-# the tests start inherit these flags.
-HURRY = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):
-    HURRY.append("--xla_cpu_use_fusion_emitters=false")  # JAX 0.12 aborts on this flag
-os.environ["XLA_FLAGS"] = " ".join([*HURRY, os.environ.get("XLA_FLAGS", "")])
+# Many tests compile the same programs, and a later run compiles nearly nothing. Workers may share
+# the folder: JAX compiles again whatever it cannot read.
+CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR", Path(__file__).parents[1] / ".jax_cache")
+jax.config.update("jax_compilation_cache_dir", str(CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+gc.set_threshold(50_000)  # tracing makes a great many short-lived objects
 
 settings.register_profile(
     "seeded",
@@ -24,6 +27,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimize", action="store_true", help="compile as users do, which takes much longer"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("optimize"):
+        # Processes that the tests start inherit these.
+        os.environ["XLA_FLAGS"] = f"{HURRY} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def pytest_collection_finish():
@@ -47,6 +62,6 @@ def shared_data():
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_programs():
-    """Thousands of live executables exhaust the process's memory maps."""
+    """No file depends on those before it, and live executables do not exhaust the memory maps."""
     yield
     jax.clear_caches()

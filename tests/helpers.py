@@ -28,11 +28,11 @@ def assert_identical(actual, expected):
     assert_close(actual, expected, tolerance=0)
 
 
-def out_and_gradients(f, *args):
+def out_and_gradients(f, *args, jit=jax.jit):
     """The output of `f`, and its arguments' gradients for a fixed random cotangent."""
 
     def run(*args):
         out, pull_back = jax.vjp(f, *args)
         return out, pull_back(jax.tree.map(lambda o: normal(*o.shape, seed=9).astype(o.dtype), out))
 
-    return jax.jit(run)(*args)
+    return jit(run)(*args)

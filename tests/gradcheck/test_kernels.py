@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxdl import kernels
-from jaxdl.gradcheck import assert_gradients
+from jaxdl.gradcheck import assert_gradients, check_function
 from jaxdl.kernels import max_routing
 from jaxdl.kernels.conv import cpu as conv_cpu
 from jaxdl.kernels.conv import vendor as conv_vendor
@@ -78,14 +78,14 @@ def test_large_conv(name):
 
 @pytest.mark.parametrize(("size", "groups"), [(2, 1), (1, 1), (2, 2)])
 def test_filter_gradients_that_are_summed_block_by_block(size, groups):
-    def conv(w):
-        return kernels.conv2d(normal(37, 128, 128, 2) / 700, w, groups=groups)
+    def loss(w, x, dout):  # as constants, images of this size would take seconds to compile
+        return (kernels.conv2d(x, w, groups=groups) * dout).sum()
 
-    w = normal(size, size, 2 // groups, 2)
+    x, dout = (normal(37, 128, 128, 2, seed=seed, dtype=float) for seed in (0, 1))
+    w, args = normal(size, size, 2 // groups, 2, dtype=float), (x / 700, dout)
     with jax.enable_x64():
-        gradient = jax.make_jaxpr(jax.grad(lambda w: conv(w).sum()))(w.astype(float))
-    assert "scan" in str(gradient)
-    assert passes_in_full(conv, w, directions=1)
+        assert "scan" in str(jax.make_jaxpr(jax.grad(loss))(w, *args))
+    assert passes_in_full(check_function(loss, w, args=args, directions=1))
 
 
 def test_the_vendor_passes_of_accelerators():
