@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
+from jaxdl.kernels.reverse_mode import reverse_only
 
 
 @struct.dataclass
@@ -122,7 +123,10 @@ class Prepared:
 
     def normalize(self, forward_mode: bool) -> BatchNormResult:
         arrays = operands.vary_alike(self.x, self.scale, self.bias, *self.statistics[2:])
-        out = (_normalize.fun if forward_mode else _normalize)(self.norm, self.mask, *arrays)
+        if forward_mode:
+            out = _normalize.fun(self.norm, self.mask, *arrays)
+        else:
+            out = _normalize(self.norm, self.mask, *reverse_only(*arrays))
         return BatchNormResult(out, *self.statistics)
 
 

@@ -16,6 +16,7 @@ from jaxdl.kernels import max_routing, operands
 from jaxdl.kernels.geometry import Padding, Pair, Size, Window, pad_image, place_window
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.operands import from_nhwc, to_nhwc
+from jaxdl.kernels.reverse_mode import reverse_only
 
 _MAX_UNROLLED_TAPS = 16
 
@@ -52,7 +53,7 @@ def max_pool(
     (x,) = operands.as_floats(x)
     placed = _place("max_pool", x, window, stride, padding, layout)
     pool = _Pool(placed, layout, max_routing.choose(placed))
-    return _max_forward(pool, x)[0] if forward_mode else _max_pool(pool, x)
+    return _max_forward(pool, x)[0] if forward_mode else _max_pool(pool, *reverse_only(x))
 
 
 def max_pool_backward(
@@ -90,7 +91,7 @@ def avg_pool(
     (x,) = operands.as_floats(x)
     placed = _place("avg_pool", x, window, stride, padding, layout)
     pool = _Pool(placed, layout, "window_sum", count_padding)
-    return _avg_forward(pool, x)[0] if forward_mode else _avg_pool(pool, x)
+    return _avg_forward(pool, x)[0] if forward_mode else _avg_pool(pool, *reverse_only(x))
 
 
 def avg_pool_backward(

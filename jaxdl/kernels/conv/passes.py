@@ -18,6 +18,7 @@ from jaxdl.kernels.conv.vendor import Conv
 from jaxdl.kernels.geometry import Padding, Size, place_window
 from jaxdl.kernels.inspection import joint_program, program
 from jaxdl.kernels.operands import from_hwio, from_nhwc, to_hwio, to_nhwc
+from jaxdl.kernels.reverse_mode import reverse_only
 
 # Per pass: the vendor's algorithm, then the layout conversions of its two operands and its result.
 _PASSES = {
@@ -56,7 +57,7 @@ def conv2d(
     # The tuned algorithms reshape the batch, which an explicit mesh does not allow.
     if forward_mode or any(any(jax.typeof(array).sharding.spec) for array in (x, w)):
         return _run("conv2d", conv, layout, x, w, algorithm="plain")
-    return _conv2d(conv, layout, x, w)
+    return _conv2d(conv, layout, *reverse_only(x, w))
 
 
 def conv2d_backward_data(
