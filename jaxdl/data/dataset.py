@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.data import sequences
+from jaxdl.data import positions, sequences
 from jaxdl.data.matching import Group, as_group, members
 
 _FIELDS = ("features", "labels", "feature_masks", "label_masks", "weights", "row_mask")
@@ -40,6 +40,7 @@ class MultiDataSet:
     row_mask: Any = None
 
     def __post_init__(self) -> None:
+        positions.check_rows(vars(self))
         for field in _FIELDS:
             group = as_group(getattr(self, field), field)
             if "mask" in field:

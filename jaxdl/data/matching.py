@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl.data import positions
 
 # An array, a tuple of them (by position), a dict of them (by name), or None.
 Group = Any
@@ -26,6 +27,7 @@ def _as_array(value: Any, what: str) -> Any:
         return None
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{what} is a NumPy masked array; give its data, and its mask as a mask.")
+    given = value
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         try:
             value = np.asarray(value)
@@ -40,6 +42,8 @@ def _as_array(value: Any, what: str) -> Any:
         )
     if not value.shape:
         raise ValueError(f"{what} is a scalar; its first axis must be the rows.")
+    if given is not value:
+        positions.check_columns(given, what)
     return value
 
 

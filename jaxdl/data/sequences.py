@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxdl._util.masking import along, combine
+from jaxdl.data import positions
 from jaxdl.data.matching import Group
 
 
@@ -24,9 +25,11 @@ def pad_group(group: Any, length: int | None, what: str, like: Group = None) -> 
         return {name: array for name, (array, _) in pairs.items()}, masks or None
     if group is None or getattr(group, "dtype", np.dtype(object)) != np.dtype(object):
         return group, None
-    rows = [np.asarray(row) for row in group]
-    if not rows:
+    given = list(group)
+    if not given:
         raise ValueError(f"{what} holds no sequences.")
+    positions.check_columns(given[0], f"A sequence of {what}")
+    rows = [np.asarray(row) for row in given]
     if all(row.ndim == 0 for row in rows):
         return np.stack(rows), None
 
