@@ -95,8 +95,6 @@ def _ratio(numerator: Any, denominator: Any) -> np.ndarray:
 
 def _areas(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     """The area under the ROC curve and the average precision; NaN unless both classes occur."""
-    if np.isnan(scores).any():
-        return math.nan, math.nan
     _, group = np.unique(-scores, return_inverse=True)  # tied scores share one threshold
     hits = np.bincount(group, weights * positive)
     misses = np.bincount(group, weights * ~positive)
@@ -129,6 +127,8 @@ class _Curves:
         if not self._parts:
             return {}
         scores, positive, weights = map(np.concatenate, zip(*self._parts, strict=True))
+        if np.isnan(scores).any():
+            return {"auc": math.nan, "pr_auc": math.nan}
         found = [_areas(s, p, weights) for s, p in zip(scores.T, positive.T, strict=True)]
         defined = [pair for pair in found if not math.isnan(pair[0])] or [(math.nan, math.nan)]
         roc, precision = np.mean(defined, axis=0)
@@ -174,7 +174,7 @@ class Classes:
         own = np.take_along_axis(scores, true[:, None], 1)
         # As in scikit-learn, the higher class wins a tie here, though the lower wins the argmax.
         ahead = (scores > own) | ((scores == own) & (classes > true[:, None]))
-        self._in_top += weights @ (ahead.sum(1) < self._top_k)
+        self._in_top += weights @ ((ahead.sum(1) < self._top_k) & ~np.isnan(own[:, 0]))
         shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
         own_logit = np.take_along_axis(shifted, true[:, None], 1)[:, 0]
         self._log_loss += weights @ (np.log(np.exp(shifted).sum(1)) - own_logit)
