@@ -1,6 +1,7 @@
 """Graph and Sequential."""
 
 import collections
+import functools
 import itertools
 import re
 import types
@@ -60,7 +61,7 @@ class Graph:
     compute_dtype: Any
     remat: tuple[str, ...]
     name: str | None
-    plan: plan.Plan
+    _nesting: wiring.Nesting
     _nodes: dict[str, tuple[Any, ...]]
     _defaults: dict[str, Any]
     _frozen: tuple[str, ...] = ()
@@ -99,8 +100,16 @@ class Graph:
             _defaults={key: value for key, value in defaults.items() if value is not None},
         )
         wiring.check(self.inputs, self.nodes, self.outputs)
-        vars(self)["plan"] = plan.build(self, self._frozen, isinstance(self, Sequential))
-        wiring.check_plan(self.plan)
+        layers = [layer for layer, *_ in self.nodes.values()]
+        inner = [layer._nesting for layer in layers if isinstance(layer, Graph)]
+        vars(self)["_nesting"] = wiring.nesting(layers, inner)
+        if self._nesting.order_matters or self.remat or self._frozen:
+            wiring.check_plan(self.plan)
+
+    @functools.cached_property
+    def plan(self) -> plan.Plan:
+        """Built when first needed: a network that is only nested in another needs none."""
+        return plan.build(self, self._frozen, isinstance(self, Sequential))
 
     @property
     def nodes(self) -> Mapping[str, tuple[Any, ...]]:
@@ -252,7 +261,8 @@ class Graph:
         settings = {"compute_dtype": self.compute_dtype, "name": self.name, **self.defaults}
         kept = self._assemble(inputs, nodes, outputs, (), settings).plan.by_path
         remat = [glob for glob in self.remat if any(paths.matches(path, glob) for path in kept)]
-        frozen = [path for path in kept if path in frozen]
+        named = set(frozen)
+        frozen = [path for path in kept if path in named]
         return self._assemble(inputs, nodes, outputs, frozen, {**settings, "remat": remat})
 
     @classmethod
@@ -283,7 +293,20 @@ class Graph:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph) or type(other) is not type(self):
             return NotImplemented
-        return all(value == vars(other)[key] for key, value in vars(self).items() if key != "plan")
+        pairs = [(self, other)]  # a loop, since recursion would overflow on deep nesting
+        while pairs:
+            a, b = pairs.pop()
+            settings = vars(a).keys() - {"plan", "_nodes"}
+            if a.nodes.keys() != b.nodes.keys() or any(vars(a)[k] != vars(b)[k] for k in settings):
+                return False
+            for name, node in a.nodes.items():
+                twin = b.nodes[name]
+                nested = isinstance(node[0], Graph) and type(twin[0]) is type(node[0])
+                if nested and node[0] is not twin[0]:
+                    pairs.append((node[0], twin[0]))
+                if node[nested:] != twin[nested:]:
+                    return False
+        return True
 
     def __hash__(self) -> int:
         return hash((self.inputs, frozenset(self.nodes), self.outputs, frozenset(self._frozen)))
@@ -315,7 +338,7 @@ class Sequential(Graph):
 
 def _chain(source: str, layers: Sequence[Any], taken: Iterable[str]) -> dict[str, tuple[Any, str]]:
     """Nodes that each read the one before, under names that are not `taken`."""
-    taken = list(taken)
+    taken = set(taken)
     counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
     names = []
     for layer in layers:
@@ -325,7 +348,7 @@ def _chain(source: str, layers: Sequence[Any], taken: Iterable[str]) -> dict[str
         names.append(next(n for n in numbered if n not in taken) if name is None else name)
     problems = [
         f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
-        for name, count in collections.Counter(taken + names).items()
+        for name, count in collections.Counter([*taken, *names]).items()
         if count > 1
     ]
     if problems or not layers:

@@ -115,34 +115,49 @@ def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
     steps: list[Step] = []
     aliases: dict[str, str] = {}
 
-    def resolve(name: str) -> str:
-        return aliases.get(name, name)
+    def add(net: Any, at: str, owned: str, given: dict[str, str], outer: Any, dtype: Any) -> None:
+        """Adds the steps of `net`, whose paths start with `at` and whose owners with `owned`."""
+        defaults, dtype = {**outer, **net.defaults}, net.compute_dtype or dtype
 
-    for name in run_order(graph.nodes):
-        owner = owner_of(name, graph.nodes)
-        layer, sources = graph.nodes[owner][0], tuple(map(resolve, graph.nodes[name][1:]))
-        if isinstance(layer, Layer):
-            steps.append(Step(name, owner, layer, sources))
-        else:
-            inner_steps, inner_aliases = _inline(layer.plan, name, owner, sources)
-            steps += inner_steps
-            aliases |= inner_aliases
+        def resolve(name: str) -> str:
+            return given.get(name) or aliases.get(at + name, at + name)
 
-    frozen = set(paths.select(dict.fromkeys(s.path for s in steps), frozen_paths, "layer"))
-    frozen |= {step.owner for step in steps if step.path in frozen}
+        for name in run_order(net.nodes):
+            owner = owner_of(name, net.nodes)
+            layer, sources = net.nodes[owner][0], tuple(map(resolve, net.nodes[name][1:]))
+            path, owner = at + name, owned + owner
+            if isinstance(layer, Layer):
+                new = [Step(path, owner, layer, sources)]
+            elif "plan" in vars(layer):  # as for all that freeze or rematerialise layers
+                new, inner_aliases = _inline(layer.plan, path, owner, sources)
+                aliases.update(inner_aliases)
+            else:  # with no plan for each level, which would take time quadratic in the depth
+                inputs = dict(zip(layer.inputs, sources, strict=True))
+                add(layer, f"{path}/", f"{owner}/", inputs, defaults, dtype)
+                new = []
+            steps.extend(
+                dataclasses.replace(
+                    step, layer=_with_defaults(step.layer, defaults), dtype=step.dtype or dtype
+                )
+                for step in new
+            )
+        if at and len(net.outputs) == 1:
+            aliases[at.removesuffix("/")] = resolve(*net.outputs)
+
+    add(graph, "", "", {}, {}, None)
+    named = set(frozen_paths)
+    frozen = {step.owner for step in steps if step.path in named}
     paths.select((step.path for step in steps), graph.remat, "layer")
-    steps = [
+    finished = (
         dataclasses.replace(
             step,
-            layer=_with_defaults(step.layer, graph.defaults),
-            dtype=step.dtype or graph.compute_dtype,
             frozen=step.frozen or step.owner in frozen,
             block=_block(step.path, graph.remat) or step.block,
         )
         for step in steps
-    ]
-    outputs = {name: resolve(name) for name in graph.outputs}
-    return Plan(graph.inputs, tuple(steps), outputs, aliases, any_key)
+    )
+    outputs = {name: aliases.get(name, name) for name in graph.outputs}
+    return Plan(graph.inputs, tuple(finished), outputs, aliases, any_key)
 
 
 def _inline(
@@ -171,6 +186,8 @@ def _inline(
 
 def _block(path: str, globs: tuple[str, ...]) -> str | None:
     """The outermost network or layer around `path` that a glob names."""
+    if not globs:
+        return None
     named = (p for p in paths.ancestors(path) if any(fnmatchcase(p, glob) for glob in globs))
     return next(named, None)
 

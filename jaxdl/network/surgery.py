@@ -1,5 +1,6 @@
 """The nodes that remain when a graph is cut."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,18 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
                 f"Cannot cut at {target!r}, which is not a node. There are: {listing(known)}."
                 + did_you_mean(target, known)
             )
-    read, nodes = list(targets), {}
+    read: dict[str, list[str]] = collections.defaultdict(list)  # by node, the paths within it
+
+    def note(sources: Sequence[str]) -> None:
+        for node, _, within in (source.partition("/") for source in sources):
+            read[node].append(within)
+
+    note(targets)
+    nodes = {}
     for name in reversed(dict.fromkeys(step.path.partition("/")[0] for step in graph.plan.steps)):
-        within = [source.partition("/")[2] for source in read if source.partition("/")[0] == name]
-        if within:
-            nodes[name] = _trimmed(name, graph.nodes, within)
-            read += nodes[name][1:]
+        if name in read:
+            nodes[name] = _trimmed(name, graph.nodes, read[name])
+            note(nodes[name][1:])
     for name, (layer, *_) in nodes.items():
         if isinstance(layer, Shared) and layer.node not in nodes:
             raise ValueError(
@@ -35,8 +42,8 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
 
 def _trimmed(name: str, nodes: Mapping[str, tuple[Any, ...]], within: list[str]) -> tuple[Any, ...]:
     layer, *sources = nodes[name]
-    shared = any(other == Shared(name) for other, *_ in nodes.values() if isinstance(other, Shared))
-    if not is_network(layer) or "" in within or shared:
+    shared = (other == Shared(name) for other, *_ in nodes.values() if isinstance(other, Shared))
+    if not is_network(layer) or "" in within or any(shared):
         return nodes[name]
     inner = layer.cut(*dict.fromkeys(within))
     return inner, *(s for s, own in zip(sources, layer.inputs, strict=True) if own in inner.inputs)

@@ -1,6 +1,7 @@
 """Finds everything that is wrong with a graph's description, to report it all at once."""
 
 import collections
+import dataclasses
 import graphlib
 import math
 import re
@@ -25,6 +26,9 @@ from jaxdl.network.plan import Plan, Step, owner_of, run_order
 
 Nodes = Mapping[str, tuple[Any, ...]]
 
+# JAX and Python walk nested params by recursion, and Python allows 1,000 calls.
+MAX_DEPTH = 400
+
 
 class GraphError(ValueError):
     """A network's description is wrong. `problems` lists every fault that was found."""
@@ -40,8 +44,33 @@ class GraphError(ValueError):
         return f"This network has {len(self.problems)} problems:{lines}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Nesting:
+    """What a network knows of those within it, without walking them.
+
+    Attributes:
+      depth: 1 if it holds only layers.
+      order_matters: whether it holds a layer that `check_plan` may object to.
+    """
+
+    depth: int
+    order_matters: bool
+
+
+def nesting(layers: Sequence[object], inner: Sequence[Nesting]) -> Nesting:
+    """That of a network with these `layers`, where `inner` is that of each network among them."""
+    depth = 1 + max((part.depth for part in inner), default=0)
+    if depth > MAX_DEPTH:
+        problem = f"Networks may be nested {MAX_DEPTH} deep, and this one would be {depth}."
+        raise GraphError([f"{problem} Put the blocks in one Sequential, or use extend()."])
+    own = any(isinstance(layer, Loss | LastTimeStep) for layer in layers)
+    return Nesting(depth, own or any(part.order_matters for part in inner))
+
+
 def is_network(value: Any) -> bool:
-    return isinstance(getattr(value, "plan", None), Plan)
+    return all(
+        hasattr(type(value), name) for name in ("plan", "nodes")
+    )  # without building the plan
 
 
 def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
@@ -139,14 +168,13 @@ def _reads(
         node, _, within = str(source).partition("/")
         layer: Any = layers.get(node)
         if is_network(layer):
-            plan = layer.plan
-            known = [f"{node}/{path}" for path in (*plan.by_path, *plan.aliases)]
-            if not within and len(plan.outputs) > 1:
-                choices = listing(f"{node}/{output}" for output in plan.outputs)
+            if not within and len(layer.outputs) > 1:
+                choices = listing(f"{node}/{output}" for output in layer.outputs)
                 yield f"{reader} {source!r}, a network with several outputs. Choose: {choices}."
-            elif within and source not in known:
+            elif within and within not in layer.plan.by_path and within not in layer.plan.aliases:
+                known = [f"{node}/{path}" for path in (*layer.plan.by_path, *layer.plan.aliases)]
                 yield f"{reader} {source!r}, which is not in {node!r}.{did_you_mean(source, known)}"
-        elif source not in inputs and source not in layers:
+        elif source not in layers and source not in inputs:
             yield (
                 f"{reader} {source!r}, which is neither an input ({listing(inputs)}) nor a node "
                 f"({listing(layers)}). Add it to inputs= or correct the name."
