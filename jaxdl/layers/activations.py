@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxdl._util import masking
 from jaxdl.layers.checks import look_up
 
 ActivationLike = str | Callable[[jax.Array], jax.Array]
@@ -23,16 +24,25 @@ def activation_function(activation: ActivationLike | None) -> Callable[[jax.Arra
     return look_up("identity" if activation is None else activation, ACTIVATIONS, "activation")
 
 
+def is_users(activation: ActivationLike | None) -> bool:
+    return callable(activation) and activation not in ACTIVATIONS.values()
+
+
 def has_users_activation(layer: Any) -> bool:
-    given = (getattr(layer, field, None) for field in ("activation", "function"))
-    return any(callable(value) and value not in ACTIVATIONS.values() for value in given)
+    return any(is_users(getattr(layer, field, None)) for field in ("activation", "function"))
 
 
-def activate(activation: ActivationLike | None, x: jax.Array) -> jax.Array:
+def activate(
+    activation: ActivationLike | None, x: jax.Array, real: jax.Array | None = None
+) -> jax.Array:
+    """The activation of `x`. A user's own has no effect where `real` is False."""
     function = activation_function(activation)
     if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:
         raise ValueError(ONE_UNIT_SOFTMAX)
-    return function(x)
+    if real is None or not is_users(activation) or real.shape != x.shape[:-1][: real.ndim]:
+        return function(x)
+    # On padding its value or slope may be NaN, which would reach the weights' gradients as 0 * NaN.
+    return masking.fill(function(masking.fill(x, real, jax.lax.stop_gradient(x))), real)
 
 
 ONE_UNIT_SOFTMAX = (

@@ -46,8 +46,8 @@ class _Convolution(Weighted):
             forward_mode=ctx.forward_mode,
         )
 
-    def _finish(self, params: Params, y: jax.Array) -> jax.Array:
-        return activate(self.activation, add_bias(params, y))
+    def _finish(self, params: Params, y: jax.Array, real: jax.Array | None) -> jax.Array:
+        return activate(self.activation, add_bias(params, y), real)
 
 
 def _per_group(channels: int, filters: int, groups: int) -> int:
@@ -74,7 +74,7 @@ class Conv2D(_Convolution):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["kernel"], self.groups)
-        return Result(self._finish(params, y))
+        return Result(self._finish(params, y, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class DepthwiseConv2D(_Convolution):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["kernel"], xs[0].shape[-1])
-        return Result(self._finish(params, y))
+        return Result(self._finish(params, y, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class SeparableConv2D(_Convolution):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["depthwise_kernel"], xs[0].shape[-1])
         y = kernels.conv2d(y, ctx.cast(params["kernel"]), forward_mode=ctx.forward_mode)
-        return Result(self._finish(params, y))
+        return Result(self._finish(params, y, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Conv2DTranspose(_Convolution):
             dilation=dilation,
             forward_mode=ctx.forward_mode,
         )
-        return Result(self._finish(params, y))
+        return Result(self._finish(params, y, ctx.mask))
 
     def _edges(self, axis: int, extent: int, stride: int) -> tuple[int, int]:
         mode = self.padding.upper() if isinstance(self.padding, str) else None
@@ -214,4 +214,4 @@ class Conv1D(_Convolution):
             mask = lax.reduce_window(
                 mask, True, lax.bitwise_and, (1, needed), (1, self.stride), "VALID"
             )
-        return Result(self._finish(params, y), mask=mask)
+        return Result(self._finish(params, y, masking.combine(mask, ctx.row_mask)), mask=mask)

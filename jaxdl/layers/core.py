@@ -35,7 +35,7 @@ class Dense(Weighted):
         return self.new_affine(key, (feature_count(xs[0]), self.units), self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(activate(self.activation, affine(params, ctx.cast(xs[0]))))
+        return Result(activate(self.activation, affine(params, ctx.cast(xs[0])), ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,8 @@ class _Pretrainable(Weighted):
         """The unsupervised loss, averaged over the unmasked entries, with this layer's penalty."""
         x = jnp.asarray(inputs)
         dtype = jnp.result_type(jnp.float32, x, *jax.tree.leaves(params))
-        ctx = Context(train=True, dtype=dtype, key=key, row_ids=row_ids(x.shape[0], axis_name))
+        ids = row_ids(x.shape[0], axis_name)
+        ctx = Context(train=True, dtype=dtype, key=key, masks=(mask,), row_ids=ids)
         per_entry = self._entry_losses(ctx.cast(params), ctx, masking.fill(ctx.cast(x), mask))
         entry_weights = masking.entry_weights(per_entry.shape, mask, weights, dtype)
         return masking.weighted_mean(per_entry, entry_weights, axis_name) + self.penalty(params)
@@ -70,7 +71,7 @@ class AutoEncoder(_Pretrainable):
         return {**params, "visible_bias": jnp.zeros(features, jnp.float32)}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(self._encode(params, ctx.cast(xs[0])))
+        return Result(self._encode(params, ctx.cast(xs[0]), ctx.mask))
 
     def decode(self, params: Params, codes: Any) -> jax.Array:
         """The inputs that `codes` stand for."""
@@ -78,15 +79,16 @@ class AutoEncoder(_Pretrainable):
             self._logits(params, masking.at_least_float32(codes))
         )
 
-    def _encode(self, params: Params, x: jax.Array) -> jax.Array:
-        return activate(self.activation or "sigmoid", affine(params, x))
+    def _encode(self, params: Params, x: jax.Array, real: jax.Array | None) -> jax.Array:
+        return activate(self.activation or "sigmoid", affine(params, x), real)
 
     def _logits(self, params: Params, codes: jax.Array) -> jax.Array:
         return affine({"kernel": params["kernel"].T, "bias": params["visible_bias"]}, codes)
 
     def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
         seen = jnp.where(survivors(ctx, x, self.corruption), x, 0) if self.corruption else x
-        return losses.resolve(self.loss)(self._logits(params, self._encode(params, seen)), x)
+        logits = self._logits(params, self._encode(params, seen, ctx.mask))
+        return losses.resolve(self.loss)(masking.fill(logits, ctx.mask), x)
 
 
 def _gaussian_nll(decoded: jax.Array, x: jax.Array) -> jax.Array:
@@ -152,28 +154,28 @@ class VariationalAutoencoder(_Pretrainable):
         }, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(self._encode(params, ctx.cast(xs[0]))[0])
+        return Result(self._encode(params, ctx.cast(xs[0]), ctx.mask)[0])
 
     def decode(self, params: Params, codes: Any) -> jax.Array:
         """The mean of the inputs that `codes` stand for; standard normal codes generate data."""
         mean = _DISTRIBUTIONS[self.distribution][2]
         return mean(self._stack(params["decoder"], masking.at_least_float32(codes)))
 
-    def _stack(self, layers: Params, x: jax.Array) -> jax.Array:
+    def _stack(self, layers: Params, x: jax.Array, real: jax.Array | None = None) -> jax.Array:
         for n in range(len(layers) - 1):
-            x = activate(self.activation or "tanh", affine(layers[f"dense_{n}"], x))
+            x = activate(self.activation or "tanh", affine(layers[f"dense_{n}"], x), real)
         return affine(layers[f"dense_{len(layers) - 1}"], x)
 
-    def _encode(self, params: Params, x: jax.Array) -> list[jax.Array]:
-        return jnp.split(self._stack(params["encoder"], x), 2, axis=-1)
+    def _encode(self, params: Params, x: jax.Array, real: jax.Array | None) -> list[jax.Array]:
+        return jnp.split(self._stack(params["encoder"], x, real), 2, axis=-1)
 
     def _entry_losses(self, params: Params, ctx: Context, x: jax.Array) -> jax.Array:
-        mean, log_var = self._encode(params, x)
+        mean, log_var = self._encode(params, x, ctx.mask)
         divergence = -(1 + log_var - jnp.square(mean) - jnp.exp(log_var)).sum(-1) / 2
         # Drawn in float32, so that the noise is the same under x64.
         shape = (*mean.shape[1:-1], self.num_samples, self.units)
         noise = jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(ctx.row_keys())
         codes = mean[..., None, :] + jnp.exp(log_var / 2)[..., None, :] * noise
         nll = _DISTRIBUTIONS[self.distribution][1]
-        decoded = self._stack(params["decoder"], codes)
+        decoded = self._stack(params["decoder"], codes, ctx.mask)
         return divergence + nll(decoded, x[..., None, :]).sum(-1).mean(-1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdl._util import masking, meshes
-from jaxdl.layers.activations import ActivationLike, activate, activation_function
+from jaxdl.layers.activations import ActivationLike, activate, activation_function, is_users
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_choice, check_sizes
 from jaxdl.layers.initializers import INITIALIZERS
@@ -61,7 +61,9 @@ class Recurrent(Weighted):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, *initial = ctx.cast(xs)
-        real = time_mask(ctx.masks[0], x)
+        # A user's function may give NaN on padding, which must not get into the carry of any row.
+        guarded = is_users(getattr(self, "nonlinearity", None))
+        real = time_mask(ctx.mask if guarded else ctx.masks[0], x)
         x = masking.fill(x, real).swapaxes(0, 1)
         # One product for all steps is the faster, unless each step's is already large enough for
         # the CPU, which is then spared storing it.
@@ -81,7 +83,8 @@ class Recurrent(Weighted):
             # Cast within the loop, so that the weights' gradients add up over time in float32.
             recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
             projected = x if at_once else affine(params, x)
-            new = cell(params, carry, self._gate_inputs(projected, recurrent))
+            gates = self._gate_inputs(projected, recurrent)
+            new = cell(params, carry, masking.fill(gates, real, 1) if guarded else gates)
             held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
             return held, masking.fill(new[0], real)
 
