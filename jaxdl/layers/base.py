@@ -136,6 +136,10 @@ class BuiltIn(Layer):
         """What is wrong with these options, for the graph to report under the layer's name."""
         return None
 
+    def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
+        """What is suspect about this application, to be warned of after the layer's name."""
+        return None
+
 
 def same_rows(*rows: Rows) -> Rows:
     counts = [part.ids.shape[0] for part in rows]

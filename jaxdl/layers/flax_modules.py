@@ -13,8 +13,10 @@ from jaxdl import kernels
 from jaxdl._util import paths
 from jaxdl._util.masking import combine
 from jaxdl._util.text import listing
+from jaxdl._util.warning import warn
 from jaxdl.layers.base import Context, Layer, Params, Result, State
 from jaxdl.layers.core import survivors
+from jaxdl.layers.normalization import ONE_FEATURE, ONE_ROW, sees_one_row
 from jaxdl.layers.sequences import without_time
 
 # Arguments of `__call__` that name the mode, and their value in training.
@@ -37,7 +39,8 @@ class Flax(Layer):
     An argument named `train`, `training`, `is_training`, `deterministic` or `use_running_average`
     is told the mode. Flax's own BatchNorm and Dropout inside the module are replaced by jaxdl's,
     so that they too ignore padding and the number of devices. Masked time steps reach the module
-    as zeros; if it removes the time axis, set `keeps_time=False`.
+    as zeros; if it removes the time axis, set `keeps_time=False`. A module that lets padding into
+    its result in another way gets a warning.
     """
 
     module: Any
@@ -121,6 +124,8 @@ def _run_linen(
             inner.put_variable("batch_stats", "mean", result.running_mean)
             inner.put_variable("batch_stats", "var", result.running_var)
             return result.out
+        if type(inner) is linen.LayerNorm and args:
+            _check_layer_norm(inner, ctx, args[0].shape[-1])
         if type(inner) is linen.Dropout and _is_ours(inner, ctx, xs, args, kwargs):
             return _dropout(inner, ctx, args[0], inner.make_rng(inner.rng_collection))
         return call(*args, **kwargs)
@@ -194,6 +199,8 @@ def _run_nnx(
     for _, part in nnx.iter_graph(module):
         if isinstance(part, nnx.RngKey) and ctx.key is not None:
             part.set_value(jax.random.split(next(keys), part.shape))
+        elif type(part) is nnx.LayerNorm:
+            _check_layer_norm(part, ctx, part.num_features)
         elif type(part) in (nnx.BatchNorm, nnx.Dropout):
             part.__class__ = BatchNorm if type(part) is nnx.BatchNorm else Dropout
     y = module(*xs, **mode)
@@ -216,9 +223,16 @@ def _is_ours(inner: Any, ctx: Context, xs: Any, args: Any, kwargs: Any) -> bool:
     return inner.axis in (-1, x.ndim - 1)
 
 
+def _check_layer_norm(inner: Any, ctx: Context, features: int) -> None:
+    if ctx.train and features == 1 and inner.reduction_axes == -1:
+        warn(f"A LayerNorm in layer {ctx.path!r} {ONE_FEATURE}")
+
+
 def _batch_norm(
     inner: Any, ctx: Context, x: jax.Array, vectors: Mapping[str, jax.Array]
 ) -> kernels.BatchNormResult:
+    if sees_one_row(ctx, x):
+        warn(f"A BatchNorm in layer {ctx.path!r} {ONE_ROW}")
     mask = ctx.mask
     if mask is not None and mask.shape != x.shape[:-1][: mask.ndim]:
         mask = ctx.row_mask

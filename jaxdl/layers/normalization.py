@@ -1,6 +1,7 @@
 """Batch, layer and group normalisation, computed in at least float32."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,22 @@ from jaxdl._util import masking
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import add_bias, trailing
+
+_ONE_VALUE = (
+    "normalises over a single value, {}. Its output is then its bias, whatever the input, so "
+    "nothing before it can learn. {}."
+)
+ONE_ROW = _ONE_VALUE.format(
+    "since it sees one row at a time",
+    "Use a larger batch_size (under ParameterAveraging, at least 2 rows a device), or LayerNorm",
+)
+ONE_FEATURE = _ONE_VALUE.format("since its input has one feature", "Remove it, or use BatchNorm")
+
+
+def sees_one_row(ctx: Context, x: jax.Array) -> bool:
+    """Whether a batch norm of `x` has one value per channel. Under `jit`, masks are unknown."""
+    devices = 1 if ctx.axis_name is None else lax.axis_size(ctx.axis_name)
+    return devices * math.prod(x.shape[:-1]) == 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +60,9 @@ class BatchNorm(_Norm):
             "var": jnp.ones_like(params["bias"]),
         }
 
+    def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
+        return ONE_ROW if ctx.train and sees_one_row(ctx, xs[0]) else None
+
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         return self._normalize(kernels.batch_norm, params, state, ctx, ctx.cast(xs[0]))
 
@@ -69,6 +89,9 @@ class BatchNorm(_Norm):
 class LayerNorm(_Norm):
     """Normalises each entry over its last axis."""
 
+    def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
+        return ONE_FEATURE if ctx.train and xs[0].shape[-1] == 1 else None
+
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = masking.at_least_float32(xs[0])
         centred = x - x.mean(-1, keepdims=True)
@@ -89,6 +112,11 @@ class GroupNorm(_Norm):
         if feature_count(xs[0]) % self.groups:
             raise ValueError(f"groups={self.groups} must divide its {xs[0].shape[-1]} channels.")
         return super().init(key, *xs)
+
+    def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
+        if ctx.train and math.prod(xs[0].shape[1:]) == self.groups:
+            return _ONE_VALUE.format("since each group has one", "Use fewer groups, or BatchNorm")
+        return None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         (x,), (mask,) = xs, ctx.masks

@@ -15,10 +15,12 @@ from flax import struct
 from jaxdl._util import masking, paths
 from jaxdl._util.sparse_rows import TouchedRows
 from jaxdl._util.text import listing
-from jaxdl.layers import Context, Layer, Result
+from jaxdl._util.warning import warn
+from jaxdl.layers import Activation, Context, Layer, Result
 from jaxdl.layers.activations import has_users_activation
 from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
-from jaxdl.network import fusion, sharding
+from jaxdl.layers.sequences import without_time
+from jaxdl.network import foreign, fusion, sharding
 from jaxdl.network.plan import Plan, Step
 
 
@@ -37,12 +39,13 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
-    """What stays the same for all steps of a run."""
+    """What stays the same for all steps of a run. With no `Plan.warned`, nothing is warned of."""
 
     train: bool = False
     axis_name: Hashable | None = None
     forward_mode: bool = False
     dtype: Any = jnp.float32
+    warned: set[str] | None = None
 
 
 @struct.dataclass
@@ -67,6 +70,18 @@ def blame(path: str, layer: Layer, *xs: Any) -> Iterator[None]:
             raise type(error)(f"{where}: {error}") from error
         error.add_note(f"In {where}.")
         raise
+
+
+def caution(warned: set[str] | None, message: str, rows: Rows) -> None:
+    """Warns, but not again for each of the programs that a network is traced into."""
+    if warned is not None and not (_staged(rows) and message in warned):
+        warn(message)
+        if _staged(rows):
+            warned.add(message)
+
+
+def _staged(rows: Rows) -> bool:
+    return isinstance(rows.ids, jax.core.Tracer)
 
 
 def initialize(
@@ -171,8 +186,26 @@ def _apply(
     )
     if step.bias_from is not None:
         params = {**params, fusion.FOLDED_BIAS: _params_of(step.bias_from, all_params)["bias"]}
-    result = sharding.apply(layer, params, state, ctx, xs)
-    value = Value(_checked_output(result, rows), _output_mask(result, xs, ctx.masks), rows)
+
+    def apply(ctx: Context, xs: Sequence[jax.Array]) -> Result:
+        return sharding.apply(layer, params, state, ctx, xs)
+
+    found, original = foreign.Inspection(), getattr(layer, "original", layer)
+    if not isinstance(layer, BuiltIn) or (guarded and isinstance(layer, Activation)):
+        found, original = foreign.inspect_layer(apply, ctx, xs), layer
+    elif isinstance(original, BuiltIn) and (problem := original.caution(ctx, *xs)):
+        found = foreign.Inspection((problem,))
+    for problem in found.cautions:
+        caution(mode.warned, f"Layer {step.owner!r} ({type(original).__name__}) {problem}", rows)
+    if found.stepwise and params:
+        # It cannot tell the difference, and NaN from a step of zeros would spoil its gradients.
+        xs = [_with_real_entry(x, value.real) for x, value in zip(xs, inputs, strict=True)]
+    # A replay spares running the user's Python twice, but derivative rules that close over values
+    # do not survive it, and eager code expects concrete arrays.
+    replays = _staged(rows) and not mode.train
+    result = ((replays and found.replay) or apply)(ctx, xs)
+    masks = [without_time(m) if n in found.other_time else m for n, m in enumerate(ctx.masks)]
+    value = Value(_checked_output(result, rows), _output_mask(result, xs, masks), rows)
     if guarded:
         value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
     return value, result
@@ -190,12 +223,18 @@ def _harmless(x: jax.Array, value: Value) -> jax.Array:
     """
     mask = value.mask
     timed = mask is not None and mask.ndim > 1
-    rows = value.rows.mask if timed else value.real
-    x = masking.fill(x, mask) if timed else x
-    if rows is None:
+    if timed:
+        return _with_real_entry(masking.fill(x, mask), value.rows.mask)
+    return _with_real_entry(x, value.real)
+
+
+def _with_real_entry(x: jax.Array, real: jax.Array | None) -> jax.Array:
+    """`x` with a copy of its first real row, or step, in place of each masked one."""
+    if real is None:
         return x
-    stand_in = jnp.where(rows.any(), jax.lax.stop_gradient(x[rows.argmax()]), x.dtype.type(1))
-    return masking.fill(x, rows, stand_in[None])
+    first = jnp.unravel_index(real.argmax(), real.shape) if real.ndim > 1 else real.argmax()
+    stand_in = jnp.where(real.any(), jax.lax.stop_gradient(x[first]), x.dtype.type(1))
+    return masking.fill(x, real, jax.lax.broadcast_to_rank(stand_in, x.ndim))
 
 
 def _key_for(key: jax.Array, path: str) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.layers.base import Params, State
-from jaxdl.network import executor, feeding
+from jaxdl.network import executor, feeding, foreign
 from jaxdl.network.executor import ForwardPass, Mode, Value
 from jaxdl.network.plan import Plan
 
@@ -58,7 +58,7 @@ def forward(
     keep_all: bool = False,
 ) -> ForwardPass:
     inputs = feeding.entry_values(plan, batch, axis_name)
-    mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs))
+    mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs), plan.warned)
     wanted = list(plan.outputs.values())
     return executor.run(plan.steps, mode, params, state, inputs, key, wanted, keep_all)
 
@@ -106,10 +106,15 @@ def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, Entr
     found = {}
     for name, target in targets(plan, batch).items():
         layer = plan.scored[name]
+        loss, value = losses.resolve(layer.loss), run.values[plan.outputs[name]]
         with executor.blame(name, layer):
-            found[name] = _entries(
-                losses.resolve(layer.loss), run.values[plan.outputs[name]], target
-            )
+            found[name] = _entries(loss, value, target)
+        if not isinstance(layer.loss, str | losses.Loss):
+            masks = target.real(value.mask, None), value.rows.mask
+            for problem in foreign.inspect_loss(
+                loss, found[name].outputs, found[name].labels, masks
+            ):
+                executor.caution(plan.warned, f"The loss of {name!r} {problem}", value.rows)
     return found
 
 

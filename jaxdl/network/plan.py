@@ -76,6 +76,11 @@ class Plan:
         }
         return {name: layer for name, layer in layers.items() if isinstance(layer, Scored)}
 
+    @functools.cached_property
+    def warned(self) -> set[str]:
+        """The warnings that tracing this plan has given."""
+        return set()
+
     def leading_to(self, targets: Iterable[str]) -> tuple[Step, ...]:
         """The steps that the values named `targets` depend on, in order."""
         needed = set(targets)
