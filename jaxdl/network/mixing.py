@@ -32,7 +32,11 @@ _ELEMENTWISE = (_KEEP_ZERO | _ORDERINGS) | _names(
     "not pow rem rsqrt shift_left shift_right_arithmetic shift_right_logical"
 )
 _EXTREMES = _names("reduce_max reduce_min reduce_and reduce_or")
-_REDUCTIONS = _EXTREMES | _names("reduce_sum reduce_prod argmax argmin")
+# With what a warning calls them.
+_REDUCTIONS = {name: name for name in _EXTREMES | _names("reduce_prod argmax argmin")} | {
+    "reduce_sum": "a sum or mean",
+    "reduce_max": "a maximum or softmax",
+}
 _CUMULATIVE = _names("cumsum cumprod cummax cummin cumlogsumexp")
 CALLS = _names("jit closed_call checkpoint remat2 custom_jvp_call custom_vjp_call")
 
@@ -163,15 +167,11 @@ class _Operation:
     def result(self) -> Facts:
         name, operands = self.name, self.operands
         moved = (self._move(n, p) for n, facts in enumerate(operands) for p in facts.places)
-        try:
-            places = frozenset(filter(None, moved))
-        except core.InconclusiveDimensionOperation:  # an export's sizes are symbols
-            self._lose()
-            return self.facts
+        places = frozenset(filter(None, moved))
         self._set(places=places)
         if name in _COPIES or name in ("broadcast_in_dim", "reshape", "squeeze"):
             self._set(constant=operands[0].constant, summed=operands[0].summed)
-        elif name == "div" and isinstance(size := operands[0].summed, int):
+        elif name == "div" and (size := operands[0].summed):
             if operands[1].constant and not operands[1].constant % size:
                 self._set(leak=self.facts.leak or "a mean")
         elif name in ("dot_general", "conv_general_dilated", "gather") and places:
@@ -179,6 +179,10 @@ class _Operation:
             if any(not f.sources and not f.masked for f in operands) and self.facts.masked:
                 zeroed = (dataclasses.replace(p, zero=name != "gather") for p in places)
                 self._set(masked=False, places=frozenset(zeroed))
+        elif name == "add" and len({p.axis for p in places}) > 1:
+            # A table that is added to attention's scores may be a mask.
+            tables = (not f.sources and f.constant is None for f in operands)
+            self._set(masked=self.facts.masked or (self.time and any(tables)))
         elif self.time and (name in _ORDERINGS or name in ("eq", "ne")):
             shape = _shape(self.eqn.outvars[0])
             floats = jnp.issubdtype(_dtype(self.eqn.invars[0]), jnp.floating)
@@ -220,7 +224,7 @@ class _Operation:
                 return at(_without(axis, params["axes"]))
             zeros = name == "reduce_sum" and place.zero
             copies = name in _EXTREMES and not self.time
-            self._mix(place, "a sum or mean" if name == "reduce_sum" else name, zeros or copies)
+            self._mix(place, _REDUCTIONS[name], zeros or copies)
             if zeros and place.padded and not self.facts.masked:
                 self._set(summed=place.size)
         elif name == "dot_general":

@@ -59,7 +59,7 @@ def _result(eqn: Any, operands: list[Range]) -> Range:
     from_input = any(operand.from_input for operand in operands)
     # A choice usually avoids the case that wraps, as in `where(x > 9, x - 9, 0)` and in indexing.
     wrapped = next((o.wrapped for o in operands if o.wrapped and name != "select_n"), None)
-    dtype = getattr(eqn.outvars[0].aval, "dtype", None) if eqn.outvars else None
+    dtype: Any = getattr(eqn.outvars[0].aval, "dtype", None) if eqn.outvars else None
     if not _is_whole(dtype) or not all(
         _is_whole(getattr(v.aval, "dtype", None)) for v in eqn.invars
     ):

@@ -94,6 +94,11 @@ MIXING = {
         False,
         False,
     ),
+    "additive mask": (
+        L.Lambda(lambda x: jax.nn.softmax(x @ x.mT + np.triu(np.full((1, 4, 4), -1e9), 1)) @ x),
+        False,
+        False,
+    ),
     "convolution": (L.Flax(nn.Conv(2, (3,))), False, False),
     "two convolutions": (linen(lambda x: nn.Conv(2, (3,))(nn.Conv(2, (3,))(x))), False, True),
     "rnn": (linen(lambda x: nn.RNN(nn.SimpleCell(2))(x)), False, False),
