@@ -64,7 +64,7 @@ def fit(
     options["strategy"] = strategy or AllReduce()
     options |= {name: jax.device_get(options.get(name)) for name in ("params", "state")}
 
-    columns = vectorizer._schema.columns
+    columns = vectorizer.schema.columns
     rows = _side_by_side(tables, columns)
     templates = {role: spark_frames.without_source(table) for role, table in tables.items()}
     job = context.broadcast(pickled(Job(net, optimizer, vectorizer, templates, options)))

@@ -34,7 +34,7 @@ def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
         )
     if not isinstance(vectorizer, Vectorizer):
         raise TypeError(f"vectorizer must be a fitted jaxdl.data.Vectorizer, got {vectorizer!r}.")
-    vectorizer._learnt  # noqa: B018 (raises if it is not fitted)
+    vectorizer.learnt  # noqa: B018 (raises if it is not fitted)
     return as_table(data)
 
 

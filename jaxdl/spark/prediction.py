@@ -44,7 +44,7 @@ def predict(
     frame = table.source
     if column.casefold() in map(str.casefold, frame.columns):
         raise ValueError(f"The DataFrame has a column {column!r} already; name another in column=.")
-    wanted = vectorizer._schema.inputs_only().columns
+    wanted = vectorizer.schema.inputs_only().columns
     positions = dict(zip(wanted, spark_frames.positions(frame, wanted), strict=True))
     params, state = jax.device_get((params, state))
     scorer = _Scorer(net, params, state, vectorizer, decode, batch_size)
@@ -77,7 +77,7 @@ class _Scorer:
         )
         outputs = found if isinstance(found, Mapping) else {self.net.outputs[0]: found}
         if self.decode:
-            labels = list(self.vectorizer._schema.labels)
+            labels = list(self.vectorizer.schema.labels)
             # A lone label serves a lone output whatever its name, as it does in training.
             names = labels if len(labels) == len(outputs) == 1 else list(outputs)
             decoded = map(self.vectorizer.decode, names, outputs.values())
@@ -102,7 +102,7 @@ def _add_column(
 
     scorer: _Scorer = pickle.loads(sent.value)
     scorer = dataclasses.replace(scorer, params=jax.device_put(scorer.params))
-    schema, learnt = scorer.vectorizer._schema.inputs_only(), scorer.vectorizer._learnt
+    schema, learnt = scorer.vectorizer.schema.inputs_only(), scorer.vectorizer.learnt
     seen, first = UnseenCounter(), 0
     for batch in filter(len, batches):
         wanted = [batch.select(list(positions.values()))]

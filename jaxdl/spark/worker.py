@@ -47,7 +47,7 @@ class _OwnRows:
 def _train(folder: Path, number: int) -> None:
     with (folder / JOB).open("rb") as file:
         job: Job = pickle.load(file)  # only now, since a JAX array in it would start the backend
-    schema, learnt = job.vectorizer._schema, job.vectorizer._learnt
+    schema, learnt = job.vectorizer.schema, job.vectorizer.learnt
 
     def stream(role: str, buffers: list[Any], owner: str) -> TableStream:
         parts = [pa.ipc.open_stream(buffer).read_all() for buffer in buffers if len(buffer)]

@@ -50,11 +50,11 @@ def _natural(value: str) -> tuple[bool, Decimal, str]:
 
 @dataclasses.dataclass(frozen=True)
 class _Categorical(Encoder):
-    def _read(self, chunk: "Chunk") -> tuple[Any, np.ndarray]:
+    def read(self, chunk: "Chunk") -> tuple[Any, np.ndarray]:
         return chunk.categories(self.column)
 
-    def _absent(self, chunk: "Chunk") -> np.ndarray:
-        values, codes = self._read(chunk)
+    def absent(self, chunk: "Chunk") -> np.ndarray:
+        values, codes = self.read(chunk)
         return (values.to_numpy(zero_copy_only=False) == "")[codes]
 
 
@@ -62,34 +62,32 @@ class _Categorical(Encoder):
 class Counted(_Categorical):
     """Learns its values from how often they come."""
 
-    def _selection(self) -> tuple[int, int | None]:
+    def selection(self) -> tuple[int, int | None]:
         """The fewest rows that a kept value has, and the most values that are kept."""
         return 1, None
 
-    def _check_distinct(self, count: int) -> None:
+    def check_distinct(self, count: int) -> None:
         """Refuses to keep this many values."""
         raise NotImplementedError
 
-    def _new_tally(self) -> "Counts":
+    def new_tally(self) -> "Counts":
         from jaxdl.data.reading.counting import Counts
 
         return Counts()
 
-    def _observe(self, tally: "Counts", chunk: "Chunk") -> None:
-        values, codes = self._read(chunk)
+    def observe(self, tally: "Counts", chunk: "Chunk") -> None:
+        values, codes = self.read(chunk)
         tally.add(values, np.bincount(codes, minlength=len(values)))
-        if self._selection() == (1, None):
-            self._check_distinct(tally.distinct)
+        if self.selection() == (1, None):
+            self.check_distinct(tally.distinct)
         if tally.distinct > MOST_COUNTED:
             raise self._complain(_too_many_to_count(self.column))
 
     def _most_frequent(self, tally: "Counts") -> Vocabulary:
-        kept, rows = tally.most_frequent(*self._selection())
-        self._check_distinct(len(kept))
+        kept, rows = tally.most_frequent(*self.selection())
+        self.check_distinct(len(kept))
         if not kept:
-            raise self._complain(
-                f"no value comes min_count={self._selection()[0]} times. Lower it."
-            )
+            raise self._complain(f"no value comes min_count={self.selection()[0]} times. Lower it.")
         return Vocabulary(tuple(kept), (tally.rows - rows) / tally.rows)
 
 
@@ -111,19 +109,19 @@ class Pruned(Counted):
         self._check_count("min_count")
         if self.max_size is not None:
             self._check_count(
-                "max_size", MOST_COUNTED if self._gives_ids else MOST_ONE_HOT_BY_CHOICE
+                "max_size", MOST_COUNTED if self.gives_ids else MOST_ONE_HOT_BY_CHOICE
             )
         self._check_choice("unseen", "warn", "ignore", "error")
-        if self.unseen == "error" and self._selection() != (1, None):
+        if self.unseen == "error" and self.selection() != (1, None):
             raise self._complain(
                 "unseen='error' would refuse the values that min_count and max_size leave out."
             )
 
-    def _selection(self) -> tuple[int, int | None]:
+    def selection(self) -> tuple[int, int | None]:
         return self.min_count, self.max_size
 
-    def _find(self, learnt: Vocabulary, chunk: "Chunk", seen: UnseenCounter) -> np.ndarray:
-        values, codes = self._read(chunk)
+    def find(self, learnt: Vocabulary, chunk: "Chunk", seen: UnseenCounter) -> np.ndarray:
+        values, codes = self.read(chunk)
         distinct = learnt.lookup.find(values)
         positions = distinct[codes]
         unknown = positions < 0
@@ -145,22 +143,22 @@ class Index(Pruned):
       unseen: "warn", "ignore" or "error", for values that are not in the vocabulary.
     """
 
-    _gives_ids: ClassVar[bool] = True
+    gives_ids: ClassVar[bool] = True
 
-    def _check_distinct(self, count: int) -> None:
+    def check_distinct(self, count: int) -> None:
         if count > MOST_COUNTED:
             raise self._complain(_too_many_to_count(self.column))
 
-    def _learn(self, tally: "Counts") -> Vocabulary:
+    def learn(self, tally: "Counts") -> Vocabulary:
         return self._most_frequent(tally)
 
-    def _size(self, learnt: Vocabulary) -> int:
+    def size(self, learnt: Vocabulary) -> int:
         return len(learnt.values) + 1
 
-    def _write(
+    def write(
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
-        out[:, 0] = self._find(learnt, chunk, seen) + 1
+        out[:, 0] = self.find(learnt, chunk, seen) + 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -170,7 +168,7 @@ class OneHot(Pruned):
     More than 1,000 values are refused, unless `max_size` (at most 10,000) chooses among them.
     """
 
-    def _check_distinct(self, count: int) -> None:
+    def check_distinct(self, count: int) -> None:
         if count > (self.max_size or MOST_ONE_HOT):
             raise self._complain(
                 f"the column has more than {MOST_ONE_HOT:,} values, and each would be a feature "
@@ -179,20 +177,20 @@ class OneHot(Pruned):
                 "values with max_size=."
             )
 
-    def _learn(self, tally: "Counts") -> Vocabulary:
+    def learn(self, tally: "Counts") -> Vocabulary:
         kept = self._most_frequent(tally)
         return Vocabulary(tuple(sorted(kept.values, key=_natural)), kept.left_out)
 
-    def _feature_names(self, learnt: Vocabulary) -> list[str]:
+    def feature_names(self, learnt: Vocabulary) -> list[str]:
         return [f"{self.column}={value}" for value in learnt.values]
 
-    def _size(self, learnt: Vocabulary) -> int:
+    def size(self, learnt: Vocabulary) -> int:
         return len(learnt.values)
 
-    def _write(
+    def write(
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
-        positions = self._find(learnt, chunk, seen)
+        positions = self.find(learnt, chunk, seen)
         out[np.arange(len(out)), np.maximum(positions, 0)] = positions >= 0
 
 
@@ -204,19 +202,19 @@ class Hash(_Categorical):
     """
 
     buckets: int
-    _gives_ids: ClassVar[bool] = True
+    gives_ids: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_count("buckets")
 
-    def _size(self, learnt: None) -> int:
+    def size(self, learnt: None) -> int:
         return self.buckets
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         from jaxdl.data.reading.hashing import fingerprints
 
-        values, codes = self._read(chunk)
+        values, codes = self.read(chunk)
         out[:, 0] = (fingerprints(values) % self.buckets)[codes]
 
 
@@ -231,7 +229,7 @@ class Classes(Counted):
 
     names: Sequence[Any] | None = None
     aliases: Mapping[Any, Any] | Sequence[tuple[Any, Any]] = ()
-    _gives_ids: ClassVar[bool] = True
+    gives_ids: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -243,14 +241,14 @@ class Classes(Counted):
                 raise self._complain(f"names must list two or more classes, each once: {names}.")
             object.__setattr__(self, "names", names)
 
-    def _check_distinct(self, count: int) -> None:
+    def check_distinct(self, count: int) -> None:
         if count > MOST_CLASSES:
             raise self._complain(
                 f"the column has more than {MOST_CLASSES:,} values. If it is a quantity, use its "
                 "bare name or Standardize; if these are classes, use Index."
             )
 
-    def _learn(self, tally: "Counts") -> Vocabulary:
+    def learn(self, tally: "Counts") -> Vocabulary:
         aliases = dict(self.aliases)
         found = {aliases.get(value, value) for value in self._most_frequent(tally).values} - {""}
         if self.names is None and len(found) < 2:
@@ -260,16 +258,16 @@ class Classes(Counted):
             )
         return Vocabulary(tuple(self.names or sorted(found, key=_natural)))
 
-    def _absent(self, chunk: "Chunk") -> np.ndarray:
-        return super()._absent(chunk) & ("" not in dict(self.aliases))
+    def absent(self, chunk: "Chunk") -> np.ndarray:
+        return super().absent(chunk) & ("" not in dict(self.aliases))
 
-    def _size(self, learnt: Vocabulary) -> int:
+    def size(self, learnt: Vocabulary) -> int:
         return len(learnt.values)
 
-    def _write(
+    def write(
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
-        values, codes = self._read(chunk)
+        values, codes = self.read(chunk)
         distinct = learnt.lookup.find(values)
         for alias, name in dict(self.aliases).items():
             named = learnt.values.index(name) if name in learnt.values else -1

@@ -13,10 +13,13 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Describes how one column becomes numbers. What it learns is kept by the Vectorizer."""
+    """Describes how one column becomes numbers. What it learns is kept by the Vectorizer.
+
+    Only the options of its subclasses are public. The methods are for the Vectorizer.
+    """
 
     column: str
-    _gives_ids: ClassVar[bool] = False
+    gives_ids: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.column, str) or not self.column.strip():
@@ -25,31 +28,31 @@ class Encoder:
                 "For several columns, use a list with an encoder for each."
             )
 
-    def _new_tally(self) -> Any:
+    def new_tally(self) -> Any:
         return None
 
-    def _read(self, chunk: "Chunk") -> Any:
+    def read(self, chunk: "Chunk") -> Any:
         """The column's cells, parsed. The chunk keeps them."""
         raise NotImplementedError
 
-    def _observe(self, tally: Any, chunk: "Chunk") -> None:
-        self._read(chunk)  # with nothing to learn, a bad cell should still show in fitting
+    def observe(self, tally: Any, chunk: "Chunk") -> None:
+        self.read(chunk)  # with nothing to learn, a bad cell should still show in fitting
 
-    def _learn(self, tally: Any) -> Any:
+    def learn(self, tally: Any) -> Any:
         return None
 
-    def _absent(self, chunk: "Chunk") -> np.ndarray:
+    def absent(self, chunk: "Chunk") -> np.ndarray:
         """True for the rows that would have no label."""
         raise NotImplementedError
 
-    def _size(self, learnt: Any) -> int:
+    def size(self, learnt: Any) -> int:
         """The number of ids, or of float columns."""
-        return len(self._feature_names(learnt))
+        return len(self.feature_names(learnt))
 
-    def _feature_names(self, learnt: Any) -> list[str]:
+    def feature_names(self, learnt: Any) -> list[str]:
         return [self.column]
 
-    def _write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         """Fills `out`, which is (rows, features) and all zeros."""
         raise NotImplementedError
 

@@ -32,8 +32,8 @@ class Group:
                 f"{what} must be an encoder such as Index('user'), a column's name, or a list of "
                 f"these; got {spec!r}."
             )
-        if len({item._gives_ids for item in items}) > 1:
-            ids = next(item for item in items if item._gives_ids)
+        if len({item.gives_ids for item in items}) > 1:
+            ids = next(item for item in items if item.gives_ids)
             raise TypeError(
                 f"{what} mixes the ids of {type(ids).__name__}({ids.column!r}) with floats, which "
                 "cannot hold them. Give the ids an input of their own, or use OneHot."
@@ -42,10 +42,10 @@ class Group:
 
     @property
     def gives_ids(self) -> bool:
-        return self.encoders[0]._gives_ids
+        return self.encoders[0].gives_ids
 
     def size(self, learnt: Learnt) -> int:
-        return sum(encoder._size(learnt[encoder]) for encoder in self.encoders)
+        return sum(encoder.size(learnt[encoder]) for encoder in self.encoders)
 
     def width(self, learnt: Learnt) -> int:
         return len(self.encoders) if self.gives_ids else self.size(learnt)
@@ -56,12 +56,12 @@ class Group:
     def write(self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         start = 0
         for number, encoder in enumerate(self.encoders):
-            stop = start + encoder._size(learnt[encoder])
+            stop = start + encoder.size(learnt[encoder])
             if self.gives_ids:  # each column gets rows of its own in one table
-                encoder._write(learnt[encoder], chunk, out[:, number : number + 1], seen)
+                encoder.write(learnt[encoder], chunk, out[:, number : number + 1], seen)
                 out[:, number] += start
             else:
-                encoder._write(learnt[encoder], chunk, out[:, start:stop], seen)
+                encoder.write(learnt[encoder], chunk, out[:, start:stop], seen)
             start = stop
 
     def write_labels(
@@ -70,7 +70,7 @@ class Group:
         """A label is never made up: a row without one is marked in `mask`, or else refused."""
         absent = np.zeros(len(chunk), bool)
         for encoder in self.encoders:
-            absent |= encoder._absent(chunk)
+            absent |= encoder.absent(chunk)
             if mask is None:
                 advice = "Drop such rows, or use Vectorizer(..., missing_labels='mask')."
                 chunk.refuse(encoder.column, absent, f"so the row has no label. {advice}")

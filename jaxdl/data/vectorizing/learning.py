@@ -21,7 +21,7 @@ def learn(encoders: Sequence[Encoder], table: Table) -> Learnt:
     rows, tallies = (_tally_on_spark if is_spark(table.source) else _tally)(encoders, table)
     if not rows:
         raise ValueError("The table has no rows to fit on.")
-    return {e: e._learn(tally) for e, tally in zip(encoders, tallies, strict=True)}
+    return {e: e.learn(tally) for e, tally in zip(encoders, tallies, strict=True)}
 
 
 def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[str, UnseenValues]:
@@ -31,7 +31,7 @@ def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[st
     for chunk in sources.chunks(table, columns_of(encoders)):
         for encoder in encoders:
             if isinstance(encoder, Pruned):
-                encoder._find(learnt[encoder], chunk, seen)
+                encoder.find(learnt[encoder], chunk, seen)
     # Of two vocabularies for one column, the one that misses more is reported.
     ranked = sorted(seen.found.items(), key=lambda item: item[1].rows)
     return {encoder.column: found for encoder, found in ranked if found.rows}
@@ -40,12 +40,12 @@ def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[st
 def _tally(encoders: Sequence[Encoder], table: Table) -> tuple[int, list[Any]]:
     from jaxdl.data.reading import sources
 
-    rows, tallies = 0, [encoder._new_tally() for encoder in encoders]
+    rows, tallies = 0, [encoder.new_tally() for encoder in encoders]
     with contextlib.closing(prefetch(sources.chunks(table, columns_of(encoders)))) as chunks:
         for chunk in chunks:
             rows += len(chunk)
             for encoder, tally in zip(encoders, tallies, strict=True):
-                encoder._observe(tally, chunk)
+                encoder.observe(tally, chunk)
     return rows, tallies
 
 
@@ -92,8 +92,8 @@ def _summaries(encoders: Sequence[Encoder], chunk: Any, key: str) -> Iterator[An
 
     yield summary(_ROWS, [""], [len(chunk)], Moments())
     for number, encoder in enumerate(encoders):
-        tally = encoder._new_tally()
-        encoder._observe(tally, chunk)
+        tally = encoder.new_tally()
+        encoder.observe(tally, chunk)
         if isinstance(tally, Moments):
             yield summary(number, [key], [tally.count], tally)
         elif tally is not None:
@@ -103,12 +103,12 @@ def _summaries(encoders: Sequence[Encoder], chunk: Any, key: str) -> Iterator[An
 
 def _collect(encoder: Encoder, sums: Any, rows: int) -> Any:
     """Only the values that will be kept come to the driver."""
-    tally: Any = encoder._new_tally()
+    tally: Any = encoder.new_tally()
     if isinstance(encoder, Counted):
-        min_count, max_size = encoder._selection()
+        min_count, max_size = encoder.selection()
         kept = sums.where(sums["count"] >= min_count).select("value", "count")
         if max_size is None:
-            encoder._check_distinct(kept.count())
+            encoder.check_distinct(kept.count())
         else:
             kept = kept.orderBy(kept["count"].desc(), "value").limit(max_size)
         values, counts = (column.combine_chunks() for column in kept.toArrow().columns)

@@ -35,11 +35,11 @@ class _Numeric(Encoder):
         else:
             self._check_choice("missing", *choices, otherwise=" or a number")
 
-    def _read(self, chunk: "Chunk") -> np.ndarray:
+    def read(self, chunk: "Chunk") -> np.ndarray:
         return chunk.numbers(self.column)
 
     def _values(self, chunk: "Chunk") -> np.ndarray:
-        values = self._read(chunk)
+        values = self.read(chunk)
         if self.missing == "error":
             chunk.refuse(
                 self.column,
@@ -51,8 +51,8 @@ class _Numeric(Encoder):
             return values
         return np.where(np.isnan(values), self.missing, values)
 
-    def _absent(self, chunk: "Chunk") -> np.ndarray:
-        return np.isnan(self._read(chunk)) & isinstance(self.missing, str)
+    def absent(self, chunk: "Chunk") -> np.ndarray:
+        return np.isnan(self.read(chunk)) & isinstance(self.missing, str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class PassThrough(_Numeric):
         super().__post_init__()
         self._check_missing("error")
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         out[:, 0] = self._values(chunk)
 
 
@@ -85,22 +85,22 @@ class Standardize(_Numeric):
         super().__post_init__()
         self._check_missing("mean", "indicator", "error")
 
-    def _new_tally(self) -> Moments:
+    def new_tally(self) -> Moments:
         return Moments()
 
-    def _observe(self, tally: Moments, chunk: "Chunk") -> None:
-        values = self._read(chunk)
+    def observe(self, tally: Moments, chunk: "Chunk") -> None:
+        values = self.read(chunk)
         tally.add(values[~np.isnan(values)])
 
-    def _learn(self, tally: Moments) -> Standardization:
+    def learn(self, tally: Moments) -> Standardization:
         if not tally.count:
             raise self._complain("the column has no values, so no mean. Leave it out.")
         return Standardization(tally.mean, math.sqrt(tally.squares / tally.count) or 1.0)
 
-    def _feature_names(self, learnt: Standardization) -> list[str]:
+    def feature_names(self, learnt: Standardization) -> list[str]:
         return [self.column] + [f"{self.column} is missing"] * (self.missing == "indicator")
 
-    def _write(
+    def write(
         self, learnt: Standardization, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
         scaled = (self._values(chunk) - learnt.mean) / learnt.std
@@ -157,22 +157,22 @@ class DatePart(Encoder):
             near = did_you_mean(self.timezone, zoneinfo.available_timezones())
             raise self._complain(f"{self.timezone!r} is not a time zone's name.{near}") from None
 
-    def _read(self, chunk: "Chunk") -> np.ndarray:
+    def read(self, chunk: "Chunk") -> np.ndarray:
         return chunk.times(self.column, self.timezone)
 
-    def _absent(self, chunk: "Chunk") -> np.ndarray:
-        return np.isnat(self._read(chunk))
+    def absent(self, chunk: "Chunk") -> np.ndarray:
+        return np.isnat(self.read(chunk))
 
-    def _feature_names(self, learnt: None) -> list[str]:
+    def feature_names(self, learnt: None) -> list[str]:
         return [f"{self.column} {self.part}={value}" for value in _PARTS[self.part]]
 
-    def _write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
-        absent = self._absent(chunk)
+    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+        absent = self.absent(chunk)
         if self.missing == "error":
             advice = "which is no date. DatePart(..., missing='zeros') accepts that."
             chunk.refuse(self.column, absent, advice)
         rows = np.flatnonzero(~absent)
-        hours = self._read(chunk).view(np.int64)[rows] // 3600
+        hours = self.read(chunk).view(np.int64)[rows] // 3600
         days = hours // 24  # since 1 January 1970, which was a Thursday
         if self.part == "working_day":
             holidays = np.array(self.holidays, "datetime64[D]").view(np.int64)

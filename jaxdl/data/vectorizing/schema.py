@@ -93,7 +93,7 @@ class Schema:
 
         def parse(chunk: "Chunk") -> "Chunk":
             for encoder in encoders:
-                encoder._read(chunk)
+                encoder.read(chunk)
             return chunk
 
         def write(parsed: "Future[Chunk]", start: int, stop: int) -> UnseenCounter:

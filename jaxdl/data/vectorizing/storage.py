@@ -1,12 +1,13 @@
 """A fitted Vectorizer as one JSON file. docs/tables.md describes the format."""
 
+import contextlib
 import dataclasses
 import json
-import os
+import re
 from pathlib import Path
 from typing import Any
 
-from jaxdl._util.formats import FormatError, check_version
+from jaxdl._util import files, formats
 from jaxdl.data.vectorizing.categorical import Classes, Counted, Hash, Index, OneHot, Vocabulary
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
@@ -20,6 +21,7 @@ _KINDS = {
     for kind in (Classes, DatePart, Hash, Index, OneHot, PassThrough, Standardize)
 }
 _SECTIONS = ("inputs", "labels", "weights")
+_OUR_START = re.compile(rb'\{"version": \d+, "missing_labels": ')
 
 
 def write(folder: Path, schema: Schema, learnt: Learnt) -> None:
@@ -33,14 +35,34 @@ def write(folder: Path, schema: Schema, learnt: Learnt) -> None:
     for section in _SECTIONS:
         document[section] = {name: references(g) for name, g in getattr(schema, section).items()}
     document["encoders"] = [_describe(encoder, learnt[encoder]) for encoder in numbers]
+    text = json.dumps(formats.with_checksum(document), allow_nan=False) + "\n"
 
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".{FILE_NAME}.{os.getpid()}"
+    path = folder / FILE_NAME
+    with files.locked(folder, "vectorizer"):
+        if path.exists() and not (path.is_file() and _is_replaceable(path.read_bytes())):
+            why = "something else wrote it. Save to another folder, or move that file away"
+            raise formats.foreign("vectorizer", path, why)
+        files.remove_drafts(folder, FILE_NAME)
+        files.write_atomically(path, text)
+
+
+def _is_replaceable(text: bytes) -> bool:
+    """The format has no name in it, so it is known by its keys or, if damaged, by how it starts."""
     try:
-        draft.write_text(json.dumps(document, allow_nan=False) + "\n", encoding="utf-8")
-        draft.replace(folder / FILE_NAME)  # an older file stays whole until this one is
-    finally:
-        draft.unlink(missing_ok=True)
+        keys = formats.parse_json(text, "vectorizer", FILE_NAME).keys()
+    except formats.FormatError:
+        return not text or bool(_OUR_START.match(text))
+    return {"version", "missing_labels", "encoders"} <= keys
+
+
+def remove(folder: Path) -> None:
+    """Deletes what `write` wrote, even if it was killed, and the folder if that was all in it."""
+    if folder.is_dir():
+        files.remove_drafts(folder, FILE_NAME)
+        for file in (folder / FILE_NAME, files.lock_file(folder, "vectorizer")):
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _describe(encoder: Encoder, learnt: Any) -> dict[str, Any]:
@@ -60,14 +82,14 @@ def read(folder: Path) -> tuple[Schema, Learnt]:
         raise FileNotFoundError(
             f"{str(folder)!r} holds no {FILE_NAME}, which Vectorizer.save writes."
         )
-    try:
-        document = json.loads(path.read_text(encoding="utf-8"))
-        check_version(document["version"], VERSION, repr(str(path)))
-        return _restore(document)
-    except FormatError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise FormatError(f"{str(path)!r} is damaged: {error!r}.") from error
+    document = formats.parse_json(path.read_bytes(), "vectorizer", path)
+    if not document.keys() & {"version", "missing_labels", "encoders"}:
+        raise formats.foreign("vectorizer", path, "something else wrote it")
+    with formats.decoding("vectorizer", path):
+        formats.check_version(document["version"], VERSION, repr(str(path)))
+        restored = _restore(document)
+    formats.verify_checksum(document, "vectorizer", path)
+    return restored
 
 
 def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
@@ -78,6 +100,8 @@ def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
         encoders.append(encoder)
         learnt[encoder] = None
         if isinstance(encoder, Counted):
+            if not isinstance(facts["values"], list) or set(map(type, facts["values"])) != {str}:
+                raise ValueError(f"the values of {encoder.column!r} are not a list of text")
             learnt[encoder] = Vocabulary(tuple(facts["values"]), float(facts["left_out"]))
         elif isinstance(encoder, Standardize):
             learnt[encoder] = Standardization(float(facts["mean"]), float(facts["std"]))

@@ -74,7 +74,7 @@ class Vectorizer:
         """
         from jaxdl.data.reading import sources
 
-        schema, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        schema, learnt, table = self._chosen(labels), self.learnt, as_table(table)
         row_bytes, seen = schema.row_bytes(learnt), UnseenCounter()
 
         def within_limit() -> Iterator[Any]:
@@ -106,7 +106,7 @@ class Vectorizer:
         """
         from jaxdl.data.reading import sources
 
-        schema, learnt, table = self._chosen(labels), self._learnt, as_table(table)
+        schema, learnt, table = self._chosen(labels), self.learnt, as_table(table)
         if is_spark(table.source):
             raise TypeError(
                 "A Spark DataFrame stays on its executors: train on it with jaxdl.spark.fit, and "
@@ -117,23 +117,23 @@ class Vectorizer:
 
     def unseen(self, table: Any) -> dict[str, UnseenValues]:
         """By column, the inputs' values that are not in their vocabulary. Empty if all are."""
-        return learning.unseen(self._schema.inputs_only().encoders, self._learnt, as_table(table))
+        return learning.unseen(self._schema.inputs_only().encoders, self.learnt, as_table(table))
 
     def size(self, name: str) -> int:
         """The rows that an Embedding needs, the unknown one included; or classes; or features."""
-        return self._group(name).size(self._learnt)
+        return self._group(name).size(self.learnt)
 
     def vocabulary(self, name: str) -> tuple[str, ...]:
         """The values of a lone Index (value `i` has id `i + 1`), OneHot or Classes."""
         encoder, *others = self._group(name).encoders
         if others or not isinstance(encoder, Counted):
             raise ValueError(f"{name!r} is not a lone Index, OneHot or Classes; try feature_names.")
-        return self._learnt[encoder].values
+        return self.learnt[encoder].values
 
     def feature_names(self, name: str) -> list[str]:
         """What each column of that array holds."""
         encoders = self._group(name).encoders
-        return [text for e in encoders for text in e._feature_names(self._learnt[e])]
+        return [text for e in encoders for text in e.feature_names(self.learnt[e])]
 
     def decode(self, label: str, predictions: Any) -> np.ndarray:
         """Predictions in the table's terms: the likeliest class's name, or unscaled numbers.
@@ -144,7 +144,7 @@ class Vectorizer:
         values = np.asarray(predictions[label] if isinstance(predictions, Mapping) else predictions)
         first = group.encoders[0]
         if not group.listed and isinstance(first, Classes):
-            names = np.array(self._learnt[first].values, object)
+            names = np.array(self.learnt[first].values, object)
             return names[_class_ids(values, len(names), label)]
         if not all(isinstance(e, PassThrough | Standardize) for e in group.encoders):
             raise ValueError(
@@ -152,12 +152,15 @@ class Vectorizer:
             )
         if (values.shape[1:] or (1,)) != (len(group.encoders),):
             raise ValueError(f"{label!r} has {len(group.encoders)} columns, got {values.shape}.")
-        scales = [self._learnt[encoder] for encoder in group.encoders]
+        scales = [self.learnt[encoder] for encoder in group.encoders]
         return values * [s.std if s else 1 for s in scales] + [s.mean if s else 0 for s in scales]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model."""
-        storage.write(local_path(folder), self._schema, self._learnt)
+        """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model.
+
+        A file of that name that jaxdl did not write is refused with a `FormatError`.
+        """
+        storage.write(local_path(folder), self._schema, self.learnt)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
@@ -167,7 +170,13 @@ class Vectorizer:
         return loaded
 
     @property
-    def _learnt(self) -> Learnt:
+    def schema(self) -> Schema:
+        """Not public: which columns make which arrays."""
+        return self._schema
+
+    @property
+    def learnt(self) -> Learnt:
+        """Not public: the vocabularies and scales, by encoder."""
         if self._fitted is None:
             raise ValueError(
                 "This Vectorizer is not fitted. fit returns a fitted copy: vec = vec.fit(table)."
