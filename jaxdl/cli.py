@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxdl._util.files import write_atomically
 from jaxdl._util.text import listing
 from jaxdl.stats.diagnosis import REPORTS_READ, diagnose
 from jaxdl.stats.storage import FILE_NAME, read_run
@@ -65,9 +66,15 @@ def _report(options: argparse.Namespace) -> int:
     """Write the dashboard as one HTML file, which needs no server."""
     if options.output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"The report is a web page, so {options.output} should end in .html.")
+    output = options.output.resolve()  # so that a link stays one
+    if output.exists() and output.stat().st_size and not page.is_page(output):
+        raise FileExistsError(
+            f"{options.output} is there already, and is not a jaxdl report. Name another file with "
+            "-o, or move that one away."
+        )
     html = page.report_page(_some_runs(options.runs))
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(html, encoding="utf-8")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(output, html)
     print(f"Wrote {options.output}.")
     return 0
 

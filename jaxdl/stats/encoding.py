@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import math
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from jaxdl.stats.config import KINDS
-from jaxdl.stats.records import GarbageCollection, Memory, Performance, Report, Summary
+from jaxdl.stats.records import GarbageCollection, Memory, Performance, Report, RunInfo, Summary
 
 _PARTS = {"performance": Performance, "memory": Memory, "garbage_collection": GarbageCollection}
 _FIGURES = ("update_ratios", "learning_rates", "sharing", "scalars")
@@ -38,14 +39,26 @@ def _plain(value: Any) -> Any:
 def report_from_json(text: str) -> Report:
     fields = json.loads(text)
     fields["loss"] = float(fields["loss"])
+    _check_numbers([fields["step"], fields["time"]])
     for kind in KINDS:
         fields[kind] = {path: _summary(found) for path, found in fields[kind].items()}
     for name in _FIGURES:
         fields[name] = as_floats(fields[name])
     for name, record in _PARTS.items():
         if name in fields:
+            _check_numbers(value for key, value in fields[name].items() if key != "devices")
             fields[name] = record(**fields[name])
     return Report(**fields)
+
+
+def info_from_json(text: str) -> RunInfo:
+    info = RunInfo(**json.loads(text))
+    for node in info.model.get("nodes", ()):
+        if not isinstance(node["path"], Hashable) or not {"layer", "inputs"} <= node.keys():
+            raise ValueError("a node of its model lacks its 'path', 'layer' or 'inputs'")
+    for shapes in info.shapes.values():
+        _check_numbers(size for shape in shapes.values() for size in shape)
+    return info
 
 
 def as_floats(figures: dict[str, Any]) -> dict[str, float]:
@@ -54,8 +67,15 @@ def as_floats(figures: dict[str, Any]) -> dict[str, float]:
 
 def _summary(fields: dict[str, Any]) -> Summary:
     for name, value in fields.items():
-        if isinstance(value, str):
-            fields[name] = float(value)
-        elif isinstance(value, list):
+        if name in ("shape", "histogram"):
             fields[name] = tuple(value)
+            _check_numbers(value)
+        elif not isinstance(value, int):
+            fields[name] = float(value)
     return Summary(**fields)
+
+
+def _check_numbers(values: Iterable[Any]) -> None:
+    """Files of the first release have no checksums, and a wrong type would fail far from here."""
+    if others := set(map(type, values)) - {int, float}:
+        raise TypeError(f"it has a {others.pop().__name__} in place of a number")

@@ -1,14 +1,16 @@
 """The learning rates that a step used, by group of parameters. None is ever guessed."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxdl._util import paths
-from jaxdl._util.sparse_rows import SplitState
 
 ALL = "all"
+
+Keys = jax.tree_util.KeyPath[Any]
 
 
 def given_rates(
@@ -28,40 +30,42 @@ def injected_rates(
     opt_state: Any, parameters: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The same from a state of Optax, which keeps the values that its last update used."""
-    if isinstance(opt_state, SplitState):
-        return _rates_of_split(opt_state, parameters)
-    found = [
-        (keys, node)
-        for keys, node in jax.tree.leaves_with_path(opt_state, is_leaf=_holds_a_rate)
-        if _holds_a_rate(node)
-    ]
+    known = set(parameters)
+    by_owner: dict[str | None, list[tuple[Keys, Any]]] = collections.defaultdict(list)
+    for keys, node in jax.tree.leaves_with_path(opt_state, is_leaf=_holds_a_rate):
+        if _holds_a_rate(node):
+            by_owner[_owner(keys, known)].append((keys, node))
+    shared = by_owner.pop(None, [])
+    others = [path for path in parameters if path not in by_owner]
     rates: dict[str, Any] = {}
     groups: dict[str, str] = {}
-    for keys, node in found:
-        labels = [str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey)]
-        # `optax.masked` and `optax.partition` keep the state of a part in `inner_state`.
-        is_part = jax.tree_util.GetAttrKey("inner_state") in keys
-        is_whole = len(found) == 1 and not is_part
-        name = ALL if is_whole else "/".join(labels)
+    for keys, node in shared:
+        name = "/".join(str(key.key) for key in keys if isinstance(key, jax.tree_util.DictKey))
+        if _is_whole(shared):
+            name = paths.path_of(keys[:1]) if by_owner else ALL
         if not name or name in rates:
             name = paths.path_of(keys)
         rates[name] = node.hyperparams["learning_rate"]
-        groups |= dict.fromkeys(parameters if is_whole else _with_state(node, parameters), name)
+        groups |= dict.fromkeys(others if _is_whole(shared) else _with_state(node, others), name)
+    for path, found in by_owner.items():
+        if path is not None and _is_whole(found):
+            rates[path], groups[path] = found[0][1].hyperparams["learning_rate"], path
     return rates, groups
 
 
-def _rates_of_split(
-    opt_state: SplitState, parameters: Sequence[str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each sparse table has an optimiser state of its own, and so is a group."""
-    dense = [path for path in parameters if path not in opt_state.tables]
-    rates, groups = injected_rates(opt_state.dense, dense)
-    rates = {"dense" if name == ALL else name: rate for name, rate in rates.items()}
-    groups = {path: "dense" if name == ALL else name for path, name in groups.items()}
-    for path, state in opt_state.tables.items():
-        if ALL in (own := injected_rates(state, [path])[0]):
-            rates[path], groups[path] = own[ALL], path
-    return rates, groups
+def _owner(keys: Keys, parameters: set[str]) -> str | None:
+    """The parameter that has an optimiser state to itself, under its path, and so is a group."""
+    for key in keys:
+        if key == jax.tree_util.GetAttrKey("inner_states"):  # the labels of `optax.partition`
+            break
+        if isinstance(key, jax.tree_util.DictKey) and key.key in parameters:
+            return str(key.key)
+    return None
+
+
+def _is_whole(found: Sequence[tuple[Keys, Any]]) -> bool:
+    """`optax.masked` and `optax.partition` keep the state of a part in `inner_state`."""
+    return len(found) == 1 and jax.tree_util.GetAttrKey("inner_state") not in found[0][0]
 
 
 def _holds_a_rate(node: Any) -> bool:

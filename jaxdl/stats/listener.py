@@ -49,6 +49,7 @@ class StatsListener:
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
         self._opened: Recorder | None = None
         self._finished = False
+        self._disk_error: OSError | None = None
         self._watch_until = 0
         self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
 
@@ -100,18 +101,20 @@ class StatsListener:
         )
 
     def on_step(self, run: Any) -> None:
-        self._recorder.note_step(
-            run.step,
-            run.info.loss,
-            examples=run.info.examples if self._sees_all else None,
-            bytes_sent=run.info.bytes_sent if self._sends else None,
-        )
         # Processes must agree on which variant runs, so they cannot go by losses of their own.
         if self._sees_all and run.recent_loss is not None:
             size = abs(run.recent_loss)
             if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
                 self._watch_until = run.step + _WATCHED_STEPS
             self._losses.append(size)
+        # Last, so that if it raises, the checkpoint that follows has this step's state.
+        self._raise_disk_error()
+        self._recorder.note_step(
+            run.step,
+            run.info.loss,
+            examples=run.info.examples if self._sees_all else None,
+            bytes_sent=run.info.bytes_sent if self._sends else None,
+        )
 
     def on_epoch_end(self, run: Any) -> None:
         self._recorder.add_evaluation(run.step, run.metrics)
@@ -120,7 +123,16 @@ class StatsListener:
         self._finished = True
 
     def flush(self) -> None:
-        self._recorder.flush()
+        # `fit` calls this before it saves, and the checkpoints' disk may still have room.
+        try:
+            self._recorder.flush()
+        except OSError as error:
+            self._disk_error = error
+
+    def _raise_disk_error(self) -> None:
+        error, self._disk_error = self._disk_error, None
+        if error is not None:
+            raise error
 
     def state_dict(self) -> dict[str, Any]:
         """The variants may round differently, so a resumed run must watch the same steps."""
@@ -136,6 +148,9 @@ class StatsListener:
         recorder, self._opened = self._opened, None
         if recorder is not None:
             recorder.close(failed=not self._finished)
+        if self._finished:
+            self._raise_disk_error()
+        self._disk_error = None  # it must not hide the error that ended the run
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:

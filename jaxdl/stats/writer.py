@@ -18,7 +18,8 @@ from jaxdl.stats import host
 from jaxdl.stats.config import StatsConfig
 from jaxdl.stats.measuring import Packing, to_report
 from jaxdl.stats.records import Report, RunInfo
-from jaxdl.stats.storage import LANDMARKS, Location, RunDatabase
+from jaxdl.stats.storage import Location, RunDatabase
+from jaxdl.stats.tables import LANDMARKS
 
 Sink = Callable[[Report], Any]
 
@@ -209,6 +210,8 @@ class Writer:
             if self._collections is not None:
                 stack.callback(self._collections.close)
             stack.callback(self._tell_sinks, "close")
+            if status == "failed":  # a full disk must not hide the error that ended the run
+                stack.enter_context(contextlib.suppress(OSError))
             with self._store.tables() as tables:
                 is_unused = tables.value("info") is None
             if is_unused:

@@ -13,6 +13,7 @@ from jaxdl.stats.layout import layers_of
 from jaxdl.ui import views
 
 _SCRIPTS = ("elements.js", "charts.js", "graph.js", "model.js", "pages.js", "app.js")
+_MARKS = (b"<title>jaxdl</title>", b'<script type="application/json" id="stored">')
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -55,6 +56,12 @@ def report_page(runs: Mapping[str, Path]) -> str:
         stored["views"].append(views.run_view(snapshot))
         stored["layers"].append([views.layer_view(snapshot, x) for x in layers_of(snapshot.run)])
     return _page(stored, f"<script>{plotly_bundle()}</script>", _digest(plotly_bundle()))
+
+
+def is_page(file: Path) -> bool:
+    """Whether `report_page` made it, in this release or an earlier one."""
+    html = file.read_bytes()
+    return all(mark in html for mark in _MARKS)
 
 
 def _page(stored: Any, plotly: str, plotly_source: str) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import sqlite3
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from jaxdl.stats.layout import LayerArrays, layers_of
 from jaxdl.stats.records import Report, StoredRun, Summary
 from jaxdl.stats.storage import reading
 
-UNREADABLE = (OSError, ValueError, sqlite3.Error)
+UNREADABLE = (OSError, ValueError)
 
 _LOSS_POINTS = 600
 _HEAT_ROWS, _HEAT_COLUMNS = 40, 80
