@@ -96,22 +96,24 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 def build(described: Mapping[str, Any], custom: Mapping[str, Any] | Iterable[Any] | None) -> Graph:
     """The network that `describe` described. `custom` supplies users' classes and functions."""
-    given = dict(custom) if isinstance(custom, Mapping) else {_name_of(c): c for c in custom or ()}
-    missing = dict.fromkeys(
-        f"{record['custom'] or record['place']!r}: ..."
+    return _read(described, _by_name(custom))
+
+
+def unsupplied(
+    described: Mapping[str, Any], custom: Mapping[str, Any] | Iterable[Any] | None
+) -> list[str]:
+    """The keys that `custom` lacks for `build`."""
+    given = _by_name(custom)
+    missing = (
+        record["custom"] or record["place"]
         for record in _customs(described)
         if record["place"] not in given and record["custom"] not in given
     )
-    if missing:
-        raise MissingCustomError(
-            "This network uses layers or functions of your own, and loading imports nothing. "
-            f"Pass custom={{{listing(missing, limit=99)}}}."
-        )
-    return _read(described, given)
+    return list(dict.fromkeys(missing))
 
 
-class MissingCustomError(ValueError):
-    pass
+def _by_name(custom: Mapping[str, Any] | Iterable[Any] | None) -> dict[str, Any]:
+    return dict(custom) if isinstance(custom, Mapping) else {_name_of(c): c for c in custom or ()}
 
 
 def _customs(node: Any) -> Iterator[Mapping[str, Any]]:
@@ -157,6 +159,8 @@ def _read(node: Any, given: Mapping[str, Any]) -> Any:
                 node["frozen"],
                 settings | read_all(node["defaults"]),
             )
+        case dict():
+            raise ValueError(f"an entry with the keys {listing(node)} describes nothing")
     return node
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jaxdl import layers as L
 from jaxdl._util import paths
@@ -95,6 +96,16 @@ def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             return {name: file.get_tensor(name) for name in file.offset_keys()}
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+
+
+def write_safetensors(path: os.PathLike[str], arrays: dict[str, np.ndarray]) -> None:
+    """A failure of the disk is an OSError, of which safetensors keeps only the text."""
+    try:
+        save_file(arrays, path)
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path)) from error
+        raise
 
 
 def _read(source: Any) -> dict[str, np.ndarray]:

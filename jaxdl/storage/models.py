@@ -1,34 +1,26 @@
 """save and load: a folder with the architecture as JSON and the weights as safetensors."""
 
 import dataclasses
-import json
 import os
-import re
-import secrets
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from safetensors.numpy import save_file
 
 from jaxdl import data
-from jaxdl._util import formats, paths, trees
+from jaxdl._util import formats, trees
 from jaxdl._util.files import local_path
-from jaxdl._util.text import listing
-from jaxdl.data.tables import is_table
+from jaxdl.data.vectorizing.raw_columns import table_in
 from jaxdl.inference.prediction import predict
-from jaxdl.layers import BatchNorm, Layer
-from jaxdl.layers.base import BuiltIn, Params, State
+from jaxdl.layers.base import Params, State
 from jaxdl.network import config
 from jaxdl.network.graph import Graph
 from jaxdl.network.weights import read_safetensors
+from jaxdl.storage import consistency, model_folder
 
-VERSION = 1
-_MANIFEST = "model.json"
-_PART = re.compile(r"(weights|vectorizer|model)-[0-9a-f]{12}(\.safetensors|\.json)?")
+Custom = Mapping[str, Any] | Iterable[Any] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,12 +30,20 @@ class Model:
     net: Graph
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
-    vectorizer: Any = None
+    vectorizer: data.Vectorizer | None = None
 
     def predict(self, inputs: Any, **options: Any) -> Any:
-        """As `jaxdl.predict`. A table goes through the vectorizer first, if there is one."""
-        if self.vectorizer is not None and is_table(inputs):
-            inputs = self.vectorizer.transform(inputs, labels=False)
+        """As `jaxdl.predict`. A table goes through the vectorizer first, if there is one.
+
+        A dict whose keys are the vectorizer's columns is a table. If they are the names of the
+        inputs as well, it is taken as encoded arrays, with a warning; `data.Table` settles that.
+        """
+        if self.vectorizer is not None:
+            table = table_in(inputs, self.vectorizer.schema, self.net.inputs)
+            if table is not None:
+                inputs = self.vectorizer.transform(table, labels=False)
+                if set(self.net.inputs) < set(inputs.features):  # a network that was cut
+                    inputs = {name: inputs.features[name] for name in self.net.inputs}
         return predict(self.net, self.params, self.state, inputs, **options)
 
 
@@ -53,53 +53,29 @@ def save(
     params: Params,
     state: State,
     *,
-    vectorizer: Any = None,
+    vectorizer: data.Vectorizer | None = None,
 ) -> None:
     """Writes a model to the folder `path`, replacing one that is there.
 
-    At every moment the folder holds the whole old model or the whole new one: the new parts are
-    written beside the old, and one rename of model.json switches over.
+    At every moment the folder holds the whole old model or the whole new one, however many threads
+    and processes save to it. Files that jaxdl did not write are left alone.
+
+    Raises:
+      ValueError: the params, the state or the vectorizer do not fit the network.
+      FormatError: the folder has a model.json that something else wrote.
     """
     folder = local_path(path)
-    _check_variables(net, params, state)
-    if (folder / _MANIFEST).exists():
-        try:
-            _manifest(folder)
-        except formats.FormatError as error:
-            if error.reason == "foreign":
-                raise
-    arrays: dict[str, np.ndarray] = {}
-    variables = {
-        "params": trees.pack(params, arrays, "params"),
-        "state": trees.pack(state, arrays, "state"),
-    }
-    token = secrets.token_hex(6)
-    manifest = {
-        **formats.header("model", VERSION),
+    consistency.check(net, params, state, vectorizer)
+    variables, arrays = _packed(params, state)
+    contents = {
         "network": config.describe(net),
-        "weights": f"weights-{token}.safetensors",
-        "vectorizer": None if vectorizer is None else f"vectorizer-{token}",
         **variables,
         "checksums": {name: _checksum(array) for name, array in arrays.items()},
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    staged = folder / f"model-{token}.json"
-    staged.write_text(json.dumps(manifest, indent=1, ensure_ascii=False), encoding="utf-8")
-    save_file(arrays, folder / manifest["weights"])
-    shutil.copymode(staged, folder / manifest["weights"])  # safetensors leaves it owner-only
-    if vectorizer is not None:
-        vectorizer.save(folder / manifest["vectorizer"])
-    for part in folder.glob(f"*-{token}*"):
-        _sync(part)
-    staged.replace(folder / _MANIFEST)
-    for part in folder.iterdir():
-        if _PART.fullmatch(part.name) and token not in part.name:
-            shutil.rmtree(part) if part.is_dir() else part.unlink()
+    model_folder.write(folder, contents, arrays, vectorizer)
 
 
-def load(
-    path: str | os.PathLike[str], *, custom: Mapping[str, Any] | Iterable[Any] | None = None
-) -> Model:
+def load(path: str | os.PathLike[str], *, custom: Custom = None) -> Model:
     """Reads a model that `save` wrote. Nothing is imported or unpickled.
 
     Args:
@@ -110,23 +86,64 @@ def load(
       FormatError: the folder is foreign, damaged or of a newer format, as its `reason` says.
     """
     folder = local_path(path)
-    manifest = _manifest(folder)
-    try:
-        net = config.build(manifest["network"], custom)
-        arrays = read_safetensors(_part(folder, manifest["weights"]))
+    if custom is not None and not isinstance(custom, Mapping):
+        custom = list(custom)  # it may be needed twice
+    # Without the lock, which a read-only folder could not hold: if a save has replaced the model
+    # meanwhile, and deleted the parts that were being read, the new model is read instead.
+    text = model_folder.read_manifest(folder)
+    while True:
+        try:
+            return _read(folder, model_folder.parse_manifest(folder, text), custom)
+        except formats.FormatError:
+            tried, text = text, model_folder.read_manifest(folder)
+            if text == tried:
+                raise
+
+
+def _read(folder: Path, manifest: dict[str, Any], custom: Custom) -> Model:
+    with formats.decoding("model", folder):
+        arrays, vectorizer = _read_parts(folder, manifest)
+        if arrays.keys() != manifest["checksums"].keys():
+            raise ValueError("its weights are not the arrays that it lists")
         for name, checksum in manifest["checksums"].items():
             if _checksum(arrays[name]) != checksum:
                 raise ValueError(f"{name!r} does not have the checksum that was stored")
-        params, state = (trees.unpack(manifest[name], arrays) for name in ("params", "state"))
-        vectorizer = manifest["vectorizer"] and _part(folder, manifest["vectorizer"])
-    except config.MissingCustomError:
-        raise
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
-        why = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        doubt = "; or custom= does not match what was saved" if custom else ""
-        raise formats.damaged("model", folder, f"{why}{doubt}") from error
+        trees_stored = {name: manifest[name] for name in ("params", "state")}
+        params, state = (trees.unpack(tree, arrays) for tree in trees_stored.values())
+        if _packed(params, state)[0] != trees_stored:  # for a manifest that has no checksum
+            raise ValueError("its params or its state are not laid out as their arrays are named")
+        unsupplied = config.unsupplied(manifest["network"], custom)
+    if unsupplied:
+        formats.verify_checksum(manifest, "model", folder)
+        raise ValueError(
+            "This network uses layers or functions of your own, and loading imports nothing. "
+            f"Pass custom={{{', '.join(f'{name!r}: ...' for name in unsupplied)}}}."
+        )
+    doubt = "; or custom= does not match what was saved" if custom else ""
+    with formats.decoding("model", folder, doubt):
+        net = config.build(manifest["network"], custom)
+    formats.verify_checksum(manifest, "model", folder)  # last, since it cannot say what is wrong
     params, state = jax.tree.map(_on_device, (params, state))
-    return Model(net, params, state, vectorizer and data.Vectorizer.load(vectorizer))
+    return Model(net, params, state, vectorizer)
+
+
+def _read_parts(
+    folder: Path, manifest: dict[str, Any]
+) -> tuple[dict[str, np.ndarray], data.Vectorizer | None]:
+    try:
+        arrays = read_safetensors(model_folder.part(folder, manifest["weights"]))
+        if manifest["vectorizer"] is None:
+            return arrays, None
+        return arrays, data.Vectorizer.load(model_folder.part(folder, manifest["vectorizer"]))
+    except FileNotFoundError as error:
+        raise formats.damaged("model", folder, error) from error
+
+
+def _packed(params: Params, state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The trees as JSON, and their arrays, which are fetched from their devices one by one."""
+    arrays: dict[str, np.ndarray] = {}
+    variables = {"params": params, "state": state}
+    return {name: trees.pack(tree, arrays, name) for name, tree in variables.items()}, arrays
 
 
 def _on_device(leaf: Any) -> Any:
@@ -137,47 +154,3 @@ def _on_device(leaf: Any) -> Any:
 
 def _checksum(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)} {trees.checksum(array):08x}"
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    if not folder.exists():
-        raise FileNotFoundError(f"There is no model at {folder}: the folder does not exist.")
-    if not (folder / _MANIFEST).is_file():
-        if folder.is_dir() and any(_PART.fullmatch(part.name) for part in folder.iterdir()):
-            raise formats.damaged("model", folder, f"{_MANIFEST} is missing")
-        raise formats.foreign("model", folder, f"it is not a folder with a {_MANIFEST}")
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-    except ValueError as error:
-        raise formats.damaged("model", folder, f"{_MANIFEST} is not JSON ({error})") from error
-    formats.check_header(manifest, "model", VERSION, folder)
-    return manifest
-
-
-def _part(folder: Path, name: str) -> Path:
-    if not _PART.fullmatch(name) or not (folder / name).exists():
-        raise ValueError(f"its part {name!r} is missing")
-    return folder / name
-
-
-def _sync(part: Path) -> None:
-    """Forces it to disk, so that after a power cut model.json names nothing half written."""
-    for file in filter(Path.is_file, (part, *part.rglob("*"))):
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
-
-
-def _check_variables(net: Graph, params: Params, state: State) -> None:
-    if not (isinstance(net, Graph) and isinstance(params, Mapping) and isinstance(state, Mapping)):
-        raise TypeError("save takes (path, net, params, state), the last two as dicts.")
-    lacking = [
-        owner
-        for owner, step in net.plan.owners.items()
-        if (isinstance(step.layer, BuiltIn) and type(step.layer).init is not Layer.init)
-        and not (
-            paths.get(params, owner)
-            and (paths.get(state, owner) or not isinstance(step.layer, BatchNorm))
-        )
-    ]
-    if lacking:
-        raise ValueError(f"Cannot save: the params or the state of {listing(lacking)} are missing.")

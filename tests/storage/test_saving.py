@@ -111,13 +111,13 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["jaxdl.storage.models.save_file", "pathlib.Path.replace", "pathlib.Path.unlink"]
+    "step", ["jaxdl.network.weights.save_file", "pathlib.Path.replace", "pathlib.Path.unlink"]
 )
 def test_an_overwrite_that_dies_leaves_a_whole_model(step, saved, monkeypatch):
     old, new = NET.init(KEY, X), NET.init(jax.random.key(1), X)
     (saved / "notes.txt").write_text("mine")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(step, lambda *args: 1 / 0)
+        patch.setattr(step, lambda *args, **options: 1 / 0)
         jaxdl.save(saved, NET, *new)
     assert_identical(jaxdl.load(saved).params, (new if "unlink" in step else old)[0])
     jaxdl.save(saved, NET, *new)

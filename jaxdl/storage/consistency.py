@@ -1,0 +1,175 @@
+"""Whether a network, its variables and its vectorizer belong together. Nothing is computed."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdl import layers as L
+from jaxdl import losses
+from jaxdl._util import paths
+from jaxdl._util.text import listing
+from jaxdl._util.warning import warn
+from jaxdl.data import MultiDataSet, Vectorizer
+from jaxdl.data.vectorizing.categorical import Classes
+from jaxdl.inference.prediction import predictions
+from jaxdl.layers.base import BuiltIn, Params, State
+from jaxdl.network.graph import Graph
+from jaxdl.network.plan import Plan, Step
+
+Variables = dict[str, Any]  # one layer's "params" and "state"
+
+_KEEPS_WIDTH = (L.Activation, L.BatchNorm, L.Dropout, L.LayerNorm)
+_ROWS = 128  # predict's own batch size
+_REFIT = "Pass the Vectorizer that these params were trained with, or train them anew for this one."
+
+
+def check(net: Graph, params: Params, state: State, vectorizer: Vectorizer | None) -> None:
+    """Variables of other layers may be there too, as for a network that was cut from another."""
+    if not (isinstance(net, Graph) and isinstance(params, Mapping) and isinstance(state, Mapping)):
+        raise TypeError("save takes (path, net, params, state), the last two as dicts.")
+    if not isinstance(vectorizer, Vectorizer | None):
+        raise TypeError(f"vectorizer must be a fitted jaxdl.data.Vectorizer, got {vectorizer!r}.")
+    params, state = jax.tree.map(_abstract, (params, state))
+    _check_variables(net.plan, params, state)
+    if vectorizer is not None:
+        _check_vectorizer(net.plan, params, state, vectorizer)
+
+
+def _abstract(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf
+
+
+def _check_variables(plan: Plan, params: Params, state: State) -> None:
+    """A user's own layer is passed over: without an input, nothing says what its `init` gives."""
+    lacking, problems = [], []
+    widths: dict[str, int | None] = {}
+    for step in plan.steps:
+        layer, width = step.layer, widths.get(step.inputs[0])
+        if isinstance(layer, BuiltIn) and type(layer).init is not L.Layer.init:
+            given = {"params": paths.get(params, step.owner), "state": paths.get(state, step.owner)}
+            if not given["params"] or (isinstance(layer, L.BatchNorm) and not given["state"]):
+                lacking.append(step.owner)
+            else:
+                problems += [f"in {step.owner!r}, {d}" for d in _differences(step, given, width)]
+        if type(layer) in (L.Dense, L.Output):
+            widths[step.path] = layer.units  # type: ignore[attr-defined]
+        elif type(layer) in _KEEPS_WIDTH and not callable(getattr(layer, "function", None)):
+            widths[step.path] = width
+    if lacking:
+        names = listing(dict.fromkeys(lacking))
+        raise ValueError(f"Cannot save: the params or the state of {names} are missing.")
+    if problems:
+        raise ValueError(
+            f"Cannot save: the variables do not fit the network: {listing(problems)}. Pass the "
+            "params and the state that came from this network's init or fit."
+        )
+
+
+def _differences(step: Step, given: Variables, width: int | None) -> list[str]:
+    """From what `init` gives for `width` features or, if that is unknown, for the likeliest."""
+    given = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), "float32"), given)
+    for rank in (2, 3, 4, 5):
+
+        def expected(features: int, rank: int = rank) -> Variables:
+            xs = [jax.ShapeDtypeStruct((*[8] * (rank - 1), features), "float32")] * len(step.inputs)
+            made = jax.eval_shape(lambda: step.layer.init(jax.random.key(0), *xs))
+            return dict(zip(given, made, strict=True))
+
+        with contextlib.suppress(ValueError):  # it takes inputs of another rank
+            return paths.shape_differences(
+                expected(width or _features(step, expected, given)), given
+            )
+    return []
+
+
+def _features(step: Step, expected: Callable[[int], Variables], given: Variables) -> int:
+    """Read off the first size that doubles with the features. The others do not depend on them."""
+    few = math.prod(getattr(step.layer, name, 1) for name in ("groups", "heads"))
+    once, twice, found = map(paths.flatten, (expected(few), expected(2 * few), given))
+    for path in filter(found.__contains__, once):
+        sizes = zip(once[path].shape, twice[path].shape, found[path].shape, strict=False)
+        for small, large, size in sizes:
+            if large != small:
+                return max(size * few // small, 1)
+    return few
+
+
+def _check_vectorizer(plan: Plan, params: Params, state: State, vectorizer: Vectorizer) -> None:
+    schema, learnt = vectorizer.schema, vectorizer.learnt
+    groups = dict(schema.inputs)
+    if plan.any_key and len(groups) == 1:
+        groups = dict(zip(plan.inputs, groups.values(), strict=True))
+    for step in plan.steps:
+        group = groups.get(step.inputs[0])
+        if isinstance(step.layer, L.Embedding) and group and group.size(learnt) > step.layer.size:
+            raise ValueError(
+                f"Cannot save: the Vectorizer gives {group.size(learnt):,} ids for "
+                f"{step.inputs[0]!r}, but the Embedding {step.path!r} has {step.layer.size:,} "
+                f"rows. {_REFIT}"
+            )
+    unfed = [name for name in plan.inputs if name not in groups]
+    if unfed and not set(groups) <= set(plan.inputs):
+        raise ValueError(
+            f"Cannot save: the network's inputs are {listing(plan.inputs)}, but the Vectorizer's "
+            f"are {listing(schema.inputs)}. Give them the same names."
+        )
+    if unfed:
+        warn(_arrays_only(f"The Vectorizer makes nothing for {listing(unfed)}"))
+        return
+    inputs = {n: groups[n].shaped(groups[n].zeros(0, learnt), is_input=True) for n in plan.inputs}
+
+    try:
+        found = _outputs(plan, params, state, inputs, (_ROWS,))
+    except Exception as error:  # a user's own layer may raise anything
+        try:
+            found = _outputs(plan, params, state, inputs, (_ROWS, 1))
+        except Exception:
+            made = (f"{n!r} ({a.dtype}, rows of shape {a.shape[1:]})" for n, a in inputs.items())
+            raise ValueError(
+                f"Cannot save: the Vectorizer makes {listing(made)}, which the network cannot take "
+                f"with these params. {_REFIT} The cause: {error}"
+            ) from error
+        warn(_arrays_only("The network takes sequences of the Vectorizer's rows"))
+    _check_classes(plan, found, vectorizer)
+
+
+def _outputs(
+    plan: Plan, params: Params, state: State, inputs: Mapping[str, Any], leading: tuple[int, ...]
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of the predictions for inputs with these leading axes in place of their first."""
+    batch = {n: jax.ShapeDtypeStruct((*leading, *a.shape[1:]), a.dtype) for n, a in inputs.items()}
+    return jax.eval_shape(functools.partial(predictions, plan), params, state, MultiDataSet(batch))
+
+
+def _arrays_only(why: str) -> str:
+    return (
+        f"{why}, so this model can predict from arrays but not from a table. If that is meant, "
+        "leave out vectorizer= and store it with Vectorizer.save."
+    )
+
+
+def _check_classes(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer) -> None:
+    labels = dict(vectorizer.schema.labels)
+    if len(labels) == len(plan.scored) == 1:  # as in training, whatever their names
+        labels = dict(zip(plan.scored, labels.values(), strict=True))
+    for name, group in labels.items():
+        if name not in plan.scored or group.listed or not isinstance(group.encoders[0], Classes):
+            continue
+        loss, shape = losses.resolve(plan.scored[name].loss), outputs[name].shape
+        units = shape[-1] if len(shape) > 1 else 1
+        is_binary = isinstance(loss, losses.BinaryCrossEntropy) and units == 1
+        if is_binary or isinstance(loss, losses.CrossEntropy):
+            told_apart, classes = max(units, 2), group.size(vectorizer.learnt)
+            problem = (
+                f"the Vectorizer knows {classes} classes of {group.encoders[0].column!r}, but the "
+                f"output {name!r} tells {told_apart} apart. {_REFIT}"
+            )
+            if classes > told_apart:
+                raise ValueError(f"Cannot save: {problem}")
+            if classes < told_apart:
+                warn(f"decode cannot name this model's predictions: {problem}")
