@@ -1,4 +1,4 @@
-"""Convolution, pooling, batch norm and channel operations with hand-written backward passes.
+"""Convolution, pooling, batch norm, attention and more, with hand-written backward passes.
 
 They work on plain arrays, so any JAX, Flax or Equinox model can call them.
 """
@@ -9,11 +9,13 @@ from jaxdl.kernels.fused import batch_norm_max_pool
 from jaxdl.kernels.inspection import Explanation, KernelCall, explain
 from jaxdl.kernels.normalization import BatchNormResult, batch_norm, batch_norm_backward
 from jaxdl.kernels.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from jaxdl.kernels.sdpa.passes import attention
 
 __all__ = [
     "BatchNormResult",
     "Explanation",
     "KernelCall",
+    "attention",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention: `passes` has the kernel, and the other files its algorithms."""

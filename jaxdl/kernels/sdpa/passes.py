@@ -1,0 +1,107 @@
+"""The attention kernel: its checks, its choice of algorithm, and its backward pass."""
+
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdl._util.arrays import is_key
+from jaxdl._util.options import check_counts
+from jaxdl.kernels import operands
+from jaxdl.kernels.inspection import program
+from jaxdl.kernels.sdpa import pattern, plain
+from jaxdl.kernels.sdpa.pattern import Operands, Options
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    keys: jax.Array | None = None,
+    forward_mode: bool = False,
+) -> jax.Array:
+    """softmax(scale * q @ k.T) @ v for each head, in memory that is linear in the length.
+
+    A query with nothing to attend to gives zeros. With unequal lengths, `causal` and `window`
+    align the last query with the last key.
+
+    Args:
+      q: queries, (batch, queries, heads, size).
+      k: keys, (batch, keys, key heads, size). Consecutive query heads share a key head.
+      v: values, (batch, keys, key heads, any size).
+      mask: true for what may be attended to: (batch, keys) for padding, or 4 axes that broadcast
+        to (batch, heads, queries, keys). Keys that it hides from all queries may hold anything.
+      causal: a query sees no later key.
+      window: a query sees only keys fewer than this many steps away, its own included.
+      scale: by default 1 / sqrt(size).
+      dropout: the share of the weights to drop.
+      keys: for dropout, a random key for each row of the batch.
+      forward_mode: use the plain formula and JAX's own derivative rules, which allow `jax.jvp`.
+    """
+    q, k, v = operands.as_floats(q, k, v)
+    _check_shapes(q, k, v)
+    check_counts(window=window)
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[3])
+    elif not isinstance(scale, numbers.Real):  # an array, which may be learnt
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    options = Options(bool(causal), window and int(window), float(scale), float(dropout))
+    x = Operands(q, k, v, _as_mask(mask, q, k), _seeds(dropout, keys, q))
+    return program(plain.attend, "attention", "plain", 4 * k.shape[1])(options, x)
+
+
+def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    got = f"got q {q.shape}, k {k.shape} and v {v.shape}"
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError(f"attention: q, k and v must be (batch, time, heads, size), {got}.")
+    if k.shape[:3] != v.shape[:3] or len(q) != len(k) or q.shape[3] != k.shape[3]:
+        raise ValueError(
+            "attention: q and k must agree in batch and size, and k and v in batch, time and "
+            f"heads, {got}. The axes are (batch, time, heads, size)."
+        )
+    if 0 in (*q.shape[2:], *v.shape[2:]) or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"attention: the {k.shape[2]} heads of k must divide the {q.shape[2]} of q, and no "
+            f"heads or size may be 0, {got}. The axes are (batch, time, heads, size)."
+        )
+
+
+def _as_mask(mask: ArrayLike | None, q: jax.Array, k: jax.Array) -> jax.Array | None:
+    """Booleans with 4 axes. Flax's masks are floats, 0 or 1."""
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    padding, full = k.shape[:2], (len(q), q.shape[2], q.shape[1], k.shape[1])
+    if mask.shape == padding:
+        mask = mask[:, None, None, :]
+    if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
+        raise ValueError(
+            f"attention: mask must be (batch, keys) = {padding}, or have 4 axes that broadcast to "
+            f"(batch, heads, queries, keys) = {full}, got {mask.shape}. For a mask of (queries, "
+            "keys), pass mask[None, None]."
+        )
+    return mask.astype(bool)
+
+
+def _seeds(dropout: float, keys: jax.Array | None, q: jax.Array) -> jax.Array | None:
+    if not 0 <= dropout < 1:
+        raise ValueError(f"attention: dropout must be at least 0 and below 1, got {dropout}.")
+    if not dropout:
+        return None
+    if keys is not None and not is_key(keys) and jnp.ndim(keys) == 2:  # from `PRNGKey`
+        keys = jax.random.wrap_key_data(keys)
+    if keys is None or not is_key(keys) or keys.shape != (len(q),):
+        raise ValueError(
+            f"attention: dropout needs a random key for each of the {len(q)} rows, got "
+            f"{keys if keys is None else jax.typeof(keys)}. "
+            f"Pass keys=jax.random.split(key, {len(q)})."
+        )
+    return pattern.head_seeds(keys, q.shape[2])
