@@ -55,7 +55,7 @@ def kill_once(folder: Path, delay: float) -> bool:
             raise RuntimeError("The worker failed to resume.")
         time.sleep(delay)
         worker.kill()
-    return any("tmp" in path.name for path in folder.iterdir())
+    return any(folder.glob(".*.tmp"))
 
 
 def run(kills: int, folder: Path) -> int:

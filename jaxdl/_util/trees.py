@@ -1,24 +1,34 @@
 """Nested dicts, lists and tuples of arrays and plain values, as JSON and a flat dict of arrays."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 
-def pack(tree: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
-    """A skeleton of `tree` for `json`. Its arrays are added to `arrays`, by path."""
+def _on_host(array: Any) -> np.ndarray:
+    return np.asarray(array, order="C")
+
+
+def pack(
+    tree: Any, arrays: dict[str, Any], path: str, convert: Callable[[Any], Any] = _on_host
+) -> Any:
+    """A skeleton of `tree` for `json`. Its arrays are converted and added to `arrays`, by path."""
     if isinstance(tree, Mapping):
         if not all(isinstance(key, str) for key in tree):
             raise TypeError(f"Cannot store {path!r}: its keys must be text, got {list(tree)}.")
-        return {"dict": {key: pack(item, arrays, f"{path}/{key}") for key, item in tree.items()}}
+        return {
+            "dict": {
+                key: pack(item, arrays, f"{path}/{key}", convert) for key, item in tree.items()
+            }
+        }
     if type(tree) in (list, tuple):
-        items = [pack(item, arrays, f"{path}/{index}") for index, item in enumerate(tree)]
+        items = [pack(item, arrays, f"{path}/{index}", convert) for index, item in enumerate(tree)]
         return {type(tree).__name__: items}
     if isinstance(tree, jax.Array) and jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
-        data = pack(jax.random.key_data(tree), arrays, path)
+        data = pack(jax.random.key_data(tree), arrays, path, convert)
         return {"key": data, "impl": str(jax.random.key_impl(tree))}
     if isinstance(tree, jax.Array | np.ndarray | np.generic):
         # An array that stands in several places is stored once.
@@ -26,7 +36,7 @@ def pack(tree: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
             return {"array": known}
         while path in arrays:  # a key may itself hold a "/"
             path += "'"
-        arrays[path] = np.asarray(tree, order="C")
+        arrays[path] = convert(tree)
         return {"array": path}
     if isinstance(tree, float) and not np.isfinite(tree):
         return {"float": repr(tree)}
@@ -38,7 +48,7 @@ def pack(tree: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
     )
 
 
-def unpack(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def unpack(skeleton: Any, arrays: Mapping[str, Any]) -> Any:
     match skeleton:
         case {"dict": items}:
             return {key: unpack(item, arrays) for key, item in items.items()}
@@ -52,7 +62,24 @@ def unpack(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return arrays[path]
         case {"float": text}:
             return float(text)
+        case dict() | list():
+            raise ValueError(f"{str(skeleton)[:80]} is no part of a stored tree")
     return skeleton
+
+
+def array_places(skeleton: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Where each array stands in a skeleton, and the path under which it is stored."""
+    match skeleton:
+        case {"dict": items}:
+            for key, item in items.items():
+                yield from array_places(item, f"{place}/{key}")
+        case {"list": items} | {"tuple": items}:
+            for index, item in enumerate(items):
+                yield from array_places(item, f"{place}/{index}")
+        case {"key": data}:
+            yield from array_places(data, place)
+        case {"array": path}:
+            yield place, path
 
 
 def checksum(array: np.ndarray) -> int:

@@ -148,6 +148,8 @@ def fit(
             stored = None if checkpoint_dir is None else checkpoint_dir.steps[-1:]
             call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
             processes.check_same(str(call), "their call of fit", _SAME_CALL)
+        if loop.saver is not None:
+            stack.enter_context(loop.saver.claimed())
         run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
         run.train_state = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
         loop.prepare(run)

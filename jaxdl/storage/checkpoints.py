@@ -1,6 +1,11 @@
 """Checkpoints: a Trainer's whole state in a folder, for `fit` and for loops of your own."""
 
+import contextlib
+import dataclasses
 import os
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,8 +17,24 @@ from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import improves_upwards
 from jaxdl.storage import identity
+from jaxdl.storage.checkpoint_arrays import Entry, as_stored
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
+from jaxdl.storage.checkpoint_record import Record, reading
+from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
+
+# For each Checkpoints and each Trainer, the latest step that it knows of in each folder.
+_SEEN: weakref.WeakKeyDictionary[object, dict[Path, int]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumed:
+    """What a checkpoint held. Within `decoding()`, any error is put down to damage to it."""
+
+    ts: Any
+    extra: Any
+    step: int
+    decoding: Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Checkpoints:
@@ -46,7 +67,7 @@ class Checkpoints:
         self.every_steps = every_steps
         self.every_epochs = every_epochs or (None if every_steps else 1)
         self.best, self.strict = best, strict
-        self._sign = 1 if improves_upwards(best or "val_loss", mode) else -1
+        self.sign = 1 if improves_upwards(best or "val_loss", mode) else -1
         self._folder = CheckpointFolder(directory, keep_last)
         self._known: tuple[Trainer, dict[str, Any]] | None = None
 
@@ -61,9 +82,7 @@ class Checkpoints:
 
     @property
     def best_step(self) -> int | None:
-        scores = {step: self._folder.meta(step)["score"] for step in self.steps}
-        ranked = [step for step, score in scores.items() if score is not None]
-        return max(ranked, key=scores.__getitem__, default=None)
+        return self._folder.best_step()
 
     def save(
         self, trainer: Trainer, ts: Any, *, extra: Any = None, metric: float | None = None
@@ -73,57 +92,82 @@ class Checkpoints:
         `extra` is anything else to keep, as dicts, lists and tuples of arrays, numbers and text.
         `metric` ranks this checkpoint for the best, lower being better unless `mode` says not.
         """
-        arrays: dict[str, np.ndarray] = {}
+        trainer.placement.check_alive(ts)
         storable = trainer.placement.to_storage(ts)
-        host, stacked = storable.state, list(storable.per_device)
-        stored = {
-            path: trees.pack(leaf, arrays, f"trainer/{path}")
-            for path, leaf in paths.flatten(host).items()
-        }
+        arrays: dict[str, Any] = {}
+        # Apart, since a restored `extra` must share no array with a state that a step consumes.
+        extra_arrays: dict[str, Any] = {}
         meta = {
-            **self._identity(trainer, ts),
-            "trainer": stored,
-            "per_device": stacked,
-            "variables": trees.pack(storable.variables, arrays, "variables"),
-            "extra": trees.pack(extra, arrays, "extra"),
+            **self._identity(trainer, trainer.placement.template(ts)),
+            "trainer": {
+                path: trees.pack(leaf, arrays, f"trainer/{path}", _unchanged)
+                for path, leaf in paths.flatten(storable.state).items()
+            },
+            "per_device": list(storable.per_device),
+            "variables": trees.pack(storable.variables, arrays, "variables", _unchanged),
+            "extra": trees.pack(extra, extra_arrays, "extra", _unchanged),
         }
+        arrays = {path: as_stored(array) for path, array in (arrays | extra_arrays).items()}
         ranked = metric is not None and not np.isnan(metric)
-        step = int(host.step)
-        self._folder.write(step, meta, arrays, self._sign * float(metric or 0) if ranked else None)
+        score = self.sign * float(metric or 0) if ranked else None
+        step = int(storable.state.step)
+        self._folder.write(
+            step, meta, arrays, score, lambda latest: self._check_follows(trainer, step, latest)
+        )
+        self._note(trainer, step)
         return step
 
     def restore(self, trainer: Trainer, ts: Any, *, step: int | None = None) -> tuple[Any, Any]:
         """`(state, extra)` of the latest checkpoint, or of `step`; `(ts, None)` if there is none.
 
         `ts` is what `trainer.init` gave. A checkpoint of another network, optimiser or strategy is
-        refused. The learning rate and the number of devices may differ.
+        refused. The learning rate and the devices may differ. Under `Sharded` a checkpoint that is
+        not refused consumes `ts`, since there may be no room for two states.
         """
-        if step is None and not self.steps:
-            return ts, None
-        meta, arrays = self._folder.read(self.steps[-1] if step is None else step)
-        if self.strict:
-            self._refuse(identity.differences(meta, self._identity(trainer, ts)))
-        stored = {path: trees.unpack(leaf, arrays) for path, leaf in meta["trainer"].items()}
-        template = trainer.placement.template(ts)
-        wanted = paths.flatten(template)
-        found = {path: _one_device(leaf, path, meta["per_device"]) for path, leaf in stored.items()}
-        # A strategy fits its own memory to the new devices and batch.
-        ours = {p: leaf for p, leaf in wanted.items() if not _within(p, ["replica/memory"])}
-        theirs = {p: leaf for p, leaf in found.items() if p in ours or p not in wanted}
-        self._refuse(paths.shape_differences(ours, theirs), False)
-        self._refuse([f"{p!r} is missing" for p in wanted if p not in stored], False)
-        host = jax.tree.map_with_path(lambda keys, _: stored[paths.path_of(keys)], template)
-        return trainer.placement.from_storage(host, template), trees.unpack(meta["extra"], arrays)
+        held = [ts]
+        del ts
+        resumed = self.resume(trainer, held, step)
+        return (held[0], None) if resumed is None else (resumed.ts, resumed.extra)
 
     def variables(self, step: int | None = None) -> tuple[Params, State]:
         """`(params, state)` of the latest checkpoint or of `step`, such as `best_step`."""
-        if step is None and not self.steps:
-            raise FileNotFoundError(f"There is no checkpoint in {self.directory}.")
-        meta, arrays = self._folder.read(self.steps[-1] if step is None else step)
-        return trees.unpack(meta["variables"], arrays)
 
-    def _refuse(self, differences: list[str], can_override: bool = True) -> None:
-        if differences:
+        def read(record: Record) -> tuple[Params, State]:
+            with reading(record.folder):
+                skeleton = record.meta["variables"]
+                params, state = trees.unpack(skeleton, record.arrays(record.shapes(skeleton), {}))
+            return params, state
+
+        if (found := self._folder.read(step, read)) is None:
+            raise FileNotFoundError(f"There is no checkpoint in {self.directory}.")
+        return found
+
+    # `sign` and the next three methods are for `fit`, and not public.
+
+    def claimed(self) -> contextlib.AbstractContextManager[None]:
+        """Proves that the folder can be written, and meanwhile refuses every other writer."""
+        return self._folder.claimed()
+
+    def resume(self, trainer: Trainer, held: list[Any], step: int | None = None) -> Resumed | None:
+        """`restore` for the state in `held`, which is taken out before another is read."""
+        placement = trainer.placement
+        template = placement.template(held[0])
+
+        def read(record: Record) -> Resumed:
+            self._check_same_run(record, trainer, template)
+            if held:
+                placement.make_room(held.pop())
+            stored, extra = _read_state(record, trainer, template)
+            ts = placement.from_storage(stored, template)
+            return Resumed(ts, extra, int(stored.step), lambda: reading(record.folder))
+
+        resumed = self._folder.read(step, read)
+        self._note(trainer, -1 if resumed is None else max(self.steps, default=-1))
+        return resumed
+
+    def refuse(self, differences: Sequence[str], *, can_override: bool = True) -> None:
+        """Raises if there are any, unless `strict=False` overrides them."""
+        if differences and (self.strict or not can_override):
             raise ValueError(
                 f"{self.directory} holds a checkpoint of another run: {listing(differences, 8)}. "
                 "Choose another folder to start afresh."
@@ -131,18 +175,74 @@ class Checkpoints:
                 * can_override
             )
 
-    def _identity(self, trainer: Trainer, ts: Any) -> dict[str, Any]:
+    def _check_same_run(self, record: Record, trainer: Trainer, template: TrainState) -> None:
+        current, wanted = self._identity(trainer, template), paths.flatten(template)
+        with reading(record.folder):
+            differences = identity.differences(record.meta, current)
+            found = {
+                path: _one_device(record.entries[leaf["array"]], path, record.meta["per_device"])
+                for path, leaf in record.meta["trainer"].items()
+            }
+        self.refuse(differences)
+        # A strategy fits its own memory to the new devices and batch.
+        ours = {p: leaf for p, leaf in wanted.items() if not _within(p, ["replica/memory"])}
+        theirs = {p: leaf for p, leaf in found.items() if p in ours or p not in wanted}
+        self.refuse(paths.shape_differences(ours, theirs), can_override=False)
+        self.refuse([f"{p!r} is missing" for p in wanted if p not in found], can_override=False)
+
+    def _identity(self, trainer: Trainer, template: TrainState) -> dict[str, Any]:
         if self._known is None or self._known[0] is not trainer:
-            self._known = (
-                trainer,
-                identity.of_trainer(trainer, trainer.placement.template(ts).replica),
-            )
+            self._known = trainer, identity.of_trainer(trainer, template.replica)
         return self._known[1]
 
+    def _note(self, trainer: Trainer, latest: int) -> None:
+        for witness in (self, trainer):
+            _SEEN.setdefault(witness, {})[self._folder.directory] = latest
 
-def _within(path: str, parts: list[str]) -> bool:
+    def _check_follows(self, trainer: Trainer, step: int, latest: int) -> None:
+        """A loop holds no lock between its saves, so another run shows by what it has written."""
+        seen = [_SEEN.get(witness, {}).get(self._folder.directory) for witness in (self, trainer)]
+        known = max((number for number in seen if number is not None), default=latest)
+        if latest >= step or latest > known:
+            raise ValueError(
+                f"{self.directory} already has a checkpoint of step {latest}, so one of step "
+                f"{step} would be mixed into another run. Restore it, or choose another folder."
+            )
+
+
+def _read_state(record: Record, trainer: Trainer, template: TrainState) -> tuple[TrainState, Any]:
+    """The stored state and `extra`, each array where the placement wants it."""
+    meta = record.meta
+    # The placement knows the state's arrays by their paths in it.
+    stored_as = {path: leaf["array"] for path, leaf in meta["trainer"].items()}
+    shapes = record.shapes({"list": [*meta["trainer"].values(), meta["extra"]]})
+    stored_as |= {path: path for path in record.shapes(meta["extra"])}
+    offered = {
+        name: shapes[path]
+        for name, path in stored_as.items()
+        if shapes[path].size and _fits_a_device(shapes[path].dtype)
+    }
+    chosen = trainer.placement.shardings_to_read(template, offered)
+    shardings = {stored_as[name]: chosen[name] for name in chosen if name in offered}
+    arrays = record.arrays(shapes, shardings)
+    with reading(record.folder):
+        extra = trees.unpack(meta["extra"], arrays)
+    state = jax.tree.map_with_path(lambda keys, _: arrays[stored_as[paths.path_of(keys)]], template)
+    return state, extra
+
+
+def _fits_a_device(dtype: np.dtype) -> bool:
+    """Whether JAX would keep its bits, as it does not those of a float64 by default."""
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def _unchanged(array: Any) -> Any:
+    return array
+
+
+def _within(path: str, parts: Sequence[str]) -> bool:
     return any(part in parts for part in paths.ancestors(path))
 
 
-def _one_device(leaf: Any, path: str, stacked: list[str]) -> Any:
-    return leaf[0] if _within(path, stacked) else leaf
+def _one_device(entry: Entry, path: str, stacked: Sequence[str]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(entry.shape[_within(path, stacked) :], entry.dtype)

@@ -16,6 +16,8 @@ from jaxdl.training.trainer import Trainer
 
 _PROBE_STEPS = 3
 _SAMPLED_ROWS = 256
+# These decide only where an epoch's batches begin, so they may change between epochs.
+_BATCHING = ("batch_size", "the number of processes")
 _MODES = ("deterministic", "use_running_average")  # the run sets these itself
 
 
@@ -101,6 +103,16 @@ def of_data(batches: Batches, seed: int, shuffle: bool, processes: int) -> dict[
         checksum = sum(map(trees.checksum, jax.tree.leaves(sample))) % 2**32
         settings["the checksum of the data"] = f"{checksum:08x}"
     return settings
+
+
+def data_differences(
+    stored: Mapping[str, Any], current: Mapping[str, Any], *, within_epoch: bool
+) -> list[str]:
+    return [
+        f"{name} was {stored.get(name)} and is now {value}"
+        for name, value in current.items()
+        if stored.get(name) != value and (within_epoch or name not in _BATCHING)
+    ]
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

@@ -21,6 +21,7 @@ INTERNAL_MEMBERS = {
     *("History.add_step", "History.add_epoch", "History.loss_at", "History.step_rows"),
     *("History.means", "History.join", "History.restore"),
     *("Graph.plan", "Trainer.placement"),
+    *("Checkpoints.claimed", "Checkpoints.refuse", "Checkpoints.resume", "Checkpoints.sign"),
     *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
     *("Clipping.__call__", "ThresholdSharing.algorithm", "ThresholdSharing.describe"),
 }

@@ -1,0 +1,143 @@
+"""One checkpoint on disk: its files, and the JSON record that says what they hold."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from jaxdl._util import files, formats, trees
+from jaxdl.storage import checkpoint_arrays
+from jaxdl.storage.checkpoint_arrays import Array, Entry
+
+VERSION = 2
+RECORD, SCORE = "meta/metadata", "metrics/metrics"
+
+# Version 1 does not list its files. These are the names that Orbax gave them.
+_FILES_OF_VERSION_1 = re.compile(
+    r"_CHECKPOINT_METADATA|metrics/metrics|arrays/_METADATA"
+    r"|((meta|metrics|arrays)/)?commit_success\.txt"
+    r"|arrays/(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+)
+_ADVICE = ". Delete that folder to go on with the other checkpoints"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A checkpoint whose record has been read and checked. `meta` is that record."""
+
+    folder: Path
+    meta: dict[str, Any]
+    entries: dict[str, Entry]
+
+    @classmethod
+    def read(cls, folder: Path, name: str = RECORD) -> "Record":
+        with reading(folder):
+            meta = json.loads((folder / name).read_bytes())
+            formats.check_header(meta, "checkpoint", VERSION, folder)
+            rest = {key: value for key, value in meta.items() if key != formats.CHECKSUM}
+            checked = meta["version"] != 1 or formats.CHECKSUM in meta
+            if checked and meta[formats.CHECKSUM] != formats.checksum(rest):
+                raise ValueError(f"{RECORD} does not have the checksum that was stored")
+            entries = (Entry.parse(*numbered) for numbered in enumerate(meta["arrays"]))
+            record = cls(folder, meta, {entry.path: entry for entry in entries})
+            if meta["version"] == 1:
+                record._check_consistent()
+        return record
+
+    def _check_consistent(self) -> None:
+        """Version 1 has no checksum of its record, but an array's path repeats its place in it."""
+        meta = self.meta
+        if not isinstance(meta["score"], float | None) or not isinstance(meta["per_device"], list):
+            raise ValueError("its score or its list of stacks is of the wrong type")
+        parts = {
+            "trainer": {"dict": meta["trainer"]},
+            **{n: meta[n] for n in ("variables", "extra")},
+        }
+        uses = [use for name, part in parts.items() for use in trees.array_places(part, name)]
+        homes = {path for place, path in uses if path.rstrip("'") == place.rstrip("'")}
+        astray = [path for path in self.entries if path not in homes]
+        astray += [path for _, path in uses if path not in self.entries]
+        shared = [(place.split("/", 2)[-1], path) for place, path in uses if place[0] == "v"]
+        astray += [path for ending, path in shared if not path.rstrip("'").endswith(f"/{ending}")]
+        if astray:
+            raise ValueError(f"the array {astray[0]!r} is not where it was stored")
+
+    @property
+    def score(self) -> float | None:
+        return self.meta["score"]
+
+    def shapes(self, skeleton: Any) -> dict[str, jax.ShapeDtypeStruct]:
+        """Of the arrays in a part of the record, by path."""
+        entries = (self.entries[path] for _, path in trees.array_places(skeleton, ""))
+        return {entry.path: jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in entries}
+
+    def arrays(self, paths: Iterable[str], shardings: Mapping[str, Sharding]) -> dict[str, Array]:
+        entries = [self.entries[path] for path in paths]
+        with reading(self.folder):
+            return checkpoint_arrays.read(self.folder, entries, shardings, self.meta["version"])
+
+    def own_files(self) -> list[str]:
+        """Those in its folder that were written with it, other than the record."""
+        listed = self.meta["files"].__contains__ if self.meta["version"] > 1 else None
+        return [*filter(listed or _FILES_OF_VERSION_1.fullmatch, _files_in(self.folder))]
+
+    def check_files(self, within: str = "") -> None:
+        """Finds the damage that shows without reading the arrays, in files whose names so begin."""
+        with reading(self.folder):
+            if self.meta["version"] > 1:
+                sizes = self.meta["files"]
+            else:
+                sizes = dict.fromkeys(["arrays/_METADATA", "arrays/manifest.ocdbt"])
+                sizes |= dict.fromkeys(self.own_files())
+            for name in (name for name in sizes if name.startswith(within)):
+                size = (self.folder / name).stat().st_size
+                if sizes[name] not in (None, size) or not (size or name.endswith(".txt")):
+                    raise ValueError(f"{name} has {size} bytes, which is not what was written")
+                if name == SCORE or name.endswith("_METADATA"):
+                    json.loads((self.folder / name).read_bytes())
+
+
+def write_record(folder: Path, meta: Mapping[str, Any]) -> None:
+    """Completes a checkpoint whose other files are in `folder`, and forces all to disk."""
+    sizes = {name: (folder / name).stat().st_size for name in _files_in(folder)}
+    # Through JSON first, so that the checksum is of what a reader will get.
+    record = json.loads(
+        json.dumps({**formats.header("checkpoint", VERSION), **meta, "files": sizes})
+    )
+    (folder / RECORD).parent.mkdir()
+    (folder / RECORD).write_text(json.dumps(formats.with_checksum(record)))
+    for name in (*sizes, RECORD):
+        files.sync(folder / name)
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Relative to it. Links are neither listed nor followed."""
+    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(file.relative_to(folder).as_posix() for file in found if not file.is_symlink())
+
+
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Blames the checkpoint in `folder` for whatever goes wrong, unless the machine is at fault."""
+    with formats.decoding("checkpoint", folder, _ADVICE):
+        try:
+            yield
+        except formats.FormatError:
+            raise
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            raise ValueError(f"a file is missing ({error})") from error
+        except (KeyError, RecursionError, MemoryError, OSError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise all kinds, and at length
+            cause = error.__cause__ or error
+            failure = checkpoint_arrays.os_error(cause, folder)
+            if isinstance(failure, PermissionError):
+                raise failure from error
+            raise ValueError(str(error)[:300].rstrip(". ")) from error
