@@ -26,6 +26,7 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("full", settings.get_profile("seeded"))  # see helpers.sweep
 settings.load_profile("seeded")
 
 
@@ -36,9 +37,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("optimize"):
-        # Processes that the tests start inherit these.
-        os.environ["XLA_FLAGS"] = f"{HURRY} {os.environ.get('XLA_FLAGS', '')}"
+    flags = os.environ.get("XLA_FLAGS", "")  # workers and other child processes inherit these
+    if not config.getoption("optimize") and HURRY not in flags:
+        os.environ["XLA_FLAGS"] = f"{HURRY} {flags}"
 
 
 def pytest_collection_finish():

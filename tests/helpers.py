@@ -1,9 +1,16 @@
 import jax
 import numpy as np
+from hypothesis import settings
 
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def sweep(examples):
+    """For costly examples: a third of them, and all under `--hypothesis-profile=full`, as in CI."""
+    full = settings.get_current_profile_name() == "full"
+    return settings(max_examples=examples if full else examples // 3)
 
 
 def assert_close(actual, expected, tolerance=1e-5, *, floor=0.0):

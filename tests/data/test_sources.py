@@ -12,12 +12,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdl.data import DatePart, Index, PassThrough, Table, Vectorizer
 from jaxdl.data.reading.database import Database, ReadError
 from jaxdl.data.tables import is_table
+from tests.helpers import sweep
 
 CLEAN = """\
 user_id,city,day,price,click
@@ -261,7 +262,7 @@ def test_a_file_without_a_header(saved):
     assert_clean(Table(saved(CLEAN), names=names))
 
 
-@settings(max_examples=20)
+@sweep(20)
 @given(st.lists(st.text(" ab,;\"\n'\\é", max_size=6), min_size=1), st.sampled_from(",;\t"))
 def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, values, sep):
     path = tmp_path_factory.mktemp("csv") / "rows.csv"

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdl import kernels
 from jaxdl.gradcheck import check_function, check_vjp
 from tests.gradcheck.faults import places, relu_with, scaled
-from tests.helpers import normal
+from tests.helpers import normal, sweep
 
 
 def with_factor(f, x, factor, *args, **options):
@@ -48,7 +48,7 @@ def test_where_one_difference_misleads(name):
     assert with_factor(f, x, 1.001).failed == x.size
 
 
-@settings(max_examples=20)
+@sweep(20)
 @given(st.integers(0, 10**6), st.floats(0, 7), st.floats(-1, 3))
 def test_any_offset_and_frequency(seed, digits, log_frequency):
     def f(x, offset, frequency):
@@ -59,7 +59,7 @@ def test_any_offset_and_frequency(seed, digits, log_frequency):
     assert with_factor(f, x, 1.001, *args).failed
 
 
-@settings(max_examples=20)
+@sweep(20)
 @given(st.integers(0, 10**6), st.floats(-10, -5))
 def test_any_kinks_around_the_step(seed, log_distance):
     def f(x, corners, weights):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import Mesh
@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxdl import gradcheck
 from jaxdl import kernels as K
 from jaxdl.kernels.conv import cpu
-from tests.helpers import assert_close, normal, out_and_gradients
+from tests.helpers import assert_close, normal, out_and_gradients, sweep
 
 
 def stock(x, w, stride=(1, 1), padding="SAME", dilation=(1, 1), groups=1, layout="NHWC"):
@@ -63,7 +63,7 @@ def test_no_path_goes_untested():
 
 
 @pytest.mark.parametrize("path", PATHS)
-@settings(max_examples=12)
+@sweep(12)
 @given(data=st.data())
 def test_every_path_agrees_with_lax_autodiff(path, data, force_conv, x64):
     force_conv(path)

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdl import kernels as K
-from tests.helpers import assert_close, assert_identical, normal, out_and_gradients
+from tests.helpers import assert_close, assert_identical, normal, out_and_gradients, sweep
 
 PLAIN = (np.ones(1), np.zeros(1), np.zeros(1), np.ones(1))
 
@@ -31,7 +31,7 @@ def textbook(x, scale, bias, old_mean, old_var, *, train, mask):
     return [out, 0.9 * old_mean + 0.1 * mean, 0.9 * old_var + 0.1 * var, mean, inv_std]
 
 
-@settings(max_examples=16)
+@sweep(16)
 @given(
     st.lists(st.integers(3, 4), min_size=2, max_size=4),
     st.integers(0, 2),

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
 from jaxdl import kernels as K
-from tests.helpers import assert_close, normal, out_and_gradients
+from tests.helpers import assert_close, normal, out_and_gradients, sweep
 
 NAN, INF = np.nan, np.inf
 
@@ -33,7 +33,7 @@ def reduced(x, start, op, window, stride, padding):
     return lax.reduce_window(x, start, op, (1, *window, 1), (1, *stride, 1), edges)
 
 
-@settings(max_examples=20)
+@sweep(20)
 @given(poolings())
 def test_max_pool_agrees_with_lax_autodiff(routing, x64, case):
     x, window, stride, padding = case
@@ -45,7 +45,7 @@ def test_max_pool_agrees_with_lax_autodiff(routing, x64, case):
     )
 
 
-@settings(max_examples=20)
+@sweep(20)
 @given(poolings(), st.booleans())
 def test_avg_pool_agrees_with_lax_autodiff(x64, case, count_padding):
     x, window, stride, padding = case

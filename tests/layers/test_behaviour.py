@@ -71,8 +71,10 @@ def test_reducing_time_skips_gaps_and_keeps_empty_sequences(layer, expected):
     "layer", [L.LSTM(2), L.Bidirectional(L.GRU(2)), L.PositionEmbedding(4), L.Conv1D(2, 3)]
 )
 def test_padding_in_front_is_skipped_too(layer):
-    alone = run(layer, SEQUENCE[:1, 1:3]).outputs
-    assert_close(run(layer, SEQUENCE, masks=GAPPY).outputs[:1, 1:3], alone)
+    net = jaxdl.Sequential([layer])
+    variables, apply = net.init(KEY, SEQUENCE), jax.jit(net.apply)
+    padded, _ = apply(*variables, SEQUENCE, masks=GAPPY)
+    assert_close(padded[:1, 1:3], apply(*variables, SEQUENCE[:1, 1:3])[0])
 
 
 def test_attention_takes_a_batch_of_no_rows():
@@ -101,7 +103,7 @@ def test_long_sums_of_gradients_do_not_stall_in_bfloat16(layer, shape):
 
     def gradient(**options):
         net = jaxdl.Sequential([layer], kernel_init="zeros", **options)
-        params, _ = net.init(KEY, x)
+        params, _ = jax.eval_shape(lambda: net.init(KEY, x))
         params = jax.tree.map(lambda a: np.full(a.shape, 0.25, "f4"), params)
         return jax.jit(jax.grad(lambda p: net.apply(p, {}, x)[0].astype("f4").sum()))(params)
 
