@@ -32,9 +32,11 @@ def injected_rates(
     """The same from a state of Optax, which keeps the values that its last update used."""
     known = set(parameters)
     by_owner: dict[str | None, list[tuple[Keys, Any]]] = collections.defaultdict(list)
-    for keys, node in jax.tree.leaves_with_path(opt_state, is_leaf=_holds_a_rate):
+    for keys, node in jax.tree.leaves_with_path(opt_state, is_leaf=_is_rate_or_empty):
+        # An array right under a parameter's path is one of its moments, and no state of its own.
+        found = by_owner[_owner(keys if _is_rate_or_empty(node) else keys[:-1], known)]
         if _holds_a_rate(node):
-            by_owner[_owner(keys, known)].append((keys, node))
+            found.append((keys, node))
     shared = by_owner.pop(None, [])
     others = [path for path in parameters if path not in by_owner]
     rates: dict[str, Any] = {}
@@ -56,9 +58,9 @@ def injected_rates(
 def _owner(keys: Keys, parameters: set[str]) -> str | None:
     """The parameter that has an optimiser state to itself, under its path, and so is a group."""
     for key in keys:
-        if key == jax.tree_util.GetAttrKey("inner_states"):  # the labels of `optax.partition`
+        if getattr(key, "name", None) in ("inner_state", "inner_states"):  # labels and masks
             break
-        if isinstance(key, jax.tree_util.DictKey) and key.key in parameters:
+        if isinstance(key, jax.tree_util.DictKey) and key.key in parameters and "/" in str(key.key):
             return str(key.key)
     return None
 
@@ -66,6 +68,11 @@ def _owner(keys: Keys, parameters: set[str]) -> str | None:
 def _is_whole(found: Sequence[tuple[Keys, Any]]) -> bool:
     """`optax.masked` and `optax.partition` keep the state of a part in `inner_state`."""
     return len(found) == 1 and jax.tree_util.GetAttrKey("inner_state") not in found[0][0]
+
+
+def _is_rate_or_empty(node: Any) -> bool:
+    """Plain SGD's state is empty, but still says which parameter it serves."""
+    return _holds_a_rate(node) or (isinstance(node, tuple) and not node)
 
 
 def _holds_a_rate(node: Any) -> bool:
