@@ -8,6 +8,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+# A smaller array is copied to every device, since gathering it costs more than it saves.
+SMALLEST_SPLIT = 1 << 12
+
 SpecEntry = str | tuple[str, ...] | None
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxdl import layers as L
 from jaxdl._util import meshes
+from jaxdl.kernels.blocking import stored
 from jaxdl.layers.base import KEEP, Params, State
 
 T = TypeVar("T")
@@ -60,11 +62,35 @@ def apply(
         return layer.apply(params, state, ctx, *xs)
     per_device = type(getattr(layer, "original", layer)) in _RUN_PER_DEVICE
     placed = functools.partial(_per_device if per_device else _by_compiler, layer, ctx, rows)
-    if not params:
+    if not any(map(_is_large, jax.tree.leaves(params))):
         return placed(params, state, xs)
+    params = jax.tree.map(lambda p: _with_split_gradient(p) if _is_large(p) else p, params)
     # The backward pass gathers the weights again. Were they kept, a device would hold all at once.
     checkpoint = functools.partial(jax.checkpoint, policy=_is_not_a_copy)
     return _transformed(checkpoint, placed, params, state, xs)
+
+
+def _is_large(param: Any) -> bool:
+    floating = jnp.issubdtype(jax.typeof(param).dtype, jnp.floating)
+    return floating and jnp.size(param) >= meshes.SMALLEST_SPLIT
+
+
+@jax.custom_jvp
+def _with_split_gradient(param: jax.Array) -> jax.Array:
+    """The identity. On the CPU each device then stores its part of the gradient, as the param lies.
+
+    XLA sums the whole gradient on every device, and would keep it until the last reader of a part.
+    """
+    return param
+
+
+@_with_split_gradient.defjvp
+def _stored_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+    def on_cpu(tangent: jax.Array) -> jax.Array:
+        return stored(jax.lax.optimization_barrier, tangent)
+
+    (param,), (tangent,) = primals, tangents
+    return param, jax.lax.platform_dependent(tangent, cpu=on_cpu, default=lambda tangent: tangent)
 
 
 def _splitting(x: Any) -> NamedSharding | None:

@@ -18,8 +18,6 @@ from jaxdl._util.text import listing
 from jaxdl.parallel.devices import DeviceGroup
 
 BATCH_AXIS = "data"
-# A smaller array is copied to every device, since gathering it costs more than it saves.
-SMALLEST_SPLIT = 1 << 12
 # By default XLA's CPU backend gathers all weights at the start, and sums all gradients at the end.
 _ONE_LAYER_AT_A_TIME = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -118,7 +116,7 @@ class Partitioning:
 
     def _by_size(self, shape: tuple[int, ...]) -> NamedSharding:
         """Split along its first axis that divides: over all devices, else over one mesh axis."""
-        if self.splits_params and math.prod(shape) >= SMALLEST_SPLIT:
+        if self.splits_params and math.prod(shape) >= meshes.SMALLEST_SPLIT:
             names = sorted(self.mesh.axis_names, key=lambda name: name != BATCH_AXIS)
             for over in (tuple(names), *names):
                 count = meshes.parts(self.mesh, over)

@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxdl._util import meshes
 from jaxdl.kernels.blocking import stored
 
 # One long running sum would lose digits, and a block's tally must fit in a byte.
@@ -24,6 +26,8 @@ _MOST_PACKED = 64
 
 def stacked(arrays: Sequence[jax.Array]) -> jax.Array:
     """A row for each, padded with NaN to whole blocks."""
+    if (rows := meshes.row_sharding()) is not None:
+        return _split_rows(arrays, rows.mesh)
     return lax.platform_dependent(arrays, cpu=_stored_rows, default=_padded_rows)
 
 
@@ -32,11 +36,20 @@ def _stored_rows(arrays: Sequence[jax.Array]) -> jax.Array:
     return stored(_padded_rows, arrays)
 
 
+def _split_rows(arrays: Sequence[jax.Array], mesh: Mesh | AbstractMesh) -> jax.Array:
+    """Each device keeps a part of each row, or it would hold several copies of a sharded model."""
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    rows = _padded(arrays, _BLOCK * mesh.size)
+    return jnp.stack([lax.with_sharding_constraint(row, sharding) for row in rows])
+
+
 def _padded_rows(arrays: Sequence[jax.Array]) -> jax.Array:
-    width = _BLOCK * math.ceil(max(1, *(array.size for array in arrays)) / _BLOCK)
-    return jnp.stack(
-        [jnp.pad(a.ravel(), (0, width - a.size), constant_values=jnp.nan) for a in arrays]
-    )
+    return jnp.stack(_padded(arrays, _BLOCK))
+
+
+def _padded(arrays: Sequence[jax.Array], multiple: int) -> list[jax.Array]:
+    width = multiple * math.ceil(max(1, *(array.size for array in arrays)) / multiple)
+    return [jnp.pad(a.ravel(), (0, width - a.size), constant_values=jnp.nan) for a in arrays]
 
 
 def pooled(collective: Callable[..., Any], value: Any, axis_name: Any) -> Any:

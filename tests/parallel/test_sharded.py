@@ -148,11 +148,16 @@ ROWS = jaxdl.MultiDataSet(normal(4, 64), normal(4, 64))
 DEEP_BYTES = 3 * 24 * 64 * 64 * 4  # with Adam's moments
 
 
-def test_the_step_gathers_a_few_layers_at_a_time():
-    trainer = jaxdl.Trainer(DEEP, optax.adam(0.1), strategy=parallel.Sharded())
+# Clipping needs all gradients at once, of which a device holds its part: a twelfth of the state.
+@pytest.mark.parametrize(
+    ("optimizer", "limit"),
+    [(optax.adam(0.1), 0.3), (optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), 0.38)],
+)
+def test_the_step_gathers_a_few_layers_at_a_time(optimizer, limit):
+    trainer = jaxdl.Trainer(DEEP, optimizer, strategy=parallel.Sharded())
     memory = trainer.placement.lower(ROWS).compile().memory_analysis()
     new = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes + new < 0.3 * DEEP_BYTES
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes + new < limit * DEEP_BYTES
 
 
 def held_bytes():

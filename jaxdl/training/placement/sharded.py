@@ -14,7 +14,8 @@ from jaxdl._util.warning import warn
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
-from jaxdl.parallel.partitioning import SMALLEST_SPLIT, put
+from jaxdl.parallel.partitioning import put
+from jaxdl._util.meshes import SMALLEST_SPLIT
 from jaxdl.training.placement.base import CompiledStep, SharedPlacement, Storable, copied
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 
