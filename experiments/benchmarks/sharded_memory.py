@@ -30,11 +30,16 @@ def transformer(blocks: int, width: int, vocabulary: int) -> jaxdl.Graph:
         "attention": (L.SelfAttention(width // 128, causal=True), "norm_0"),
         "add_0": (L.ElementWise("add"), "x", "attention"),
         "norm_1": (L.LayerNorm(), "add_0"),
-        "mlp": (jaxdl.Sequential([L.Dense(4 * width, activation="gelu"), L.Dense(width)]), "norm_1"),
+        "mlp": (
+            jaxdl.Sequential([L.Dense(4 * width, activation="gelu"), L.Dense(width)]),
+            "norm_1",
+        ),
         "add_1": (L.ElementWise("add"), "add_0", "mlp"),
     }
     block = jaxdl.Graph(["x"], nodes, ["add_1"])
-    return jaxdl.Sequential([L.Embedding(vocabulary, width), *[block] * blocks, L.Output(vocabulary)])
+    return jaxdl.Sequential(
+        [L.Embedding(vocabulary, width), *[block] * blocks, L.Output(vocabulary)]
+    )
 
 
 def lowered(trainer: jaxdl.Trainer, batch: jaxdl.MultiDataSet) -> jax.stages.Lowered:

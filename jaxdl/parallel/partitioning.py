@@ -95,7 +95,7 @@ class Partitioning:
                 np.float32,
                 sharding=NamedSharding(self.mesh, specs[path])
                 if path in specs
-                else self._by_size(np.shape(leaf)),
+                else self._by_size(np.shape(leaf), path),
             )
             for path, leaf in leaves.items()
         }
@@ -114,16 +114,29 @@ class Partitioning:
                 )
         return spec
 
-    def _by_size(self, shape: tuple[int, ...]) -> NamedSharding:
-        """Split along its first axis that divides: over all devices, else over one mesh axis."""
-        if self.splits_params and math.prod(shape) >= meshes.SMALLEST_SPLIT:
-            names = sorted(self.mesh.axis_names, key=lambda name: name != BATCH_AXIS)
-            for over in (tuple(names), *names):
-                count = meshes.parts(self.mesh, over)
-                for axis, size in enumerate(shape):
-                    if count > 1 and size % count == 0:
-                        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, over))
-        return self.whole
+    def _by_size(self, shape: tuple[int, ...], path: str = "") -> NamedSharding:
+        """Each mesh axis, "data" first, splits the first free axis of the array that it divides.
+
+        Two that split one axis of a kernel make the compiler gather activations. So they share an
+        axis only if no other will do, or in an embedding, which is looked up by rows.
+        """
+        if not self.splits_params or math.prod(shape) < meshes.SMALLEST_SPLIT:
+            return self.whole
+        is_table = path.rpartition("/")[2] == "embedding"
+        spec: list[tuple[str, ...]] = [()] * len(shape)
+        for name in sorted(self.mesh.axis_names, key=lambda name: name != BATCH_AXIS):
+            fitting = [
+                axis
+                for axis, size in enumerate(shape)
+                if size % meshes.parts(self.mesh, (*spec[axis], name)) == 0
+            ]
+            if fitting and self.mesh.shape[name] > 1:
+                spec[fitting[0] if is_table else min(fitting, key=lambda a: len(spec[a]))] += (
+                    name,
+                )
+        while spec and not spec[-1]:
+            spec.pop()
+        return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
 
 
 def automatic(mesh: Mesh) -> Mesh:

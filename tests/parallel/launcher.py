@@ -16,7 +16,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def launched(function, folder, count=2):
+def launched(function, folder, count=2, devices=1):
     """Yields the processes, each of which calls `function(rank, folder)` and logs to a file."""
     address = f"127.0.0.1:{free_port()}"
     module = ".".join(Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
@@ -30,7 +30,7 @@ def launched(function, folder, count=2):
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**os.environ, "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"},
+                env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
             )
             stack.callback(process.wait)
             stack.callback(process.kill)
@@ -38,9 +38,9 @@ def launched(function, folder, count=2):
         yield processes
 
 
-def run(function, folder, count=2, timeout=400):
+def run(function, folder, count=2, timeout=400, devices=1):
     """Each process's exit status and output."""
-    with launched(function, folder, count) as processes:
+    with launched(function, folder, count, devices) as processes:
         statuses = [process.wait(timeout) for process in processes]
     return statuses, [(folder / f"{rank}.log").read_text() for rank in range(count)]
 

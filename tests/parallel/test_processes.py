@@ -34,8 +34,8 @@ def keep(rank, folder, value):
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(value))
 
 
-def results(function, folder):
-    statuses, logs = launcher.run(function, folder)
+def results(function, folder, **options):
+    statuses, logs = launcher.run(function, folder, **options)
     assert statuses == [0, 0], logs
     first, second = (pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1))
     assert_identical(first, second)

@@ -63,7 +63,9 @@ def shared_validation(rank, folder):
     for name, own in {"same": DATA, "differing": DATA[: 12 + 9 * rank], "none": None}.items():
         data = DATA if own is None and rank == 0 else own
         result = train(parallel.AllReduce(), net, epochs=1, validation=data)
-        assert rows == {"same": [4] * 3, "differing": [4, 8, *[8] * rank]}.get(name, [8] * 3 * (1 - rank))
+        assert rows == {"same": [4] * 3, "differing": [4, 8, *[8] * rank]}.get(
+            name, [8] * 3 * (1 - rank)
+        )
         if data is not None:
             alone = jaxdl.evaluate(net, result.params, result.state, data)["loss"]
             assert result.history["val_loss"] == [pytest.approx(alone, 1e-5)]

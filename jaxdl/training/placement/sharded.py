@@ -9,13 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdl._util import paths
 from jaxdl._util.arrays import on_key_data
+from jaxdl._util.meshes import SMALLEST_SPLIT
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
 from jaxdl.parallel.partitioning import put
-from jaxdl._util.meshes import SMALLEST_SPLIT
 from jaxdl.training.placement.base import CompiledStep, SharedPlacement, Storable, copied
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 
