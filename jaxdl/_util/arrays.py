@@ -1,13 +1,24 @@
-"""Random keys among plain arrays."""
+"""Moving arrays, random keys among them, between devices and the host."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 
 def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array. If it is split over several processes, all of them must ask."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array, order="C")
 
 
 def on_key_data(move: Callable[..., Any]) -> Callable[..., Any]:

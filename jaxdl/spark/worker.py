@@ -16,6 +16,7 @@ import jax
 import numpy as np
 import pyarrow as pa
 
+from jaxdl._util.arrays import on_key_data, to_host
 from jaxdl.data import MultiDataSet, spark_errors
 from jaxdl.data.batching import round_up
 from jaxdl.data.reading import sources
@@ -61,8 +62,8 @@ def _train(folder: Path, number: int) -> None:
         options["validation"] = stream(VALIDATION, shares, "the validation rows, as shared out")
     own = stream(TRAINING, [_mapped(folder / TRAINING)], f"the share of task {number}")
     result = fit(job.net, job.optimizer, _OwnRows(own), **options)
+    params, state = jax.tree.map(on_key_data(to_host), (result.params, result.state))
     if number == 0:
-        params, state = jax.device_get((result.params, result.state))
         with (folder / RESULT).open("wb") as out:
             pickle.dump(dataclasses.replace(result, params=params, state=state), out, protocol=5)
 

@@ -14,7 +14,7 @@ from jaxdl._util import masking
 from jaxdl.stats.config import KINDS, Measures, StatsConfig, measures_anything, measures_for
 from jaxdl.stats.records import Report, Summary
 from jaxdl.stats.samples import Sample, samples_of
-from jaxdl.stats.summaries import Stack, reduce_samples, unstack
+from jaxdl.stats.summaries import StackedSummaries, reduce_samples, unstack
 
 _IN_RATIO = ("parameters", "updates")
 
@@ -26,7 +26,7 @@ class Measurement:
     step: Any
     loss: Any
     examples: Any
-    stacks: list[Stack]
+    stacks: list[StackedSummaries]
     figures: dict[str, dict[str, Any]]
     order: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
     learning_rate_groups: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
@@ -38,7 +38,7 @@ def reduce_arrays(
     mask: Any,
     axis_name: Hashable,
     search: Any,
-) -> tuple[list[Stack], tuple[tuple[str, str], ...]]:
+) -> tuple[list[StackedSummaries], tuple[tuple[str, str], ...]]:
     """The summaries of `arrays[kind][path]`, and their order. Only activations are pooled.
 
     `search` is as for `samples_of`.

@@ -19,7 +19,7 @@ _SATURATION_MARGIN = 0.01
 
 
 @struct.dataclass
-class Stack:
+class StackedSummaries:
     """The summaries of several arrays, with each figure stacked along a first axis.
 
     Arrays of about the same size are reduced together, since compiling and launching a dozen
@@ -54,12 +54,14 @@ def summarize(
     return {path: found[path] for path in samples}
 
 
-def reduce_samples(samples: Mapping[Any, Sample], axis_name: Hashable | None) -> list[Stack]:
+def reduce_samples(
+    samples: Mapping[Any, Sample], axis_name: Hashable | None
+) -> list[StackedSummaries]:
     groups: dict[Any, dict[Any, Sample]] = collections.defaultdict(dict)
     for key, sample in samples.items():
         groups[sample.measures, sample.values.dtype, _size_class(sample.values.size)][key] = sample
     return [
-        Stack(
+        StackedSummaries(
             _figures(list(group.values()), measures, axis_name),
             tuple((key, sample.shape, sample.sampled) for key, sample in group.items()),
         )
@@ -67,7 +69,7 @@ def reduce_samples(samples: Mapping[Any, Sample], axis_name: Hashable | None) ->
     ]
 
 
-def unstack(stacks: Sequence[Stack]) -> dict[Any, Summary]:
+def unstack(stacks: Sequence[StackedSummaries]) -> dict[Any, Summary]:
     return {
         key: Summary(shape=shape, sampled=sampled, **{k: v[n] for k, v in stack.figures.items()})
         for stack in stacks

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdl import data
 from jaxdl._util import formats, trees
+from jaxdl._util.arrays import to_host
 from jaxdl._util.files import local_path
 from jaxdl.data.vectorizing.raw_columns import table_in
 from jaxdl.inference.prediction import predict
@@ -58,7 +59,8 @@ def save(
     """Writes a model to the folder `path`, replacing one that is there.
 
     At every moment the folder holds the whole old model or the whole new one, however many threads
-    and processes save to it. Files that jaxdl did not write are left alone.
+    and processes save to it. Files that jaxdl did not write are left alone. Where params
+    are sharded over several processes, all must call it, and each fetches the whole model.
 
     Raises:
       ValueError: the params, the state or the vectorizer do not fit the network.
@@ -143,7 +145,9 @@ def _packed(params: Params, state: State) -> tuple[dict[str, Any], dict[str, np.
     """The trees as JSON, and their arrays, which are fetched from their devices one by one."""
     arrays: dict[str, np.ndarray] = {}
     variables = {"params": params, "state": state}
-    return {name: trees.pack(tree, arrays, name) for name, tree in variables.items()}, arrays
+    return {
+        name: trees.pack(tree, arrays, name, to_host) for name, tree in variables.items()
+    }, arrays
 
 
 def _on_device(leaf: Any) -> Any:

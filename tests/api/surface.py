@@ -15,11 +15,13 @@ from jaxdl.gradcheck.options import Options
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
     *("Algorithm", "Strategy", "TableStream", "TrainState"),
+    *("Counted", "Encoder", "Partitioning", "Placement", "Pruned"),
 }
 INTERNAL_MEMBERS = {
     *("Run.train_state", "Run.pending", "Run.returned", "History.epoch_rows"),
     *("History.add_step", "History.add_epoch", "History.loss_at", "History.step_rows"),
     *("History.means", "History.join", "History.restore"),
+    *("Vectorizer.schema", "Vectorizer.learnt", "MemoryStorage.tables"),
     *("Graph.plan", "Trainer.placement"),
     *("Checkpoints.claimed", "Checkpoints.refuse", "Checkpoints.resume", "Checkpoints.sign"),
     *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
