@@ -23,7 +23,7 @@ class Sharded(Strategy):
         `devices` lie along that axis.
       rules: for tensor parallelism, globs of params' paths and how those are split, such as
         `{"*/mlp/dense_0/kernel": P(None, "model")}`. The first that matches counts. Other params
-        of 4,096 values or more are split over all devices, along their first axis that divides.
+        of 4,096 values or more are split over all devices.
     """
 
     mesh: Mesh | None = None

@@ -85,7 +85,7 @@ class Strategy:
 
     Attributes:
       devices: how many devices to use, or which. By default all, of all processes.
-      timeout: with several processes, `fit` ends this one if no step finishes in so many seconds.
+      timeout: with several processes, `fit` ends this one if no work finishes in so many seconds.
     """
 
     devices: Devices = None

@@ -1,7 +1,5 @@
 """`Sharded` and shared validation on two real processes, which run the functions with a rank."""
 
-import time
-
 import jax
 import numpy as np
 import optax
@@ -13,6 +11,7 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel, stats
 from tests.helpers import assert_close, normal
+from tests.parallel import launcher
 from tests.parallel.test_processes import keep, results
 
 pytestmark = pytest.mark.slow
@@ -53,27 +52,26 @@ def test_two_processes_train_resume_predict_and_save_as_one_device_does(tmp_path
 def shared_validation(rank, folder):
     rows = []
 
-    class Slow(L.Layer):
+    class Spy(L.Layer):
         def apply(self, params, state, ctx, x):
             if not ctx.train:
-                jax.debug.callback(lambda x: rows.append(len(x)) or time.sleep(1.5 * slow), x)
+                jax.debug.callback(lambda x: rows.append(len(x)), x)
             return L.Result(x)
 
-    net, slow = jaxdl.Sequential([Slow(), L.Output(1, loss="mse")]), False
-    for name, own in {"same": DATA, "differing": DATA[: 12 + 9 * rank], "none": None}.items():
-        data = DATA if own is None and rank == 0 else own
+    net = jaxdl.Sequential([Spy(), L.Output(1, loss="mse")])
+    seen = []
+    for data in (DATA, DATA[: 12 + 9 * rank], None if rank else DATA):
         result = train(parallel.AllReduce(), net, epochs=1, validation=data)
-        assert rows == {"same": [4] * 3, "differing": [4, 8, *[8] * rank]}.get(
-            name, [8] * 3 * (1 - rank)
-        )
+        jax.effects_barrier()
+        seen.append(list(rows))
         if data is not None:
             alone = jaxdl.evaluate(net, result.params, result.state, data)["loss"]
             assert result.history["val_loss"] == [pytest.approx(alone, 1e-5)]
+        jax.effects_barrier()
         rows.clear()
-    slow = True  # 11 batches outlast the timeout
-    train(parallel.AllReduce(timeout=12), net, steps=1, batch_size=2)
-    keep(rank, folder, len(rows))
+    assert seen == ([[4, 4, 4], [4, 8, 8], []] if rank else [[4, 4, 4], [4, 8], [8, 8, 8]])
 
 
-def test_validation_is_shared_while_the_batches_agree_and_feeds_the_watchdog(tmp_path):
-    assert results(shared_validation, tmp_path)[0] == 11
+def test_processes_share_the_validation_for_as_long_as_their_batches_agree(tmp_path):
+    statuses, logs = launcher.run(shared_validation, tmp_path)
+    assert statuses == [0, 0], logs

@@ -8,6 +8,7 @@ import pytest
 import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel
+from jaxdl.parallel import processes
 from tests.helpers import assert_close, normal
 
 KEY = jax.random.key(0)
@@ -53,6 +54,13 @@ def test_a_fit_neither_uses_nor_leaves_a_stale_program():
     assert_close(jaxdl.predict(net, *variables, DATA), before / 4)
     expected = np.square(before[:, 0] / 4 - DATA.labels).mean()
     assert jaxdl.evaluate(net, *variables, DATA)["loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_every_batch_that_is_evaluated_feeds_the_watchdog(monkeypatch):
+    beats = []
+    monkeypatch.setattr(processes, "heartbeat", lambda: beats.append(1))
+    jaxdl.evaluate(jaxdl.Sequential([L.Loss("mse")]), {}, {}, (DATA.labels,) * 2, batch_size=2)
+    assert len(beats) == 4
 
 
 def test_validation_is_spread_over_the_strategys_devices():
