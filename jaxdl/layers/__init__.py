@@ -1,6 +1,6 @@
 """Layers: frozen dataclasses of options, with pure `init` and `apply`."""
 
-from jaxdl.layers.attention import SelfAttention
+from jaxdl.layers.attention import CrossAttention, SelfAttention
 from jaxdl.layers.base import Context, Layer, Result
 from jaxdl.layers.convolution import (
     Conv1D,
@@ -13,7 +13,7 @@ from jaxdl.layers.core import Activation, Dense, Dropout, PReLU
 from jaxdl.layers.embedding import Embedding, PositionEmbedding
 from jaxdl.layers.flax_modules import Flax
 from jaxdl.layers.images import Cropping2D, Upsampling2D, ZeroPadding2D
-from jaxdl.layers.normalization import BatchNorm, GroupNorm, LayerNorm
+from jaxdl.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxdl.layers.outputs import Loss, Output
 from jaxdl.layers.pooling import AvgPool2D, GlobalAvgPool, GlobalMaxPool, MaxPool2D
 from jaxdl.layers.pretrainable import AutoEncoder, VariationalAutoencoder
@@ -35,6 +35,7 @@ __all__ = [
     "Conv2D",
     "Conv2DTranspose",
     "Cropping2D",
+    "CrossAttention",
     "Dense",
     "DepthwiseConv2D",
     "Dropout",
@@ -57,6 +58,7 @@ __all__ = [
     "Output",
     "PReLU",
     "PositionEmbedding",
+    "RMSNorm",
     "RepeatOverTime",
     "Reshape",
     "Result",

@@ -14,8 +14,16 @@ _FROM_JAX = (
     "celu elu gelu glu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid "
     "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus squareplus swish tanh"
 )
+
+
+def gelu_exact(x: jax.Array) -> jax.Array:
+    """By the error function, as PyTorch's is. JAX's "gelu" approximates it with tanh."""
+    return jax.nn.gelu(x, approximate=False)
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     **{name: getattr(jax.nn, name) for name in _FROM_JAX.split()},
+    "gelu_exact": gelu_exact,
     "linear": jax.nn.identity,
 }
 

@@ -1,75 +1,194 @@
-"""Multi-head self-attention."""
+"""Multi-head attention of a sequence to itself and to another."""
 
 import dataclasses
 import math
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxdl import kernels
 from jaxdl._util import masking
 from jaxdl.layers.base import Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes
-from jaxdl.layers.sequences import expect_sequence, time_mask
+from jaxdl.layers.sequences import expect_sequence, positions, time_mask
 from jaxdl.layers.weighted import Weighted, affine
 
 
 @dataclasses.dataclass(frozen=True)
-class SelfAttention(Weighted):
+class _Attention(Weighted):
+    heads: int
+    _: dataclasses.KW_ONLY
+    head_size: int | None = None
+    units: int | None = None
+    kv_heads: int | None = None
+    scale: float | None = None
+    dropout: float = 0.0
+    use_bias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = ("head_size", "units", "kv_heads", "window")
+        check_sizes(self, "heads", *(n for n in sizes if getattr(self, n, None) is not None))
+        kind = type(self).__name__
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"{kind}: kv_heads={self.kv_heads} must divide heads={self.heads}.")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(
+                f"{kind}: dropout is the share dropped and must be in [0, 1), got {self.dropout}."
+            )
+        if self.scale is not None and not (_is_number(self.scale) and math.isfinite(self.scale)):
+            raise ValueError(f"{kind}: scale must be a finite number, got {self.scale!r}.")
+
+    def _size(self, x: Any) -> int:
+        features = expect_sequence(x)
+        if self.head_size is None and features % self.heads:
+            raise ValueError(
+                f"{self.heads} heads do not divide its {features} features. Set head_size=."
+            )
+        return self.head_size or features // self.heads
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        size, features = self._size(xs[0]), xs[0].shape[-1]
+        shared = (expect_sequence(xs[-1]), (self.kv_heads or self.heads) * size)
+        shapes = {
+            "query": (features, self.heads * size),
+            "key": shared,
+            "value": shared,
+            "out": (self.heads * size, self.units or features),
+        }
+        keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
+        return {n: self.new_affine(keys[n], shapes[n], self.use_bias) for n in shapes}, {}
+
+    def _attend(
+        self, ctx: Context, q: jax.Array, k: jax.Array, v: jax.Array, **pattern: Any
+    ) -> jax.Array:
+        dropout = self.dropout if ctx.train else 0.0
+        keys = ctx.row_keys() if dropout else None
+        options = {"dropout": dropout, "keys": keys, "forward_mode": ctx.forward_mode}
+        return kernels.attention(q, k, v, scale=self.scale, **options, **pattern)
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfAttention(_Attention):
     """Scaled dot-product attention of a sequence to its own unmasked steps.
 
-    The parameters are the dense maps `query`, `key`, `value` and `out`.
+    The parameters are the dense maps `query`, `key`, `value` and `out`. Windows and rotary
+    positions count only unmasked steps.
 
     Attributes:
       heads: the number of heads.
       head_size: the features of each head; by default the input's, divided among the heads.
       units: the output's features; by default the input's.
+      kv_heads: fewer heads for the keys and values, each shared by consecutive query heads.
+      scale: multiplies the scores; by default `1 / sqrt(head_size)`.
+      dropout: the share of the attention weights that training drops.
       causal: let a step attend only to itself and to earlier steps.
+      window: let it attend only to steps fewer than this many away, itself included.
+      rope: rotary positions. Features `i` and `i + n` of each query and key turn by
+        `position * frequency[i]`. Give the `n` frequencies, or a base such as 10_000 for
+        `base ** (-i / n)` with `n = head_size / 2`.
     """
 
-    heads: int
     _: dataclasses.KW_ONLY
-    head_size: int | None = None
-    units: int | None = None
     causal: bool = False
+    window: int | None = None
+    rope: float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [field for field in ("head_size", "units") if getattr(self, field) is not None]
-        check_sizes(self, "heads", *given)
+        if self.rope is None or (_is_number(self.rope) and 0 < self.rope < math.inf):  # type: ignore[operator]
+            return
+        given = np.asarray(self.rope)
+        if given.ndim != 1 or given.dtype.kind not in "fi" or not np.isfinite(given).all():
+            raise ValueError(
+                "SelfAttention: rope must be a positive base, such as 10_000, or a list of "
+                f"frequencies, got {self.rope!r}."
+            )
+        object.__setattr__(self, "rope", tuple(map(float, given)))
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        features = expect_sequence(xs[0])
-        if self.head_size is None and features % self.heads:
+        self._frequencies(self._size(xs[0]))
+        return super().init(key, *xs)
+
+    def _frequencies(self, size: int) -> np.ndarray | None:
+        if self.rope is None:
+            return None
+        if not isinstance(self.rope, Sequence):
+            if size % 2:
+                raise ValueError(f"rope turns pairs of features, but a head has {size}.")
+            return float(self.rope) ** (-np.arange(0, size, 2) / size)
+        if not 0 < len(self.rope) <= size // 2:
             raise ValueError(
-                f"{self.heads} heads do not divide its {features} features. Set head_size=."
+                f"a head of {size} takes 1 to {size // 2} frequencies, but rope has "
+                f"{len(self.rope)}."
             )
-        inner = features if self.head_size is None else self.heads * self.head_size
-        shapes = dict.fromkeys(("query", "key", "value"), (features, inner))
-        shapes["out"] = (inner, self.units or features)
-        keys = jax.random.split(key, len(shapes))
-        return {n: self.new_affine(k, shapes[n]) for n, k in zip(shapes, keys, strict=True)}, {}
+        return np.array(self.rope)
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = ctx.cast(xs[0])
         real = time_mask(ctx.masks[0], x)
-        x = masking.fill(x, real)
-        batch, steps = x.shape[:2]
-        head_size = self.head_size or x.shape[-1] // self.heads
-        query, key, value = (
-            affine(params[name], x).reshape(batch, steps, self.heads, head_size)
-            for name in ("query", "key", "value")
-        )
-        # Written out because jax.nn.dot_product_attention drops float64 to float32.
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
-        allowed = masking.combine(
-            None if real is None else real[:, None, None, :],
-            jnp.tri(steps, dtype=bool)[None, None] if self.causal else None,
-        )
-        scores = scores / math.sqrt(head_size)
-        # Finite, so that a step with nothing to attend to gives no NaN.
-        weights = jax.nn.softmax(masking.fill(scores, allowed, jnp.finfo(wide).min))
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights.astype(x.dtype), value)
-        y = affine(params["out"], mixed.reshape(batch, steps, self.heads * head_size))
-        return Result(masking.fill(y, real))
+        x, size = masking.fill(x, real), self._size(x)
+        # A window is a number of places, so masked steps must not lie between the real ones.
+        order = None
+        if self.window is not None and real is not None:
+            order = jnp.argsort(~real, axis=1, stable=True)
+            x, real = _reordered(x, order), _reordered(real, order)
+        q, k, v = (_split(params[name], x, size) for name in ("query", "key", "value"))
+        if (frequencies := self._frequencies(size)) is not None:
+            q, k = _rotated(positions(real, x), frequencies, q, k)
+        mixed = self._attend(ctx, q, k, v, mask=real, causal=self.causal, window=self.window)
+        y = masking.fill(_joined(params["out"], mixed), real)
+        return Result(y if order is None else _reordered(y, jnp.argsort(order, axis=1)))
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossAttention(_Attention):
+    """Attention of a sequence `x` to the unmasked steps of a second input, the memory.
+
+    The two may differ in length and in features; the output has the mask of `x`. The parameters
+    and the options are as for `SelfAttention`.
+    """
+
+    arity = (2, 2)
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x, memory = ctx.cast(xs)
+        real, known = map(time_mask, ctx.masks, (x, memory))
+        x, memory, size = masking.fill(x, real), masking.fill(memory, known), self._size(x)
+        k, v = (_split(params[name], memory, size) for name in ("key", "value"))
+        mixed = self._attend(ctx, _split(params["query"], x, size), k, v, mask=known)
+        return Result(masking.fill(_joined(params["out"], mixed), real), mask=ctx.masks[0])
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _split(params: Params, x: jax.Array, size: int) -> jax.Array:
+    """A dense map of `x`, as (batch, time, heads, size)."""
+    y = affine(params, x)
+    return y.reshape(*y.shape[:2], y.shape[2] // size, size)
+
+
+def _joined(params: Params, mixed: jax.Array) -> jax.Array:
+    return affine(params, mixed.reshape(*mixed.shape[:2], math.prod(mixed.shape[2:])))
+
+
+def _reordered(x: jax.Array, order: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, masking.along(order, x.ndim), axis=1)
+
+
+def _rotated(places: jax.Array, frequencies: np.ndarray, *xs: jax.Array) -> list[jax.Array]:
+    wide, n = jnp.promote_types(xs[0].dtype, jnp.float32), len(frequencies)
+    angles = masking.along(places, 4).astype(wide) * frequencies.astype(wide)[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def rotate(x: jax.Array) -> jax.Array:
+        a, b, rest = jnp.split(x.astype(wide), [n, 2 * n], axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+
+    return [rotate(x) for x in xs]

@@ -13,6 +13,7 @@ from jaxdl._util import masking
 
 Params = dict[str, Any]
 State = dict[str, Any]
+Carry = dict[str, Any]
 
 
 class _Default(enum.Enum):
@@ -31,6 +32,7 @@ class Result:
       state: the layer's new state; None if it is unchanged.
       mask: the output's mask, or None for no mask. By default the inputs' masks are kept.
       loss: an extra loss term per row, averaged like an output's loss.
+      carry: what follows `ctx.carry`, if that was given.
     """
 
     y: jax.Array
@@ -38,6 +40,7 @@ class Result:
     state: State | None = None
     mask: Any = KEEP
     loss: jax.Array | None = None
+    carry: Carry | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,7 @@ class Context:
       masks: per input, None or a boolean array of (batch,) or (batch, time).
       row_mask: None, or False for the rows that are only padding.
       row_ids: each row's place in the global batch.
+      carry: what the layer kept of the earlier pieces of a sequence; None if it gets the whole.
     """
 
     train: bool = False
@@ -65,6 +69,7 @@ class Context:
     masks: tuple[Any, ...] = (None,)
     row_mask: Any = None
     row_ids: Any = None
+    carry: Carry | None = None
 
     @property
     def mask(self) -> Any:
@@ -87,9 +92,16 @@ class Context:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    """A frozen dataclass of options with pure methods. Subclass it and define `apply`."""
+    """A frozen dataclass of options with pure methods. Subclass it and define `apply`.
+
+    Attributes:
+      whole_inputs: the numbers of the inputs that come whole when a sequence comes in pieces, such
+        as attention's memory.
+    """
 
     name: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    whole_inputs: ClassVar[tuple[int, ...]] = ()
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         """The parameters and state, as dicts, for inputs described by `ShapeDtypeStruct`s."""
@@ -98,6 +110,16 @@ class Layer:
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         """The output for a batch of inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define apply().")
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry | None:
+        """What `ctx.carry` is before the first piece of a sequence: arrays that lead with the rows.
+
+        Define it if the layer mixes time steps or counts them, and return the next one from `apply`
+        as `Result(y, carry=...)`. `xs` are `ShapeDtypeStruct`s, and `max_length` bounds the
+        sequence if it is known. With None the layer must be seen to treat each step alone; `{}`
+        vouches that it does.
+        """
+        return None
 
     def penalty(self, params: Params) -> Any:
         """A scalar that is added to the loss."""

@@ -1,4 +1,4 @@
-"""Batch, layer and group normalisation, computed in at least float32."""
+"""Batch, layer, RMS and group normalisation, computed in at least float32."""
 
 import dataclasses
 import math
@@ -97,6 +97,23 @@ class LayerNorm(_Norm):
         centred = x - x.mean(-1, keepdims=True)
         var = jnp.square(centred).mean(-1, keepdims=True)
         return self._rescale(params, ctx, centred * lax.rsqrt(var + self.epsilon))
+
+
+@dataclasses.dataclass(frozen=True)
+class RMSNorm(_Norm):
+    """`scale * x / sqrt(mean(x**2) + epsilon)` over the last axis, with no centring and no bias."""
+
+    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+        return {"scale": jnp.ones(feature_count(xs[0]), jnp.float32)}, {}
+
+    def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
+        one = ctx.train and xs[0].shape[-1] == 1
+        return "keeps only the sign of its input's one feature. Remove it." if one else None
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+        x = masking.at_least_float32(xs[0])
+        power = jnp.square(x).mean(-1, keepdims=True)
+        return self._rescale(params, ctx, x * lax.rsqrt(power + self.epsilon))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxdl import losses
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
-from jaxdl.layers.weighted import Weighted, affine
+from jaxdl.layers.weighted import Weighted, add_bias, affine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,18 +30,28 @@ class Scored(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class Output(Scored, Weighted):
-    """A dense layer with no activation, and the loss of its logits."""
+    """A dense layer with no activation, and the loss of its logits.
+
+    Attributes:
+      tied_to: the path of an `Embedding` in the same network, whose table, transposed, is this
+        layer's kernel. `apply` gets it as `params["embedding"]`; only the bias is the layer's own.
+    """
 
     units: int
     _: dataclasses.KW_ONLY
     use_bias: bool = True
+    tied_to: str | None = None
 
     def __post_init__(self) -> None:
         Scored.__post_init__(self)
         Weighted.__post_init__(self)
         check_sizes(self, "units")
+        if not isinstance(self.tied_to, str | None):
+            raise TypeError(f"Output: tied_to is the name of an Embedding, got {self.tied_to!r}.")
 
     def problem(self) -> str | None:
+        if self.tied_to is not None and (self.kernel_init or self.l1 or self.l2):
+            return f"it has no kernel of its own. Give kernel_init, l1 and l2 to {self.tied_to!r}."
         try:
             losses.resolve(self.loss).check_units(self.units)
         except ValueError as error:
@@ -48,10 +59,22 @@ class Output(Scored, Weighted):
         return None
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        return self.new_affine(key, (feature_count(xs[0]), self.units), self.use_bias), {}
+        features = feature_count(xs[0])
+        if self.tied_to is None:
+            return self.new_affine(key, (features, self.units), self.use_bias), {}
+        return {"bias": jnp.zeros(self.units, jnp.float32)} if self.use_bias else {}, {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(affine(params, ctx.cast(xs[0])))
+        x = ctx.cast(xs[0])
+        if self.tied_to is None:
+            return Result(affine(params, x))
+        table = ctx.cast(params["embedding"])
+        if table.shape[1] != x.shape[-1]:
+            raise ValueError(
+                f"it is tied to {self.tied_to!r}, so it takes {table.shape[1]} features. Put "
+                f"Dense({table.shape[1]}) before it."
+            )
+        return Result(add_bias(params, jnp.einsum("...f,uf->...u", x, table)))
 
 
 @dataclasses.dataclass(frozen=True)

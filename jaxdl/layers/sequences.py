@@ -21,6 +21,13 @@ def time_mask(mask: jax.Array | None, x: jax.Array) -> jax.Array | None:
     return None if mask is None else jnp.broadcast_to(masking.along(mask, 2), x.shape[:2])
 
 
+def positions(real: jax.Array | None, x: jax.Array) -> jax.Array:
+    """For each step, how many real ones come before it: (batch or 1, time)."""
+    if real is None:
+        return jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+    return real.cumsum(1, dtype=jnp.int32) - real
+
+
 def expect_sequence(x: Any) -> int:
     expect_rank(x, "batch", "time", "features")
     return x.shape[-1]

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -165,7 +165,7 @@ def _read(node: Any, given: Mapping[str, Any]) -> Any:
 
 
 def differences(stored: Any, current: Any, place: str = "") -> list[str]:
-    """How two descriptions differ in what they compute. Options added since are passed over."""
+    """How two descriptions differ in what they compute."""
     match stored, current:
         case {"network": str()}, {"network": str()}:
             settings = [key for key in stored if key not in ("nodes", "remat")]
@@ -176,10 +176,18 @@ def differences(stored: Any, current: Any, place: str = "") -> list[str]:
             return _differences_in(["reads"], stored, current, place) + differences(was, now, place)
         case {"type": _, "options": dict(was)}, {"type": _, "options": dict(now)}:
             kinds = _differences_in(["type"], stored, current, place)
+            was = _defaults(stored["type"], now.keys() - was.keys()) | was
             return kinds or _differences_in(was, was, now, place)
         case dict(), dict():
             return _differences_in(stored | current, stored, current, place)
     return [] if stored == current else [f"{place} was {stored!r} and is now {current!r}"]
+
+
+def _defaults(kind: Any, added: Collection[str]) -> dict[str, Any]:
+    """Of options that a built-in class has gained: their defaults do what it did without them."""
+    known = isinstance(kind, str) and dataclasses.is_dataclass(_BUILT_IN.get(kind))
+    fields = dataclasses.fields(_BUILT_IN[kind]) if known else ()
+    return {f.name: _Writer().value(f.default, f.name) for f in fields if f.name in added}
 
 
 def _differences_in(

@@ -106,6 +106,10 @@ def initialize(
         own_params, own_state = (
             paths.put({}, step.owner, paths.get(tree, step.owner)) for tree in (params, state)
         )
+        if (table := step.tied_to) is not None:  # which may come later in the order
+            ids = jax.ShapeDtypeStruct((1,), jnp.int32)
+            made = jax.eval_shape(table.layer.init, key, ids)[0]
+            own_params = paths.put(own_params, table.owner, made)
         run_step = functools.partial(_run_steps, [step], Mode())
         values |= jax.eval_shape(run_step, own_params, ForwardPass(given, own_state), key).values
     return params, state, values
@@ -184,6 +188,8 @@ def _apply(
         row_mask=inputs[0].rows.mask,
         row_ids=inputs[0].rows.ids,
     )
+    if step.tied_to is not None:
+        params = {**params, **_params_of(step.tied_to, all_params)}
     if step.bias_from is not None:
         params = {**params, fusion.FOLDED_BIAS: _params_of(step.bias_from, all_params)["bias"]}
 

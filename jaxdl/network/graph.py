@@ -232,13 +232,15 @@ class Graph:
     def freeze(self, *globs: str) -> Self:
         """A copy whose matching layers run in inference mode and bypass the optimiser.
 
-        They get no gradient and add no penalty. Gradients still flow through them.
+        They get no gradient and add no penalty. Gradients still flow through them. Freezing a tied
+        `Output` freezes its table too.
         """
         if not globs:
             raise ValueError("freeze takes the layers to freeze; use '*' for all of them.")
         steps = self.plan.by_path
         # By owner, so that shared weights stay frozen when the node that was named is cut off.
-        chosen = [steps[path].owner for path in paths.select(steps, globs, "layer")]
+        named = [steps[path] for path in paths.select(steps, globs, "layer")]
+        chosen = [part.owner for step in named for part in (step, step.tied_to) if part]
         return self._rebuilt(self.inputs, self.nodes, self.outputs, (*self._frozen, *chosen))
 
     def cut(self, *nodes: str) -> Self:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from jaxdl._util import paths
-from jaxdl.layers import Bidirectional, Layer, Shared
+from jaxdl.layers import Bidirectional, Layer, Output, Shared
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.weighted import Weighted
 
@@ -23,6 +23,7 @@ class Step:
       inputs: the network's inputs or the paths of earlier steps.
       dtype: to compute in; None for that of the params and inputs.
       block: consecutive steps with the same block are rematerialised together.
+      tied_to: for a tied `Output`, the step that owns the table.
       bias_from: after fusion, the step whose bias this one applies.
       observed_only: after fusion, it only supplies an activation to whoever asked for it.
     """
@@ -34,6 +35,7 @@ class Step:
     dtype: Any = None
     frozen: bool = False
     block: str | None = None
+    tied_to: "Step | None" = None
     bias_from: "Step | None" = None
     observed_only: bool = False
 
@@ -151,18 +153,37 @@ def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
 
     add(graph, "", "", {}, {}, None)
     named = set(frozen_paths)
+    tables = _table_owners(steps)
     frozen = {step.owner for step in steps if step.path in named}
+    frozen |= {tables[s.path] for s in steps if s.path in tables and s.owner in frozen}
+    frozen |= {tables[s.path] for s in steps if s.path in tables and s.frozen}
     paths.select((step.path for step in steps), graph.remat, "layer")
-    finished = (
-        dataclasses.replace(
+    by_path = {
+        step.path: dataclasses.replace(
             step,
             frozen=step.frozen or step.owner in frozen,
             block=_block(step.path, graph.remat) or step.block,
         )
         for step in steps
-    )
+    }
+    for path, owner in tables.items():
+        by_path[path] = dataclasses.replace(by_path[path], tied_to=by_path[owner])
     outputs = {name: aliases.get(name, name) for name in graph.outputs}
-    return Plan(graph.inputs, tuple(finished), outputs, aliases, any_key)
+    return Plan(graph.inputs, tuple(by_path.values()), outputs, aliases, any_key)
+
+
+def tied_path(step: Step) -> str | None:
+    """The path that a tied `Output` names, which starts in the network that holds the layer."""
+    if not isinstance(step.layer, Output) or step.layer.tied_to is None:
+        return None
+    network, slash, _ = step.path.rpartition("/")
+    return network + slash + step.layer.tied_to
+
+
+def _table_owners(steps: list[Step]) -> dict[str, str]:
+    """For each tied step, the owner of its table. `wiring.check_plan` reports those with none."""
+    owners = {step.path: step.owner for step in steps}
+    return {step.path: owners[tied] for step in steps if (tied := tied_path(step)) in owners}
 
 
 def _inline(

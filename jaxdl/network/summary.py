@@ -10,13 +10,13 @@ from rich.table import Column, Table
 
 from jaxdl._util import paths
 from jaxdl._util.text import render
-from jaxdl.network.plan import Plan
+from jaxdl.network.plan import Plan, Step
 from jaxdl.network.shapes import Shapes
 
 
 @dataclasses.dataclass(frozen=True)
 class NodeSummary:
-    """An input or a layer. `params` counts scalars, and is 0 for a node that shares another's."""
+    """An input or a layer. `params` counts its own scalars, and not those that it `shares`."""
 
     path: str
     layer: str
@@ -82,10 +82,14 @@ def summarize(plan: Plan, shapes: Shapes) -> Summary:
                 *value(step.path),
                 params=count(paths.get(shapes.params, step.path)) if own else 0,
                 frozen=step.frozen,
-                shares=None if own else step.owner,
+                shares=_shared(step),
             )
         )
     return Summary(tuple(nodes), tuple(plan.outputs.values()))
+
+
+def _shared(step: Step) -> str | None:
+    return step.owner if step.owner != step.path else step.tied_to and step.tied_to.owner
 
 
 def mermaid(plan: Plan) -> str:
@@ -97,8 +101,8 @@ def mermaid(plan: Plan) -> str:
         lines.append(ids[step.path] + (f"[[{label}]]" if is_output else f"[{label}]"))
     for step in plan.steps:
         lines += [f"{ids[source]} --> {ids[step.path]}" for source in step.inputs]
-        if step.owner != step.path:
-            lines.append(f"{ids[step.owner]} -. shares .- {ids[step.path]}")
+        if shared := _shared(step):
+            lines.append(f"{ids[shared]} -. shares .- {ids[step.path]}")
     return "\n    ".join(["flowchart TD", *lines])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
-from jaxdl.layers import Shared
+from jaxdl.layers import Output, Shared
 from jaxdl.network.wiring import is_network
 
 
@@ -35,6 +35,10 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
             raise ValueError(
                 f"{name!r} shares the weights of {layer.node!r}, which this cut would drop. "
                 f"Cut at {layer.node!r} instead, or as well."
+            )
+        if isinstance(layer, Output) and layer.tied_to and layer.tied_to.split("/")[0] not in nodes:
+            raise ValueError(
+                f"{name!r} is tied to {layer.tied_to!r}, which this cut would drop. Cut there as well."
             )
     ordered = {name: nodes[name] for name in graph.nodes if name in nodes}
     return [name for name in graph.inputs if name in read], ordered

@@ -6,23 +6,25 @@ import graphlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxdl import losses
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl.layers import (
     Bidirectional,
+    Embedding,
     Lambda,
     LastTimeStep,
     Layer,
     Loss,
+    Output,
     Shared,
     VariationalAutoencoder,
 )
 from jaxdl.layers.base import BuiltIn
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.recurrent import Recurrent
-from jaxdl.network.plan import Plan, Step, owner_of, run_order
+from jaxdl.network.plan import Plan, Step, owner_of, run_order, tied_path
 
 Nodes = Mapping[str, tuple[Any, ...]]
 
@@ -64,6 +66,7 @@ def nesting(layers: Sequence[object], inner: Sequence[Nesting]) -> Nesting:
         problem = f"Networks may be nested {MAX_DEPTH} deep, and this one would be {depth}."
         raise GraphError([f"{problem} Put the blocks in one Sequential, or use extend()."])
     own = any(isinstance(layer, Loss | LastTimeStep) for layer in layers)
+    own |= any(isinstance(layer, Output) and layer.tied_to is not None for layer in layers)
     return Nesting(depth, own or any(part.order_matters for part in inner))
 
 
@@ -101,7 +104,9 @@ def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
 def check_plan(plan: Plan) -> None:
     """What shows only once nested networks are inlined and defaults are filled in."""
     pairs = ((step, plan.by_path.get(step.inputs[0])) for step in plan.steps)
-    if problems := [p for step, before in pairs if before for p in _succession(step, before)]:
+    problems = [p for step, before in pairs if before for p in _succession(step, before)]
+    problems += [p for step in plan.steps if tied_path(step) is not None for p in _tie(step, plan)]
+    if problems:
         raise GraphError(problems)
 
 
@@ -214,6 +219,19 @@ def _succession(step: Step, before: Step) -> Iterator[str]:
             f"{node} reads {before.path!r}, which, going backward, has seen only one step by then. "
             "Give the recurrent layer return_sequences=False instead."
         )
+
+
+def _tie(step: Step, plan: Plan) -> Iterator[str]:
+    head, table = cast(Output, step.layer), step.tied_to and step.tied_to.layer
+    node = f"Graph node {step.path!r} (Output) is tied to {head.tied_to!r}"
+    if not isinstance(table, Embedding):
+        tables = [s.path for s in plan.steps if isinstance(s.layer, Embedding)]
+        what = f"a {type(table).__name__}" if table else "not a layer of the same network"
+        yield f"{node}, which is {what}. Name one of its Embeddings: {listing(tables)}."
+    elif table.sparse:
+        yield f"{node}, a sparse table, but an output moves every row. Leave out sparse=True."
+    elif table.size != head.units:
+        yield f"{node}, which has {table.size} rows, so it needs as many units, not {head.units}."
 
 
 def _last_function(layer: Layer) -> Any:

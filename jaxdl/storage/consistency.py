@@ -23,7 +23,7 @@ from jaxdl.network.plan import Plan, Step
 
 Variables = dict[str, Any]  # one layer's "params" and "state"
 
-_KEEPS_WIDTH = (L.Activation, L.BatchNorm, L.Dropout, L.LayerNorm)
+_KEEPS_WIDTH = (L.Activation, L.BatchNorm, L.Dropout, L.LayerNorm, L.RMSNorm)
 _ROWS = 128  # predict's own batch size
 _REFIT = "Pass the Vectorizer that these params were trained with, or train them anew for this one."
 
@@ -52,7 +52,9 @@ def _check_variables(plan: Plan, params: Params, state: State) -> None:
         layer, width = step.layer, widths.get(step.inputs[0])
         if isinstance(layer, BuiltIn) and type(layer).init is not L.Layer.init:
             given = {"params": paths.get(params, step.owner), "state": paths.get(state, step.owner)}
-            if not given["params"] or (isinstance(layer, L.BatchNorm) and not given["state"]):
+            has_own = not (step.tied_to and isinstance(layer, L.Output) and not layer.use_bias)
+            stateless = isinstance(layer, L.BatchNorm) and not given["state"]
+            if (has_own and not given["params"]) or stateless:
                 lacking.append(step.owner)
             else:
                 problems += [f"in {step.owner!r}, {d}" for d in _differences(step, given, width)]
@@ -73,10 +75,14 @@ def _check_variables(plan: Plan, params: Params, state: State) -> None:
 def _differences(step: Step, given: Variables, width: int | None) -> list[str]:
     """From what `init` gives for `width` features or, if that is unknown, for the likeliest."""
     given = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), "float32"), given)
+    # Only its kernel tells how wide attention's memory is.
+    key = paths.flatten(given).get("params/key/kernel") if len(step.inputs) == 2 else None
     for rank in (2, 3, 4, 5):
 
         def expected(features: int, rank: int = rank) -> Variables:
             xs = [jax.ShapeDtypeStruct((*[8] * (rank - 1), features), "float32")] * len(step.inputs)
+            if key is not None:
+                xs[1] = jax.ShapeDtypeStruct((8, 8, *key.shape[:1]), "float32")
             made = jax.eval_shape(lambda: step.layer.init(jax.random.key(0), *xs))
             return dict(zip(given, made, strict=True))
 

@@ -16,6 +16,7 @@ from tests.helpers import normal
 ROWS, STEPS = 4, 5
 TIME_MASK = np.arange(STEPS) < np.array([[5], [3], [1], [4]])
 SHAPES = {"vector": (3,), "sequence": (STEPS, 4), "image": (5, 4, 2)}
+DECODER = {"causal": True, "kv_heads": 1, "window": 3, "rope": 100, "dropout": 0.2}
 
 
 class LinenBlock(nn.Module):
@@ -78,7 +79,7 @@ def entry(layer, *kinds, output="it", fixed_length=False, **others):
 
 def floor_for(layer):
     """For `assert_close`. Softmax ignores the keys' bias, so its gradient is only round-off."""
-    return 0.1 if isinstance(layer, L.SelfAttention) else 0.0
+    return 0.1 if isinstance(layer, L.SelfAttention | L.CrossAttention) else 0.0
 
 
 def stacked(output):
@@ -103,12 +104,13 @@ CATALOG = [
     entry(L.Conv2D(3, 3, stride=2, activation="tanh"), "image"),
     entry(L.Conv2DTranspose(3, 3, stride=2), "image"),
     entry(L.Cropping2D(((1, 0), (0, 2))), "image"),
+    entry(L.CrossAttention(2, kv_heads=1, units=3), "sequence", "sequence"),
     entry(L.Dense(2, activation="tanh"), "sequence"),
     entry(L.DepthwiseConv2D(2, multiplier=2), "image"),
     entry(L.Dropout(0.4), "sequence"),
     entry(L.ElementWise("max"), "sequence", "sequence"),
     entry(L.Embedding(6, 3), "id"),
-    entry(L.Embedding(6, 3), "ids"),
+    entry(L.Embedding(6, 3), "ids", head=(L.Output(6, tied_to="it"), "it"), output="head"),
     entry(L.Flatten(), "sequence", fixed_length=True),
     entry(L.Flax(LinenBlock()), "sequence"),
     entry(L.Flax(NnxBlock()), "vector"),
@@ -128,11 +130,12 @@ CATALOG = [
     entry(L.Output(3), "sequence"),
     entry(L.PReLU(), "image"),
     entry(L.PositionEmbedding(9), "sequence"),
+    entry(L.RMSNorm(), "sequence"),
     entry(L.RepeatOverTime(), "vector", "sequence"),
     entry(L.Reshape((-1, 2, 2)), "sequence"),
     entry(L.Scale(2.5), "vector"),
     entry(L.SelfAttention(2), "sequence"),
-    entry(L.SelfAttention(3, head_size=2, units=3, causal=True), "sequence"),
+    entry(L.SelfAttention(3, head_size=2, units=3, **DECODER), "sequence"),
     entry(L.SeparableConv2D(3, 3, multiplier=2), "image"),
     entry(L.Dense(3), "vector", again=(L.Shared("it"), "it"), output="again"),
     entry(L.Shift(-1.5), "vector"),
