@@ -126,7 +126,7 @@ def fit(
         listeners, [ProgressDisplay()] if progress and process == 0 else []
     )
     compared = checkpoint_dir is not None or count > 1
-    settings = identity.of_data(batches, seed, shuffle, count) if compared else {}
+    settings = identity.of_data(data, batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
         checkpoint_dir = Checkpoints(checkpoint_dir)
     loop = Loop(

@@ -72,7 +72,7 @@ class Saver:
         return epoch, position
 
     def due(self, run: Run, *, epoch_ended: bool = False) -> bool:
-        if self._unwritable is not None:
+        if self._unwritable is not None and not epoch_ended:
             raise self._unwritable
         every_steps, every_epochs = self._checkpoints.every_steps, self._checkpoints.every_epochs
         if every_steps and run.step % every_steps == 0 and self.unsaved(run):

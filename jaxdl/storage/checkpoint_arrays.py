@@ -34,13 +34,16 @@ class Entry:
     shape: tuple[int, ...]
     dtype: np.dtype
     checksum: int
+    split: bool  # whether it was split over devices
 
     @classmethod
     def parse(cls, number: int, listed: Mapping[str, Any]) -> "Entry":
         path, shape, dtype = listed["path"], tuple(listed["shape"]), listed["dtype"]
         if {type(path), type(dtype)} != {str} or any(type(n) is not int or n < 0 for n in shape):
             raise ValueError(f"array {number} has no valid path, shape or dtype")
-        return cls(number, path, shape, jnp.dtype(dtype), listed["checksum"])
+        return cls(
+            number, path, shape, jnp.dtype(dtype), listed["checksum"], bool(listed.get("split"))
+        )
 
 
 def as_stored(array: Any) -> Array:
@@ -55,7 +58,13 @@ def as_stored(array: Any) -> Array:
 def describe(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
     """What `Entry.parse` reads."""
     return [
-        {"path": path, "dtype": str(array.dtype), "shape": list(array.shape), "checksum": checksum}
+        {
+            "path": path,
+            "dtype": str(array.dtype),
+            "shape": list(array.shape),
+            "checksum": checksum,
+            "split": isinstance(array, jax.Array),
+        }
         for (path, array), checksum in zip(
             arrays.items(), checksums([*arrays.values()]), strict=True
         )
@@ -73,7 +82,7 @@ def write(folder: Path, arrays: Mapping[str, Array], metrics: dict[str, Any]) ->
         arrays=ocp.args.PyTreeSave(numbered, chunks), metrics=ocp.args.JsonSave(metrics)
     )
     handlers = ocp.handlers.create_default_handler_registry(
-        arrays=_handler(), metrics=ocp.JsonCheckpointHandler()
+        arrays=_handler(), metrics=ocp.JsonCheckpointHandler(filename="metrics")
     )
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers)) as writer:

@@ -85,7 +85,7 @@ class CheckpointFolder:
     def _refuse_other_programs(self, found: Mapping[int, Path]) -> None:
         """Whoever points at another program's checkpoints means to go on from the latest."""
         for step, folder in self._numbered():
-            if step > max(found, default=-1) and os.path.isdir(folder / "default"):
+            if step > max(found, default=-1) and _is_of_another_program(folder):
                 why = "another program wrote it with Orbax. Choose another folder"
                 raise formats.foreign("checkpoint", folder, why)
 
@@ -170,23 +170,26 @@ class CheckpointFolder:
             return
         records = {}
         for step, folder in self._checkpoints().items():
-            with contextlib.suppress(formats.FormatError, PermissionError):
+            with contextlib.suppress(formats.FormatError, OSError):
                 records[step] = Record.read(folder)
         best = _best({step: record.score for step, record in records.items()})
         for step, record in list(records.items())[: -self._keep_last]:
             folder = record.folder
             copied = record.meta.get("step", step) != step
-            if not (step == best or copied or _has_links(folder)):
-                with contextlib.suppress(PermissionError):  # somebody has protected it
-                    (folder / RECORD).rename(folder / _DROPPED)
-                    _delete(record)
+            if step == best or copied or _has_links(folder):
+                continue
+            try:
+                (folder / RECORD).rename(folder / _DROPPED)
+                _delete(record)
+            except OSError as error:  # no reason to end a run that has been saved
+                warn(f"The old checkpoint {folder} could not be deleted: {error}.")
 
     def _remove_leftovers(self) -> None:
         """Of a writer that was killed."""
         shutil.rmtree(self.directory / _DRAFT, ignore_errors=True)
         for _, folder in self._numbered():
             if os.path.isfile(folder / _DROPPED) and not folder.is_symlink():
-                with contextlib.suppress(formats.FormatError, PermissionError):
+                with contextlib.suppress(formats.FormatError, OSError):
                     _delete(Record.read(folder, _DROPPED))
 
     @contextlib.contextmanager
@@ -225,6 +228,13 @@ def _is_checkpoint(folder: Path) -> bool:
         with contextlib.suppress(OSError), open(folder / RECORD, "rb") as record:
             return b'"jaxdl.checkpoint"' in record.read(100)
     return not os.path.exists(folder / _DROPPED) and os.path.isfile(folder / "arrays/_METADATA")
+
+
+def _is_of_another_program(folder: Path) -> bool:
+    """By the names that Orbax gives. In this order the tests hold while a writer deletes ours."""
+    if _is_checkpoint(folder) or os.path.exists(folder / _DROPPED):
+        return False
+    return os.path.isdir(folder / "default") or os.path.isfile(folder / "_CHECKPOINT_METADATA")
 
 
 def _has_links(folder: Path) -> bool:

@@ -16,10 +16,11 @@ from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import improves_upwards
-from jaxdl.storage import identity
+from jaxdl.storage import identity, optimizer_identity
 from jaxdl.storage.checkpoint_arrays import Entry, as_stored
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
-from jaxdl.storage.checkpoint_record import Record, reading
+from jaxdl.storage.checkpoint_record import VERSION, Record, reading
+from jaxdl.training.placement import Placement
 from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
 
@@ -69,7 +70,7 @@ class Checkpoints:
         self.best, self.strict = best, strict
         self.sign = 1 if improves_upwards(best or "val_loss", mode) else -1
         self._folder = CheckpointFolder(directory, keep_last)
-        self._known: tuple[Trainer, dict[str, Any]] | None = None
+        self._known: tuple[Trainer, int, dict[str, Any]] | None = None
 
     @property
     def directory(self) -> os.PathLike[str]:
@@ -98,7 +99,7 @@ class Checkpoints:
         # Apart, since a restored `extra` must share no array with a state that a step consumes.
         extra_arrays: dict[str, Any] = {}
         meta = {
-            **self._identity(trainer, trainer.placement.template(ts)),
+            **self._identity(trainer, trainer.placement.template(ts), VERSION),
             "trainer": {
                 path: trees.pack(leaf, arrays, f"trainer/{path}", _unchanged)
                 for path, leaf in paths.flatten(storable.state).items()
@@ -154,10 +155,11 @@ class Checkpoints:
         template = placement.template(held[0])
 
         def read(record: Record) -> Resumed:
-            self._check_same_run(record, trainer, template)
+            current = self._identity(trainer, template, record.meta["version"])
+            self._check_same_run(record, current, template)
             if held:
                 placement.make_room(held.pop())
-            stored, extra = _read_state(record, trainer, template)
+            stored, extra = _read_state(record, current, placement, template)
             ts = placement.from_storage(stored, template)
             return Resumed(ts, extra, int(stored.step), lambda: reading(record.folder))
 
@@ -175,8 +177,10 @@ class Checkpoints:
                 * can_override
             )
 
-    def _check_same_run(self, record: Record, trainer: Trainer, template: TrainState) -> None:
-        current, wanted = self._identity(trainer, template), paths.flatten(template)
+    def _check_same_run(
+        self, record: Record, current: dict[str, Any], template: TrainState
+    ) -> None:
+        wanted = paths.flatten(template)
         with reading(record.folder):
             differences = identity.differences(record.meta, current)
             found = {
@@ -190,10 +194,10 @@ class Checkpoints:
         self.refuse(paths.shape_differences(ours, theirs), can_override=False)
         self.refuse([f"{p!r} is missing" for p in wanted if p not in found], can_override=False)
 
-    def _identity(self, trainer: Trainer, template: TrainState) -> dict[str, Any]:
-        if self._known is None or self._known[0] is not trainer:
-            self._known = trainer, identity.of_trainer(trainer, template.replica)
-        return self._known[1]
+    def _identity(self, trainer: Trainer, template: TrainState, version: int) -> dict[str, Any]:
+        if self._known is None or self._known[:2] != (trainer, version):
+            self._known = trainer, version, identity.of_trainer(trainer, template.replica, version)
+        return self._known[2]
 
     def _note(self, trainer: Trainer, latest: int) -> None:
         for witness in (self, trainer):
@@ -210,7 +214,9 @@ class Checkpoints:
             )
 
 
-def _read_state(record: Record, trainer: Trainer, template: TrainState) -> tuple[TrainState, Any]:
+def _read_state(
+    record: Record, current: dict[str, Any], placement: Placement, template: TrainState
+) -> tuple[TrainState, Any]:
     """The stored state and `extra`, each array where the placement wants it."""
     meta = record.meta
     # The placement knows the state's arrays by their paths in it.
@@ -222,13 +228,20 @@ def _read_state(record: Record, trainer: Trainer, template: TrainState) -> tuple
         for name, path in stored_as.items()
         if shapes[path].size and _fits_a_device(shapes[path].dtype)
     }
-    chosen = trainer.placement.shardings_to_read(template, offered)
-    shardings = {stored_as[name]: chosen[name] for name in chosen if name in offered}
+    split = [name for name, path in stored_as.items() if record.entries[path].split]
+    chosen = placement.shardings_to_read(template, offered, split)
+    with reading(record.folder):
+        settings = optimizer_identity.changed_settings(meta, current)
+    shardings = {
+        stored_as[name]: chosen[name] for name in chosen.keys() & offered.keys() - {*settings}
+    }
     arrays = record.arrays(shapes, shardings)
     with reading(record.folder):
         extra = trees.unpack(meta["extra"], arrays)
-    state = jax.tree.map_with_path(lambda keys, _: arrays[stored_as[paths.path_of(keys)]], template)
-    return state, extra
+    leaves = {name: arrays[path] for name, path in stored_as.items()}
+    for name in settings:
+        leaves[name] = optimizer_identity.new_setting(name, np.asarray(leaves[name]), meta, current)
+    return jax.tree.map_with_path(lambda keys, _: leaves[paths.path_of(keys)], template), extra
 
 
 def _fits_a_device(dtype: np.dtype) -> bool:

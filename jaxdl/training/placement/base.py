@@ -3,7 +3,7 @@
 import abc
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -92,12 +92,16 @@ class Placement(abc.ABC):
         """It may share buffers with `ts`, so store it before the next step."""
 
     def shardings_to_read(
-        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+        self,
+        template: TrainState,
+        stored: Mapping[str, jax.ShapeDtypeStruct],
+        split: Collection[str],
     ) -> dict[str, Sharding]:
         """Those of the `stored` arrays that should be read straight to the devices, and how.
 
         The state's arrays go by their paths in it. Others, such as a listener's copy of the params,
-        may have any path. What is not named here is read into NumPy.
+        may have any path. `split` names those that were split over devices when they were saved.
+        What is not named in the result is read into NumPy.
         """
         return {}
 

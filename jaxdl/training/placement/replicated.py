@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -89,7 +89,10 @@ class Replicated(SharedPlacement):
         return tuple(f"replica/{name}" for name in self._strategy.per_device)
 
     def shardings_to_read(
-        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+        self,
+        template: TrainState,
+        stored: Mapping[str, jax.ShapeDtypeStruct],
+        split: Collection[str],
     ) -> dict[str, Sharding]:
         """Each device reads its own row, unless the strategy must regroup them on the host."""
         count = len(self._replicas.devices)

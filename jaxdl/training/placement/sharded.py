@@ -1,6 +1,6 @@
 """One state, split over a mesh, stepped under `jit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -153,10 +153,13 @@ class Sharded(SharedPlacement):
         return Storable(ts, ts.variables)
 
     def shardings_to_read(
-        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+        self,
+        template: TrainState,
+        stored: Mapping[str, jax.ShapeDtypeStruct],
+        split: Collection[str],
     ) -> dict[str, Sharding]:
         params = template.variables[0]
-        wanted = paths.flatten(template).keys()
+        wanted = {*paths.flatten(template), *split}
         # Of the other arrays only copies of params, and not the history's long rows of numbers.
         sizes = {path: leaf.shape for path, leaf in paths.flatten(params).items()}
         chosen = {

@@ -7,7 +7,7 @@ gives back the loss alone, and the host works out the rest of the report where i
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -106,7 +106,10 @@ class Single(Placement):
         return Storable(state, state.variables)
 
     def shardings_to_read(
-        self, template: TrainState, stored: Mapping[str, jax.ShapeDtypeStruct]
+        self,
+        template: TrainState,
+        stored: Mapping[str, jax.ShapeDtypeStruct],
+        split: Collection[str],
     ) -> dict[str, Sharding]:
         leaves = paths.flatten(template).items()
         return {path: leaf.sharding for path, leaf in leaves if mesh_sharding(leaf)}
