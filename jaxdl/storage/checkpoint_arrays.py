@@ -1,6 +1,7 @@
 """A checkpoint's arrays, to and from Orbax. Each process handles only its own devices' shards."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -214,8 +215,13 @@ def _weighted_sum(words: np.ndarray, strides: Sequence[int], first: int) -> int:
     for stride in reversed(strides):
         if (size := words.shape[-1]) == 1:
             words = words[..., 0]
-            continue
-        factors = np.full(size, pow(_BASE, stride, _MODULUS), np.uint64)
-        factors[:1] = 1
-        words = np.einsum("...i,i->...", words, factors.cumprod(), dtype=np.uint64)
+        else:
+            words = np.einsum("...i,i->...", words, _powers(size, stride), dtype=np.uint64)
     return int(words) * pow(_BASE, first, _MODULUS) % _MODULUS
+
+
+@functools.lru_cache(maxsize=8)  # the parts of a large array all need the same
+def _powers(count: int, stride: int) -> np.ndarray:
+    factors = np.full(count, pow(_BASE, stride, _MODULUS), np.uint64)
+    factors[:1] = 1
+    return factors.cumprod()

@@ -96,9 +96,11 @@ class Record:
             else:
                 sizes = dict.fromkeys(["arrays/_METADATA", "arrays/manifest.ocdbt"])
                 sizes |= dict.fromkeys(self.own_files())
-            for name in (name for name in sizes if name.startswith(within)):
+            for name in sizes:
+                if not name.startswith(within) or name.endswith("commit_success.txt"):  # never read
+                    continue
                 size = (self.folder / name).stat().st_size
-                if sizes[name] not in (None, size) or not (size or name.endswith(".txt")):
+                if not size or sizes[name] not in (None, size):
                     raise ValueError(f"{name} has {size} bytes, which is not what was written")
                 if name == SCORE or name.endswith("_METADATA"):
                     json.loads((self.folder / name).read_bytes())

@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 _PROBE_STEPS = 3
 _VALUES_PER_PARAM = 4
 _TOLERANCE = 1e-3
+_PARAM_ROUNDING = 5e-7
 _STATE = "replica/opt_state"
 _UNFIT = (ValueError, TypeError, NameError, LookupError)  # it needs the real shapes, or devices
 
@@ -40,6 +41,8 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     # A schedule in place of a constant rate changes the state too, and is refused with it.
     if was != now:
         return [f"the optimiser's state was ({', '.join(was)}) and is now ({', '.join(now)})"]
+    # These updates are differences of params, so small ones carry the params' rounding.
+    rounding = _PARAM_ROUNDING if "ScheduleFreeState" in now else 0
     probes = {
         "optimiser": (stored["optimizer_probe"], current["optimizer_probe"]),
         "sparse tables' optimiser": (stored.get("sparse_probe"), current["sparse_probe"]),
@@ -47,7 +50,7 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     return [
         f"the {name} follows another rule, or has another momentum or weight decay"
         for name, pair in probes.items()
-        if not all(_same_direction(a, b) for a, b in _paired(*pair))
+        if not all(_same_direction(a, b, rounding) for a, b in _paired(*pair))
     ]
 
 
@@ -154,11 +157,13 @@ def _paired(stored: Any, current: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     return list(zip(np.split(was, ends[:-1]), now, strict=True)) if len(was) == ends[-1] else []
 
 
-def _same_direction(a: np.ndarray, b: np.ndarray) -> bool:
+def _same_direction(a: np.ndarray, b: np.ndarray, rounding: float) -> bool:
     """The length is the learning rate, which may change for each param alone, and may be 0."""
-    if not (a.any() and b.any()):
+    lengths = float(np.linalg.norm(a)), float(np.linalg.norm(b))
+    if not all(lengths):
         return True
-    return bool(np.linalg.norm(a / np.linalg.norm(a) - b / np.linalg.norm(b)) < _TOLERANCE)
+    apart = float(np.linalg.norm(a / lengths[0] - b / lengths[1]))
+    return apart < _TOLERANCE + rounding / min(lengths)
 
 
 def _starting_values(updater: Updater, replica: Replica) -> dict[str, Any]:

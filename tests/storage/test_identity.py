@@ -46,6 +46,7 @@ WITH_A_RATE = {
     "partition": lambda rate: by_name(optax.adamw(0.1), optax.adamw(rate, weight_decay=0.1)),
     "masked": lambda rate: optax.chain(optax.sgd(0.1), optax.masked(optax.scale(rate), BIAS)),
     "sparse": lambda rate: (optax.sgd(0.1), optax.adam(rate)),
+    "schedule-free": optax.contrib.schedule_free_sgd,
     "line search": lambda rate: optax.chain(
         optax.sgd(rate), optax.scale_by_backtracking_linesearch(2)
     ),
@@ -53,7 +54,7 @@ WITH_A_RATE = {
 
 
 @pytest.mark.parametrize(
-    ("name", "rate"), [*((name, 1e-4) for name in WITH_A_RATE), ("partition", 0.0)]
+    ("name", "rate"), [*((name, 1e-5) for name in WITH_A_RATE), ("partition", 0.0)]
 )
 def test_one_rate_may_change(name, rate):
     assert differences(WITH_A_RATE[name](0.1), WITH_A_RATE[name](rate)) == []
