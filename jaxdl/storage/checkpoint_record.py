@@ -78,6 +78,13 @@ class Record:
         entries = (self.entries[path] for _, path in trees.array_places(skeleton, ""))
         return {entry.path: jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in entries}
 
+    def leaf_shape(self, skeleton: Any) -> jax.ShapeDtypeStruct:
+        """Of one array or random key."""
+        shapes = self.shapes(skeleton)
+        if "key" in skeleton:
+            return jax.eval_shape(lambda arrays: trees.unpack(skeleton, arrays), shapes)
+        return shapes[skeleton["array"]]
+
     def arrays(self, paths: Iterable[str], shardings: Mapping[str, Sharding]) -> dict[str, Array]:
         entries = [self.entries[path] for path in paths]
         with reading(self.folder):

@@ -17,7 +17,7 @@ from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import improves_upwards
 from jaxdl.storage import identity, optimizer_identity
-from jaxdl.storage.checkpoint_arrays import Entry, as_stored
+from jaxdl.storage.checkpoint_arrays import as_stored
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
 from jaxdl.storage.checkpoint_record import VERSION, Record, reading
 from jaxdl.training.placement import Placement
@@ -184,7 +184,7 @@ class Checkpoints:
         with reading(record.folder):
             differences = identity.differences(record.meta, current)
             found = {
-                path: _one_device(record.entries[leaf["array"]], path, record.meta["per_device"])
+                path: _one_device(record.leaf_shape(leaf), path, record.meta["per_device"])
                 for path, leaf in record.meta["trainer"].items()
             }
         self.refuse(differences)
@@ -219,34 +219,32 @@ def _read_state(
 ) -> tuple[TrainState, Any]:
     """The stored state and `extra`, each array where the placement wants it."""
     meta = record.meta
-    # The placement knows the state's arrays by their paths in it.
-    stored_as = {path: leaf["array"] for path, leaf in meta["trainer"].items()}
-    shapes = record.shapes({"list": [*meta["trainer"].values(), meta["extra"]]})
-    stored_as |= {path: path for path in record.shapes(meta["extra"])}
-    offered = {
-        name: shapes[path]
-        for name, path in stored_as.items()
-        if shapes[path].size and _fits_a_device(shapes[path].dtype)
-    }
-    split = [name for name, path in stored_as.items() if record.entries[path].split]
-    chosen = placement.shardings_to_read(template, offered, split)
     with reading(record.folder):
         settings = optimizer_identity.changed_settings(meta, current)
+        in_extra = record.shapes(meta["extra"])
+    # The placement knows the state's arrays by their paths in it.
+    offered = {path: record.leaf_shape(leaf) for path, leaf in meta["trainer"].items()} | in_extra
+    stored_as = {path: leaf["array"] for path, leaf in meta["trainer"].items() if "array" in leaf}
+    stored_as |= {path: path for path in in_extra}
+    split = [name for name, path in stored_as.items() if record.entries[path].split]
     shardings = {
-        stored_as[name]: chosen[name] for name in chosen.keys() & offered.keys() - {*settings}
+        stored_as[name]: sharding
+        for name, sharding in placement.shardings_to_read(template, offered, split).items()
+        # Random keys and changed settings are small, and are put together on the host.
+        if name in stored_as and name not in settings and _fits_a_device(offered[name])
     }
-    arrays = record.arrays(shapes, shardings)
+    skeleton = {"tuple": [{"dict": meta["trainer"]}, meta["extra"]]}
+    arrays = record.arrays(record.shapes(skeleton), shardings)
     with reading(record.folder):
-        extra = trees.unpack(meta["extra"], arrays)
-    leaves = {name: arrays[path] for name, path in stored_as.items()}
+        leaves, extra = trees.unpack(skeleton, arrays)
     for name in settings:
         leaves[name] = optimizer_identity.new_setting(name, np.asarray(leaves[name]), meta, current)
     return jax.tree.map_with_path(lambda keys, _: leaves[paths.path_of(keys)], template), extra
 
 
-def _fits_a_device(dtype: np.dtype) -> bool:
+def _fits_a_device(array: jax.ShapeDtypeStruct) -> bool:
     """Whether JAX would keep its bits, as it does not those of a float64 by default."""
-    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+    return array.size > 0 and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
 
 
 def _unchanged(array: Any) -> Any:
@@ -257,5 +255,7 @@ def _within(path: str, parts: Sequence[str]) -> bool:
     return any(part in parts for part in paths.ancestors(path))
 
 
-def _one_device(entry: Entry, path: str, stacked: Sequence[str]) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(entry.shape[_within(path, stacked) :], entry.dtype)
+def _one_device(
+    leaf: jax.ShapeDtypeStruct, path: str, stacked: Sequence[str]
+) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[_within(path, stacked) :], leaf.dtype)

@@ -77,6 +77,18 @@ def test_extra_comes_back_split_and_only_an_accepted_checkpoint_consumes_the_sta
         trainer.variables(ts)
 
 
+def test_an_optimisers_random_key_is_resumed(tmp_path):
+    def start(seed):
+        noisy = optax.chain(optax.add_noise(1.0, 0.5, jax.random.key(seed)), optax.sgd(0.1))
+        trainer = jaxdl.Trainer(samples.WIDE, noisy, strategy=parallel.Sharded())
+        return trainer, trainer.init(KEY, BATCH)
+
+    checkpoints = jaxdl.Checkpoints(tmp_path, strict=False)
+    checkpoints.save(*start(1))
+    restored, _ = checkpoints.restore(*start(2))
+    assert jax.random.key_data(restored.replica.opt_state[0].rng_key).tolist() == [0, 1]
+
+
 def held_bytes():
     """By each device, counting every buffer once."""
     shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
