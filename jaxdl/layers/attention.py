@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxdl import kernels
 from jaxdl._util import masking
-from jaxdl.layers.base import Context, Params, Result, State
-from jaxdl.layers.checks import check_sizes
-from jaxdl.layers.sequences import expect_sequence, positions, time_mask
+from jaxdl.layers import caches
+from jaxdl.layers.base import Carry, Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, refuse_where
+from jaxdl.layers.sequences import expect_sequence, positions, real_steps, time_mask
 from jaxdl.layers.weighted import Weighted, affine
 
 
@@ -128,6 +129,15 @@ class SelfAttention(_Attention):
             )
         return np.array(self.rope)
 
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        if not self.causal:
+            raise ValueError("it cannot be stepped: it attends to later steps. Set causal=True.")
+        (x,), bounds = xs, [n for n in (self.window, max_length) if n is not None]
+        if not bounds:
+            raise ValueError("its cache needs a size. Pass max_length=, the most steps of a row.")
+        heads = self.kv_heads or self.heads
+        return caches.empty(x.shape[0], heads, min(bounds), self._size(x), x.dtype)
+
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = ctx.cast(xs[0])
         real = time_mask(ctx.masks[0], x)
@@ -138,11 +148,41 @@ class SelfAttention(_Attention):
             order = jnp.argsort(~real, axis=1, stable=True)
             x, real = _reordered(x, order), _reordered(real, order)
         q, k, v = (_split(params[name], x, size) for name in ("query", "key", "value"))
+        places, cache = positions(real, x), ctx.carry
+        if cache is not None:
+            places += cache["length"][:, None]
         if (frequencies := self._frequencies(size)) is not None:
-            q, k = _rotated(positions(real, x), frequencies, q, k)
-        mixed = self._attend(ctx, q, k, v, mask=real, causal=self.causal, window=self.window)
+            q, k = _rotated(places, frequencies, q, k)
+        if cache is None:
+            mixed = self._attend(ctx, q, k, v, mask=real, causal=self.causal, window=self.window)
+        else:
+            mixed, cache = self._go_on(ctx, cache, (q, k, v), places, real_steps(real, x))
         y = masking.fill(_joined(params["out"], mixed), real)
-        return Result(y if order is None else _reordered(y, jnp.argsort(order, axis=1)))
+        y = y if order is None else _reordered(y, jnp.argsort(order, axis=1))
+        return Result(y, carry=cache)
+
+    def _go_on(
+        self,
+        ctx: Context,
+        cache: Carry,
+        projected: tuple[jax.Array, jax.Array, jax.Array],
+        places: jax.Array,
+        real: jax.Array,
+    ) -> tuple[jax.Array, Carry]:
+        (q, k, v), slots = projected, caches.slots(cache)
+        after = caches.extended(cache, k, v, places, real)
+        if q.shape[1] == 1 and not ctx.train:
+            known = jnp.arange(slots)[None] < after["length"][:, None]
+            mixed = caches.attend(q, after, known, self.scale)
+        else:
+            k, v, known = caches.before(cache, k, v, real)
+            mixed = self._attend(ctx, q, k, v, mask=known, causal=True, window=self.window)
+        if slots != self.window:
+            problem = f"overruns its cache of {slots} steps. Give init_carry a larger max_length."
+            if ctx.masks[0] is None and q.shape[1] > slots:  # known even under `jit`
+                raise ValueError(f"the piece {problem}")
+            mixed = refuse_where(real & (places >= slots), mixed, problem)
+        return mixed, after
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,14 +194,38 @@ class CrossAttention(_Attention):
     """
 
     arity = (2, 2)
+    whole_inputs = (1,)
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        """The memory's keys and values, so that only the first piece needs to bring it."""
+        x, memory = xs
+        rows, steps = memory.shape[:2]
+        cache = caches.empty(rows, self.kv_heads or self.heads, steps, self._size(x), x.dtype)
+        del cache["length"]
+        return {**cache, "mask": jnp.zeros((rows, steps), bool), "filled": jnp.zeros(rows, bool)}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        x, memory = ctx.cast(xs)
-        real, known = map(time_mask, ctx.masks, (x, memory))
-        x, memory, size = masking.fill(x, real), masking.fill(memory, known), self._size(x)
-        k, v = (_split(params[name], memory, size) for name in ("key", "value"))
-        mixed = self._attend(ctx, _split(params["query"], x, size), k, v, mask=known)
-        return Result(masking.fill(_joined(params["out"], mixed), real), mask=ctx.masks[0])
+        x, cache = ctx.cast(xs[0]), ctx.carry
+        real, size = time_mask(ctx.masks[0], x), self._size(x)
+        q = _split(params["query"], masking.fill(x, real), size)
+        if cache is None or len(xs) == 2:
+            known = time_mask(ctx.masks[1], xs[1])
+            memory = masking.fill(ctx.cast(xs[1]), known)
+            k, v = (_split(params[name], memory, size) for name in ("key", "value"))
+            mixed = self._attend(ctx, q, k, v, mask=known)
+            if cache is not None:
+                cache = {"key": k.swapaxes(1, 2), "value": v.swapaxes(1, 2)}
+                cache |= {"mask": real_steps(known, memory), "filled": jnp.ones(len(x), bool)}
+        else:
+            if x.shape[1] == 1:
+                mixed = caches.attend(q, cache, cache["mask"], self.scale)
+            else:
+                k, v = (ctx.cast(cache[name]).swapaxes(1, 2) for name in ("key", "value"))
+                mixed = self._attend(ctx, q, k, v, mask=cache["mask"])
+            problem = "has no memory yet. Pass all the inputs with the first piece."
+            mixed = refuse_where(~cache["filled"], mixed, problem)
+        y = masking.fill(_joined(params["out"], mixed), real)
+        return Result(y, mask=ctx.masks[0], carry=cache)
 
 
 def _is_number(value: object) -> bool:

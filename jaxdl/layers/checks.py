@@ -3,6 +3,10 @@
 import numbers
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxdl._util import masking
 from jaxdl._util.text import did_you_mean, listing
 
 
@@ -56,6 +60,15 @@ def expect_rank(x: Any, *axes: str) -> None:
         images = axes[-1] == "channels" and len(x.shape) == len(axes) - 1
         hint = " For one channel, add the axis: x[..., None]." if images else ""
         raise ValueError(f"it takes ({', '.join(axes)}), got shape {x.shape}.{hint}")
+
+
+def refuse_where(bad: jax.Array, y: jax.Array, problem: str) -> jax.Array:
+    """Raises if any entry is `bad`. Under a trace that cannot be known, so `y` gets NaN there."""
+    if isinstance(bad, jax.core.Tracer):
+        return masking.fill(y, ~bad, float("nan"))
+    if (rows := np.nonzero(np.asarray(bad))[0]).size:
+        raise ValueError(f"row {rows[0]} {problem}")
+    return y
 
 
 def feature_count(x: Any) -> int:

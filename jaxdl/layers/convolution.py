@@ -4,13 +4,14 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxdl import kernels
 from jaxdl._util import masking
 from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
 from jaxdl.layers.activations import ActivationLike, activate
-from jaxdl.layers.base import Context, Params, Result, State
+from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, expect_rank, store_tuples
 from jaxdl.layers.images import as_images, image_channels
 from jaxdl.layers.weighted import Weighted, add_bias
@@ -197,13 +198,23 @@ class Conv1D(_Convolution):
         features = _per_group(xs[0].shape[-1], self.filters, self.groups)
         return self.new_affine(key, (self.kernel_size, features, self.filters), self.use_bias), {}
 
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        reach, (rows, _, features) = self.dilation * (self.kernel_size - 1), xs[0].shape
+        if self.stride != 1 or self._edges() != (reach, 0):
+            raise ValueError("it can be stepped only with padding='CAUSAL' and stride=1.")
+        return {"steps": jnp.zeros((rows, reach, features), xs[0].dtype)} if reach else {}
+
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        (mask,) = ctx.masks
+        (mask,), edges, carry = ctx.masks, self._edges(), ctx.carry
+        x = masking.fill(ctx.cast(xs[0]), mask)
+        if carry is not None:  # the last steps take the place of the padding
+            x = jnp.concatenate([ctx.cast(carry["steps"]), x], axis=1)
+            edges, carry = (0, 0), {"steps": x[:, -edges[0] :]}
         y = kernels.conv2d(
-            masking.fill(ctx.cast(xs[0]), mask)[:, None],
+            x[:, None],
             ctx.cast(params["kernel"])[None],
             stride=(1, self.stride),
-            padding=((0, 0), self._edges()),
+            padding=((0, 0), edges),
             dilation=(1, self.dilation),
             groups=self.groups,
             forward_mode=ctx.forward_mode,
@@ -214,4 +225,5 @@ class Conv1D(_Convolution):
             mask = lax.reduce_window(
                 mask, True, lax.bitwise_and, (1, needed), (1, self.stride), "VALID"
             )
-        return Result(self._finish(params, y, masking.combine(mask, ctx.row_mask)), mask=mask)
+        y = self._finish(params, y, masking.combine(mask, ctx.row_mask))
+        return Result(y, mask=mask, carry=carry)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxdl._util import masking
 from jaxdl._util.sparse_rows import TouchedRows
-from jaxdl.layers.base import Context, Params, Result, State
-from jaxdl.layers.checks import check_sizes
-from jaxdl.layers.sequences import expect_sequence, time_mask
+from jaxdl.layers.base import Carry, Context, Params, Result, State
+from jaxdl.layers.checks import check_sizes, refuse_where
+from jaxdl.layers.sequences import expect_sequence, positions, real_steps, time_mask
 from jaxdl.layers.weighted import Weighted
 
 _SMALL_UNIFORM = 0.05
@@ -87,8 +87,20 @@ class PositionEmbedding(Weighted):
         shape = (self.max_length, expect_sequence(xs[0]))
         return {"embedding": self.new_kernel(key, shape, _small_uniform)}, {}
 
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        return {"length": jnp.zeros(xs[0].shape[0], jnp.int32)}
+
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         table, x = jnp.asarray(params["embedding"]), masking.at_least_float32(xs[0])
+        if ctx.carry is not None:
+            counted, before = real_steps(ctx.masks[0], x), ctx.carry["length"]
+            places = before[:, None] + positions(counted, x)
+            y = refuse_where(
+                counted & (places >= self.max_length),
+                x + jnp.take(table, places, axis=0, mode="clip"),
+                f"has more steps than its max_length={self.max_length}. Start a new carry.",
+            )
+            return Result(ctx.cast(y), carry={"length": before + counted.sum(1, dtype=jnp.int32)})
         if x.shape[1] > self.max_length:
             raise ValueError(f"its input has {x.shape[1]} steps, but max_length={self.max_length}.")
         real = time_mask(ctx.masks[0], x)

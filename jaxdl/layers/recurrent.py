@@ -9,13 +9,13 @@ from jax import lax
 
 from jaxdl._util import masking, meshes
 from jaxdl.layers.activations import ActivationLike, activate, activation_function, is_users
-from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
-from jaxdl.layers.checks import check_choice, check_sizes
+from jaxdl.layers.base import BuiltIn, Carry, Context, Params, Result, State
+from jaxdl.layers.checks import check_choice, check_sizes, refuse_where
 from jaxdl.layers.initializers import INITIALIZERS
 from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
 from jaxdl.layers.weighted import Weighted, add_bias, affine
 
-Carry = tuple[jax.Array, ...]
+Cells = tuple[jax.Array, ...]  # in the order of `Recurrent.carried`
 
 _ROWS_FOR_A_PRODUCT = 32
 
@@ -37,8 +37,9 @@ class Recurrent(Weighted):
     reverse: bool = False
 
     arity = (1, 2)
+    whole_inputs = (1,)
     gates: ClassVar[int] = 1
-    carried: ClassVar[int] = 1
+    carried: ClassVar[tuple[str, ...]] = ("hidden",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,7 +49,7 @@ class Recurrent(Weighted):
         """What a step stores, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
         return projected + recurrent
 
-    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
         """The next carry, `h` first."""
         raise NotImplementedError
 
@@ -58,6 +59,31 @@ class Recurrent(Weighted):
         square = (self.units, self.units)
         blocks = [INITIALIZERS["orthogonal"](k, square, jnp.float32) for k in others]
         return {**params, "recurrent_kernel": jnp.concatenate(blocks, axis=1)}, {}
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        if self.reverse:
+            raise ValueError("it cannot be stepped: with reverse=True it starts at the last step.")
+        if not self.return_sequences:
+            raise ValueError(
+                "it cannot be stepped: it does not keep the time axis. With return_sequences=True "
+                "it takes the same params, and each step's output is that for the steps so far."
+            )
+        rows = xs[0].shape[0]
+        carry = {name: jnp.zeros((rows, self.units), xs[0].dtype) for name in self.carried}
+        return carry | {"started": jnp.zeros(rows, bool)} if len(xs) == 2 else carry
+
+    def _resumed(self, ctx: Context, start: Cells, has_initial: bool) -> Cells:
+        """Those of `ctx.carry`, but in a row's first piece the initial state, if it takes one."""
+        carry = ctx.carry or {}
+        cells = [ctx.cast(carry[name]) for name in self.carried]
+        if any(cell.shape != start[0].shape for cell in cells):
+            raise ValueError(f"its carry must be {start[0].shape}, got {[c.shape for c in cells]}.")
+        if has_initial:
+            cells[0] = masking.fill(cells[0], carry["started"], start[0])
+        elif "started" in carry:
+            problem = "has no initial state yet. Pass all the inputs with the first piece."
+            cells[0] = refuse_where(~carry["started"], cells[0], problem)
+        return tuple(meshes.vary_like(cells, start[0]))
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, *initial = ctx.cast(xs)
@@ -73,12 +99,14 @@ class Recurrent(Weighted):
         zeros = meshes.vary_like(zeros, x, *jax.tree.leaves(params))
         if initial and initial[0].shape != zeros.shape:
             raise ValueError(f"its initial state must be {zeros.shape}, got {initial[0].shape}.")
-        start = (zeros + initial[0] if initial else zeros, *[zeros] * (self.carried - 1))
+        start = (zeros + initial[0] if initial else zeros, *[zeros] * (len(self.carried) - 1))
+        if ctx.carry is not None:
+            start = self._resumed(ctx, start, bool(initial))
 
         # Recomputing the gates in the backward pass costs less than storing each of them.
         cell = jax.checkpoint(self._cell, prevent_cse=False)
 
-        def step(carry: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, jax.Array]:
+        def step(carry: Cells, inputs: tuple[jax.Array, Any]) -> tuple[Cells, jax.Array]:
             x, real = inputs
             # Cast within the loop, so that the weights' gradients add up over time in float32.
             recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
@@ -92,8 +120,11 @@ class Recurrent(Weighted):
         # Unrolled, so that one step's weight gradients can run beside the next step.
         final, outputs = lax.scan(step, start, inputs, reverse=self.reverse, unroll=2)
         mask = masking.combine(*ctx.masks)
+        carry = ctx.carry and {**ctx.carry, **dict(zip(self.carried, final, strict=True))}
+        if carry and initial:
+            carry["started"] = jnp.ones(len(zeros), bool)
         if self.return_sequences:
-            return Result(outputs.swapaxes(0, 1), mask=mask)
+            return Result(outputs.swapaxes(0, 1), mask=mask, carry=carry)
         return Result(final[0], mask=masking.combine(*map(without_time, ctx.masks)))
 
 
@@ -108,7 +139,7 @@ class SimpleRNN(Recurrent):
         super().__post_init__()
         activation_function(self.nonlinearity)
 
-    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
         return (activate(self.nonlinearity, inputs),)
 
 
@@ -123,14 +154,14 @@ class LSTM(Recurrent):
     forget_bias: float = 1.0
 
     gates = 4
-    carried = 2
+    carried = ("hidden", "cell")
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         params, state = super().init(key, *xs)
         bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
         return {**params, "bias": bias}, state
 
-    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
         i, f, g, o = jnp.split(inputs, 4, axis=1)
         memory = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
@@ -152,7 +183,7 @@ class GRU(Recurrent):
     def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
         return projected, recurrent
 
-    def _cell(self, params: Params, carry: Carry, inputs: Any) -> Carry:
+    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
         (hidden,), (projected, recurrent) = carry, inputs
         x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
         h_reset, h_update, h_new = jnp.split(recurrent, 3, axis=1)
@@ -191,6 +222,9 @@ class Bidirectional(BuiltIn):
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         forward, backward = (self.layer.init(k, *xs)[0] for k in jax.random.split(key))
         return {"forward": forward, "backward": backward}, {}
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        raise ValueError("it cannot be stepped: its backward copy starts at the last step.")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         forward, backward = (

@@ -28,6 +28,11 @@ def positions(real: jax.Array | None, x: jax.Array) -> jax.Array:
     return real.cumsum(1, dtype=jnp.int32) - real
 
 
+def real_steps(mask: jax.Array | None, x: jax.Array) -> jax.Array:
+    """As `time_mask`, but all true in place of None."""
+    return masking.combine(jnp.ones(x.shape[:2], bool), mask)
+
+
 def expect_sequence(x: Any) -> int:
     expect_rank(x, "batch", "time", "features")
     return x.shape[-1]
@@ -54,6 +59,7 @@ class RepeatOverTime(BuiltIn):
 
     steps: int | None = None
     arity = (1, 2)
+    whole_inputs = (0,)
 
     def __post_init__(self) -> None:
         if self.steps is not None:

@@ -18,7 +18,7 @@ from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
 from jaxdl.layers import Activation, Context, Layer, Result
 from jaxdl.layers.activations import has_users_activation
-from jaxdl.layers.base import KEEP, BuiltIn, Params, Rows, State, same_rows
+from jaxdl.layers.base import KEEP, BuiltIn, Carry, Params, Rows, State, same_rows
 from jaxdl.layers.sequences import without_time
 from jaxdl.network import foreign, fusion, sharding
 from jaxdl.network.plan import Plan, Step
@@ -26,11 +26,16 @@ from jaxdl.network.plan import Plan, Step
 
 @struct.dataclass
 class Value:
-    """What flows along an edge of the graph."""
+    """What flows along an edge of the graph.
+
+    `carry` is what the layer that made it keeps for the next piece of a sequence. To go on from
+    there, a run is given that value among its inputs.
+    """
 
     y: jax.Array
     mask: jax.Array | None
     rows: Rows
+    carry: Carry | None = None
 
     @property
     def real(self) -> jax.Array | None:
@@ -151,9 +156,10 @@ def _run_steps(
     for step in steps:
         inputs = [values[name] for name in step.inputs]
         own_state = paths.get(state, step.owner)
+        carry = values[step.path].carry if step.path in values else None
         with blame(step.path, step.layer, *(value.y for value in inputs)):
             with jax.named_scope(step.path):
-                value, result = _apply(step, mode, params, own_state, inputs, key)
+                value, result = _apply(step, mode, params, own_state, inputs, key, carry)
             if result.state is not None and not step.frozen and not step.observed_only:
                 new_state = _checked_state(own_state, result.state)
                 state = paths.put(state, step.owner, new_state) if new_state else state
@@ -164,13 +170,20 @@ def _run_steps(
 
 
 def _apply(
-    step: Step, mode: Mode, all_params: Params, state: State, inputs: Sequence[Value], key: Any
+    step: Step,
+    mode: Mode,
+    all_params: Params,
+    state: State,
+    inputs: Sequence[Value],
+    key: Any,
+    carry: Carry | None,
 ) -> tuple[Value, Result]:
-    layer, params = step.layer, _params_of(step, all_params)
+    layer = step.layer
     dtype = step.dtype or mode.dtype
     xs = [v.y.astype(dtype) if jnp.issubdtype(v.y.dtype, jnp.floating) else v.y for v in inputs]
     if isinstance(layer, BuiltIn):
-        _check_variables(layer, params, state, xs)
+        if len(xs) >= layer.arity[0]:  # else its carry stands in for an input
+            _check_variables(layer, paths.get(all_params, step.owner), state, xs)
         rows = layer.output_rows(*(value.rows for value in inputs))
     else:
         rows = same_rows(*(value.rows for value in inputs))
@@ -187,9 +200,9 @@ def _apply(
         masks=tuple(value.mask for value in inputs),
         row_mask=inputs[0].rows.mask,
         row_ids=inputs[0].rows.ids,
+        carry=carry and _fitting_carry(carry, rows),
     )
-    if step.tied_to is not None:
-        params = {**params, **_params_of(step.tied_to, all_params)}
+    params = layer_params(step, all_params)
     if step.bias_from is not None:
         params = {**params, fusion.FOLDED_BIAS: _params_of(step.bias_from, all_params)["bias"]}
 
@@ -197,7 +210,9 @@ def _apply(
         return sharding.apply(layer, params, state, ctx, xs)
 
     found, original = foreign.Inspection(), getattr(layer, "original", layer)
-    if not isinstance(layer, BuiltIn) or (guarded and isinstance(layer, Activation)):
+    if carry is not None:
+        apply = functools.partial(_apply_with_carry, layer, params, state)
+    elif not isinstance(layer, BuiltIn) or (guarded and isinstance(layer, Activation)):
         found, original = foreign.inspect_layer(apply, ctx, xs), layer
     elif isinstance(original, BuiltIn) and (problem := original.caution(ctx, *xs)):
         found = foreign.Inspection((problem,))
@@ -210,11 +225,45 @@ def _apply(
     # do not survive it, and eager code expects concrete arrays.
     replays = _staged(rows) and not mode.train
     result = ((replays and found.replay) or apply)(ctx, xs)
-    masks = [without_time(m) if n in found.other_time else m for n, m in enumerate(ctx.masks)]
+    other_time = found.other_time.union(layer.whole_inputs)
+    masks = [without_time(m) if n in other_time else m for n, m in enumerate(ctx.masks)]
     value = Value(_checked_output(result, rows), _output_mask(result, xs, masks), rows)
+    if carry is not None:
+        value = dataclasses.replace(value, carry=result.carry)
     if guarded:
         value = dataclasses.replace(value, y=masking.fill(value.y, value.real))
     return value, result
+
+
+def _apply_with_carry(
+    layer: Layer, params: Params, state: State, ctx: Context, xs: Sequence[jax.Array]
+) -> Result:
+    result = layer.apply(params, state, ctx, *xs)
+    if (
+        isinstance(result, Result)
+        and len(set(map(jax.tree.structure, (result.carry, ctx.carry)))) > 1
+    ):
+        raise ValueError(
+            f"given ctx.carry, apply() must return Result(y, carry=...) with the same keys: "
+            f"{listing(paths.flatten(ctx.carry))}; got {listing(paths.flatten(result.carry))}."
+        )
+    return result
+
+
+def _fitting_carry(carry: Carry, rows: Rows) -> Carry:
+    for path, leaf in paths.flatten(carry).items():
+        if jnp.shape(leaf)[:1] != rows.ids.shape:
+            raise ValueError(
+                f"its carry must lead with the {len(rows.ids)} rows, but {path!r} has shape "
+                f"{jnp.shape(leaf)}. Give init_carry as many rows as each piece has."
+            )
+    return carry
+
+
+def layer_params(step: Step, params: Params) -> Params:
+    """What its layer is given: its own, and the table that it is tied to."""
+    own = _params_of(step, params)
+    return own if step.tied_to is None else {**own, **_params_of(step.tied_to, params)}
 
 
 def _params_of(step: Step, params: Params) -> Params:

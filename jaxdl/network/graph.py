@@ -16,9 +16,10 @@ from jaxdl._util import paths
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.activations import ActivationLike
-from jaxdl.layers.base import Params, State
+from jaxdl.layers.base import Carry, Params, State
 from jaxdl.layers.initializers import InitializerLike
 from jaxdl.layers.weighted import check_defaults
+from jaxdl.network import carry as carrying
 from jaxdl.network import executor, feeding, objective, plan, shapes, summary, surgery, wiring
 
 
@@ -228,6 +229,34 @@ class Graph:
             forward_mode=forward_mode,
         )
         return objective.total_loss(self.plan, params, run, batch, axis_name), run.state
+
+    def init_carry(self, inputs: Any, max_length: int | None = None) -> Carry:
+        """What `step` starts from, for as many rows as `inputs`: zeros, and empty caches.
+
+        It is nested dicts by layer, like `state`, and every array leads with the rows. A layer that
+        cannot take a sequence in pieces is refused by name.
+
+        Args:
+          inputs: like those of a piece; only their shapes are read.
+          max_length: the most unmasked steps that a row will get, which sizes attention's caches.
+            By default it is that of the network's `PositionEmbedding`. Windows need none.
+        """
+        return carrying.init_carry(self.plan, feeding.as_batch(inputs), max_length)
+
+    def step(
+        self, params: Params, state: State, carry: Carry, inputs: Any, masks: Any = None
+    ) -> tuple[Any, Carry]:
+        """`(outputs, next carry)` for the next piece of a sequence, of any number of time steps.
+
+        The outputs of the pieces, joined, are what `apply` gives for the pieces and masks, joined.
+        A row that overruns a cache raises, or under `jit` gets NaN from there on.
+
+        What leads only to attention's memory or to an initial state comes whole with the first
+        piece. After that, a dict of inputs may leave it out.
+        """
+        batch = feeding.as_batch(inputs, masks)
+        run, carry = carrying.step(self.plan, params, state, carry, batch)
+        return objective.outputs(self.plan, run), carry
 
     def freeze(self, *globs: str) -> Self:
         """A copy whose matching layers run in inference mode and bypass the optimiser.

@@ -254,6 +254,16 @@ class _Operation:
             offsets = params["dimension_numbers"].offset_dims
             rank = len(_shape(self.eqn.outvars[0]))
             return at([a for a in range(rank) if a not in offsets][axis], False)
+        elif name == "gather" and operand == 0:
+            return self._gathered(place, shape)
+        elif name == "top_k" and axis != params.get("axis", len(shape) - 1) % len(shape):
+            return at(axis, False)
+        elif name == "stack":
+            return at(axis + (axis >= params["axis"]), False)
+        elif name == "unstack" and axis != params["axis"]:
+            return at(_without(axis, [params["axis"]]))
+        elif name == "tile" and params["reps"][axis] == 1:
+            return at(axis)
         elif name in ("slice", "dynamic_slice") and operand == 0:
             return self._slice(place, shape[axis])
         elif name in ("concatenate", "pad", "split"):
@@ -295,6 +305,24 @@ class _Operation:
                 return dataclasses.replace(place, axis=axis, stride=stride // inner)
         self._lose()
         return None
+
+    def _gathered(self, place: Place, shape: tuple[int, ...]) -> Place | None:
+        """As in `x[..., indices]` and `take_along_axis`, which index other axes."""
+        dims, axis = self.params["dimension_numbers"], place.axis
+        if axis in dims.operand_batching_dims:
+            others = [
+                a for a in range(len(_shape(self.eqn.outvars[0]))) if a not in dims.offset_dims
+            ]
+            axis = others[dims.start_indices_batching_dims[dims.operand_batching_dims.index(axis)]]
+        elif (
+            axis not in dims.start_index_map and self.params["slice_sizes"][axis] == shape[axis] > 1
+        ):
+            gone = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
+            axis = dims.offset_dims[_without(axis, gone)]
+        else:
+            self._lose()
+            return None
+        return dataclasses.replace(place, axis=axis, zero=False)
 
     def _slice(self, place: Place, size: int) -> Place | None:
         kept = _shape(self.eqn.outvars[0])[place.axis]

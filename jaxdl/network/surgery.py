@@ -38,7 +38,8 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
             )
         if isinstance(layer, Output) and layer.tied_to and layer.tied_to.split("/")[0] not in nodes:
             raise ValueError(
-                f"{name!r} is tied to {layer.tied_to!r}, which this cut would drop. Cut there as well."
+                f"{name!r} is tied to {layer.tied_to!r}, which this cut would drop. "
+                "Cut there as well."
             )
     ordered = {name: nodes[name] for name in graph.nodes if name in nodes}
     return [name for name in graph.inputs if name in read], ordered

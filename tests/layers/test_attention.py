@@ -158,7 +158,8 @@ def test_freezing_either_end_freezes_the_table(glob):
     params, state = net.init(KEY, IDS)
     grads = jax.jit(jax.grad(lambda p: net.loss(p, state, (IDS, IDS))[0]))(params)
     trunk = jax.device_get(grads)["sequential_0"]["trunk"]
-    assert not trunk["table"]["embedding"].any() and trunk["mix"]["kernel"].any()
+    assert not trunk["table"]["embedding"].any()
+    assert trunk["mix"]["kernel"].any()
     assert "trunk/table" in TIED.freeze(glob).cut("trunk").frozen_paths
 
 
