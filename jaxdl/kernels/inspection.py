@@ -13,8 +13,6 @@ from rich.table import Table
 from jaxdl._util.text import render
 
 _PREFIX = "jaxdl:"
-# Their CPU algorithm gives way to the vendor's convolution on other platforms.
-_PLATFORM_DEPENDENT = "conv2d"
 
 
 def program(
@@ -97,8 +95,8 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     Pass `jax.grad(f)` to see the backward pass too. `platform` ("cpu", "gpu" or "tpu") defaults
     to JAX's default backend.
     """
-    on_cpu = (platform or jax.default_backend()) == "cpu"
-    return Explanation(tuple(_calls(jax.make_jaxpr(f)(*args).jaxpr, 1, on_cpu)))
+    jaxpr = jax.make_jaxpr(f)(*args).jaxpr
+    return Explanation(tuple(_calls(jaxpr, 1, platform or jax.default_backend())))
 
 
 class Traced(NamedTuple):
@@ -124,13 +122,20 @@ def kernels_of(eqn: Any) -> list[Traced]:
     ]
 
 
-def _calls(jaxpr: Any, count: int, on_cpu: bool) -> Iterator[KernelCall]:
+def _algorithm_on(platform: str, op: str, algorithm: str) -> str:
+    """An algorithm that is meant for one platform gives way to another elsewhere."""
+    if "conv2d" in op and platform != "cpu":
+        return "vendor"
+    return "blocked" if algorithm == "cudnn" and platform != "gpu" else algorithm
+
+
+def _calls(jaxpr: Any, count: int, platform: str) -> Iterator[KernelCall]:
     for eqn in jaxpr.eqns:
         kernels = kernels_of(eqn)
         for op, algorithm, flops_per_output, inputs, output in kernels:
             yield KernelCall(
                 op=op,
-                algorithm=algorithm if on_cpu or _PLATFORM_DEPENDENT not in op else "vendor",
+                algorithm=_algorithm_on(platform, op, algorithm),
                 input_shapes=tuple(variable.aval.shape for variable in inputs),
                 output_shape=output.aval.shape,
                 dtype=str(output.aval.dtype),
@@ -141,4 +146,4 @@ def _calls(jaxpr: Any, count: int, on_cpu: bool) -> Iterator[KernelCall]:
             continue
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _calls(inner, count * repeats, on_cpu)
+            yield from _calls(inner, count * repeats, platform)

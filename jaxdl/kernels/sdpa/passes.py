@@ -1,18 +1,27 @@
 """The attention kernel: its checks, its choice of algorithm, and its backward pass."""
 
+import functools
 import math
 import numbers
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdl._util.arrays import is_key
+from jaxdl._util.meshes import vary_like
 from jaxdl._util.options import check_counts
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
-from jaxdl.kernels.sdpa import pattern, plain
+from jaxdl.kernels.sdpa import blocked, cudnn, pattern, plain, splitting
+from jaxdl.kernels.sdpa.blocked import Arrays
 from jaxdl.kernels.sdpa.pattern import Operands, Options
+
+# For the backward pass: the operands, the output, and the log-sum-exp or cuDNN's own pull-back.
+Kept = tuple[Operands, jax.Array, jax.Array | Callable[..., Arrays]]
 
 
 def attention(
@@ -55,7 +64,13 @@ def attention(
         q, scale = (q * scale).astype(q.dtype), 1.0
     options = Options(bool(causal), window and int(window), float(scale), float(dropout))
     x = Operands(q, k, v, _as_mask(mask, q, k), _seeds(dropout, keys, q))
-    return program(plain.attend, "attention", "plain", 4 * k.shape[1])(options, x)
+    if forward_mode or 0 in (*q.shape, *k.shape):
+        algorithm = "plain"
+    else:
+        algorithm = "cudnn" if cudnn.applies(options, x) else "blocked"
+    if (split := splitting.of(x)) is not None:
+        return splitting.on_each_device(_attend, (algorithm, options), split, x)
+    return _attend((algorithm, options), x)
 
 
 def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -78,7 +93,16 @@ def _as_mask(mask: ArrayLike | None, q: jax.Array, k: jax.Array) -> jax.Array | 
     """Booleans with 4 axes. Flax's masks are floats, 0 or 1."""
     if mask is None:
         return None
-    mask = jnp.asarray(mask)
+    mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+    if (
+        not isinstance(mask, jax.core.Tracer)
+        and mask.dtype != bool
+        and (np.asarray(mask) < 0).any()
+    ):
+        raise ValueError(
+            "attention: mask is true for what may be attended to, and is not added to the scores, "
+            "but it holds negative numbers. Pass mask == 0."
+        )
     padding, full = k.shape[:2], (len(q), q.shape[2], q.shape[1], k.shape[1])
     if mask.shape == padding:
         mask = mask[:, None, None, :]
@@ -88,7 +112,7 @@ def _as_mask(mask: ArrayLike | None, q: jax.Array, k: jax.Array) -> jax.Array | 
             f"(batch, heads, queries, keys) = {full}, got {mask.shape}. For a mask of (queries, "
             "keys), pass mask[None, None]."
         )
-    return mask.astype(bool)
+    return jnp.asarray(mask, bool)
 
 
 def _seeds(dropout: float, keys: jax.Array | None, q: jax.Array) -> jax.Array | None:
@@ -105,3 +129,74 @@ def _seeds(dropout: float, keys: jax.Array | None, q: jax.Array) -> jax.Array | 
             f"Pass keys=jax.random.split(key, {len(q)})."
         )
     return pattern.head_seeds(keys, q.shape[2])
+
+
+def _attend(static: tuple[str, Options], x: Operands) -> jax.Array:
+    algorithm, options = static
+    x = vary_like(x, *jax.tree.leaves(x))  # a custom_vjp's cotangents are typed like its operands
+    if algorithm == "plain":
+        return program(plain.attend, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)
+    return _with_own_gradient(algorithm, options, x)
+
+
+def _flops(x: Operands) -> int:
+    """For one query and head, in the forward pass."""
+    return 2 * x.k.shape[1] * (x.k.shape[3] + x.v.shape[3])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_own_gradient(algorithm: str, options: Options, x: Operands) -> jax.Array:
+    forward = _blocked_forward if algorithm == "blocked" else _fused
+    return program(forward, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)[0]
+
+
+def _forward(algorithm: str, options: Options, x: Operands) -> tuple[jax.Array, Kept]:
+    forward = _blocked_forward if algorithm == "blocked" else _fused_forward
+    out, kept = program(forward, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)
+    return out, (x, out, kept)
+
+
+def _backward(algorithm: str, options: Options, kept: Kept, dout: jax.Array) -> tuple[Operands]:
+    x = kept[0]
+    backward = _blocked_backward if algorithm == "blocked" else _fused_backward
+    run = program(backward, "attention_backward", algorithm, 2 * _flops(x) / x.q.shape[3])
+    return (Operands(*run(options, *kept, dout), None, None),)
+
+
+_with_own_gradient.defvjp(_forward, _backward)
+
+
+def _in_blocks(f: Callable[..., Arrays], options: Options, x: Operands, *kept: jax.Array) -> Arrays:
+    """With the tile of the platform that it is compiled for."""
+    tiles = blocked.cpu_tile(options, x), blocked.accelerator_tile(x)
+    on_cpu, elsewhere = (functools.partial(f, options, tile) for tile in tiles)
+    if tiles[0] == tiles[1]:
+        return on_cpu(x, *kept)
+    return lax.platform_dependent(x, *kept, cpu=on_cpu, default=elsewhere)
+
+
+_blocked_forward = functools.partial(_in_blocks, blocked.forward)
+_blocked_backward = functools.partial(_in_blocks, blocked.backward)
+
+
+def _fused(options: Options, x: Operands) -> tuple[jax.Array]:
+    """By cuDNN, unless it is compiled for another platform or the padding is not at the end."""
+    in_blocks = functools.partial(_with_own_gradient, "blocked", options)
+
+    def on_cuda(x: Operands) -> jax.Array:
+        fused = functools.partial(cudnn.attend, options)
+        if x.mask is None:
+            return fused(x)
+        return lax.cond(cudnn.padded_at_end(x.mask), fused, in_blocks, x)
+
+    return (lax.platform_dependent(x, cuda=on_cuda, default=in_blocks),)
+
+
+def _fused_forward(options: Options, x: Operands) -> tuple[jax.Array, Callable[..., Arrays]]:
+    return jax.vjp(lambda *qkv: _fused(options, Operands(*qkv, *x[3:]))[0], *x[:3])
+
+
+def _fused_backward(
+    options: Options, x: Operands, out: jax.Array, pull_back: Callable[..., Arrays], dout: jax.Array
+) -> Arrays:
+    return pull_back(dout)

@@ -61,13 +61,14 @@ def by_key_head(array: jax.Array | None, key_heads: int) -> jax.Array | None:
     return array.reshape(batch, *split, *rest)
 
 
-def without_padding(x: Operands) -> Operands:
-    """Zeros for the keys and queries that the mask leaves out whole, since 0 * NaN is NaN."""
-    if x.mask is None:
-        return x
-    seen = by_key_head(x.mask, x.k.shape[2]).any((2, 3)).swapaxes(1, 2)
-    q = masking.fill(x.q, x.mask.any(3).swapaxes(1, 2))
-    return x._replace(q=q, k=masking.fill(x.k, seen), v=masking.fill(x.v, seen))
+def real(mask: jax.Array | None) -> tuple[jax.Array | None, jax.Array | None]:
+    """False for the queries and the keys that the mask leaves out whole.
+
+    They broadcast to q, with its heads split, and to k.
+    """
+    if mask is None:
+        return None, None
+    return jnp.moveaxis(mask.any(4), 3, 1)[..., None], mask.any((2, 3)).swapaxes(1, 2)[..., None]
 
 
 def head_seeds(keys: jax.Array, heads: int) -> jax.Array:
