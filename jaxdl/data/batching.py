@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -104,6 +105,17 @@ class Batches:
     def single_pass(self) -> bool:
         return isinstance(self._data, Iterator)
 
+    @property
+    def is_iterable(self) -> bool:
+        """Whether the batches are the user's own, and so neither shuffled nor sought here."""
+        return self.dataset is None and not isinstance(self._data, Stream)
+
+    @property
+    def stated_length(self) -> int | None:
+        """The `len` of a re-iterable, which need not be true."""
+        known = self.is_iterable and not self.single_pass
+        return (operator.length_hint(self._data) or None) if known else None
+
     def epoch(self, seed: Any = None, start: int = 0) -> Iterator[MultiDataSet]:
         """One pass, shuffled by `seed` where the data allows it, less the first `start` batches."""
         self._passes += 1
@@ -120,6 +132,28 @@ class Batches:
     def first(self) -> MultiDataSet | None:
         """The first batch of an unshuffled pass."""
         return next(self.epoch(), None)
+
+    def stacks(self, length: int, seed: Any, start: int) -> Iterator[tuple[MultiDataSet, int]]:
+        """The batches of `epoch` as arrays of (length, batch_size, ...), for one device.
+
+        With each stack comes its number of batches. Any further ones only fill it up.
+        """
+        dataset, size = self.dataset, self.batch_size
+        assert dataset is not None
+        count = len(dataset)
+        order = next(MultiDataSet(np.arange(count)).batches(count, seed=seed)).features
+        given = dataset.row_mask
+        masked = given is not None or count % size
+        structure = jax.tree.structure(dataset.replace(row_mask=order >= 0) if masked else dataset)
+        arrays = jax.tree.leaves(dataset.replace(row_mask=None))
+        for first in range(start * size, count, length * size):
+            places = np.arange(first, first + length * size)
+            rows = order[np.minimum(places, count - 1)]
+            flat = [_take(array, rows) for array in arrays]
+            if masked:
+                flat.append((places < count) & (True if given is None else given[rows]))
+            stack = structure.unflatten(a.reshape(length, size, *a.shape[1:]) for a in flat)
+            yield stack, min(length, -(-(count - first) // size))
 
     def _gathered(self, dataset: MultiDataSet, seed: Any, start: int) -> Iterator[MultiDataSet]:
         """Batches the rows' numbers, so that only this process's rows are copied, and only once."""
@@ -157,8 +191,10 @@ def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]`, at an address from which JAX on the CPU reads it without another copy."""
     size = array.nbytes // len(array) * len(rows)
     # `np.take` would first copy the whole of an array that is not contiguous.
-    if size < _WORTH_ALIGNING or not array.flags.c_contiguous or not array.flags.aligned:
+    if not array.flags.c_contiguous or not array.flags.aligned:
         return array[rows]
+    if size < _WORTH_ALIGNING:
+        return array.take(rows, 0)
     room = np.empty(size + _ALIGNMENT, np.uint8)
     out = room[-room.ctypes.data % _ALIGNMENT :][:size].view(array.dtype)
     # The default mode would go through a buffer of its own.
@@ -176,7 +212,10 @@ def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
-    """`items`, produced up to `depth` ahead on another thread. Its errors are raised here."""
+    """`items`, produced up to `depth` ahead on another thread. Its errors are raised here.
+
+    Once this is closed nothing reads `items`, but what was produced ahead is lost.
+    """
     ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
     abandoned = threading.Event()
     x64 = jax.enable_x64.value  # this setting is per thread
@@ -192,7 +231,8 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
         except BaseException as error:
             ready.put((False, error))
 
-    threading.Thread(target=produce, name="jaxdl-prefetch", daemon=True).start()
+    producer = threading.Thread(target=produce, name="jaxdl-prefetch", daemon=True)
+    producer.start()
     try:
         while True:
             more, item = ready.get()
@@ -206,3 +246,5 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
         with contextlib.suppress(queue.Empty):  # makes room, so that the producer can see it
             while True:
                 ready.get_nowait()
+        if producer is not threading.current_thread():  # where the garbage collector may run this
+            producer.join()

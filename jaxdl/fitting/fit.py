@@ -13,13 +13,17 @@ import optax
 
 from jaxdl._util.options import check_counts
 from jaxdl.data import batching
+from jaxdl.fitting.failure import Failure
 from jaxdl.fitting.history import History
+from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.loop import Loop
-from jaxdl.fitting.process_group import ProcessGroup
+from jaxdl.fitting.process_group import ProcessGroup, sync_interval
 from jaxdl.fitting.progress import ProgressDisplay
+from jaxdl.fitting.reading import Reader
 from jaxdl.fitting.resuming import Saver
 from jaxdl.fitting.run import Run
+from jaxdl.fitting.saving import Saving
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.inference.programs import fresh_programs
 from jaxdl.layers.base import Params, State
@@ -27,6 +31,7 @@ from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
 from jaxdl.parallel import processes
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.storage import identity
 from jaxdl.storage.checkpoints import Checkpoints
@@ -118,25 +123,26 @@ def fit(
         devices=placement.local_devices,
         shrink=True,
     )
-    if epochs is None and (steps is None or batches.single_pass):
+    if epochs is None and steps is None:
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)
-    listener_group = ListenerGroup(
-        listeners, [ProgressDisplay()] if progress and process == 0 else []
-    )
+    own_listeners = [ProgressDisplay()] if progress and process == 0 else []
+    listener_group = ListenerGroup(listeners, own_listeners)
     compared = checkpoint_dir is not None or count > 1
     settings = identity.of_data(data, batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
         checkpoint_dir = Checkpoints(checkpoint_dir)
+    ahead = STEPS_IN_FLIGHT if count == 1 else sync_interval(placement.pure.strategy.period)
+    interruption = Interruption()
     loop = Loop(
-        batches=batches,
+        reader=Reader(batches, seed if shuffle else None, ahead, checkpoint_dir is not None),
         listener_group=listener_group,
         validator=_validator(trainer, validation, batch_size),
-        saver=None if checkpoint_dir is None else Saver(checkpoint_dir, listener_group, settings),
+        interruption=interruption,
+        failure=Failure(interruption, held=checkpoint_dir is not None, alone=count == 1),
         epochs=epochs,
         steps=steps,
-        shuffle_seed=seed if shuffle else None,
     )
 
     with contextlib.ExitStack() as stack:
@@ -144,27 +150,39 @@ def fit(
         stack.enter_context(listener_group.closing())
         if strategy is not None and count > 1:
             stack.enter_context(processes.watchdog(strategy.timeout))
-            loop.process_group = ProcessGroup(strategy.period, loop.own_flags)
-            stored = None if checkpoint_dir is None else checkpoint_dir.steps[-1:]
-            call = {**settings, "epochs": epochs, "steps": steps, "checkpoint": stored}
-            processes.check_same(str(call), "their call of fit", _SAME_CALL)
-        if loop.saver is not None:
-            stack.enter_context(loop.saver.claimed())
+            _join_processes(loop, strategy, settings, checkpoint_dir)
+        if checkpoint_dir is not None:
+            saver = Saver(checkpoint_dir, listener_group, settings)
+            stack.enter_context(saver.claimed())
+            loop.saving = Saving(
+                saver, checkpoint_dir.every_steps, listener_group, loop.reader, loop.failure
+            )
         run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
         run.train_state = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
         loop.prepare(run)
         if checkpoint_dir is not None:
-            stack.enter_context(loop.interruption.held())
+            stack.enter_context(interruption.held())
             if run.step and run.is_chief:
                 print(f"Resuming from step {run.step} in {checkpoint_dir.directory}.", flush=True)
         if not (signal := loop.train()):
             final = run.returned or placement.variables(run.train_state, borrow=True)
             result = FitResult(*final, run.history, run.step, run.stop_reason)
-    if signal := signal or loop.interruption.received:
+    if signal := signal or interruption.received:
         if run.is_chief and run.step:
             print(f"Interrupted; the run is saved at step {run.step}.", flush=True)
-        loop.interruption.deliver(signal)
+        interruption.deliver(signal)
     return result
+
+
+def _join_processes(
+    loop: Loop, strategy: Strategy, settings: dict[str, Any], checkpoints: Checkpoints | None
+) -> None:
+    stored = None if checkpoints is None else checkpoints.steps[-1:]
+    call = {**settings, "epochs": loop.epochs, "steps": loop.steps, "checkpoint": stored}
+    processes.check_same(str(call), "their call of fit", _SAME_CALL)
+    loop.process_group = ProcessGroup(
+        strategy.period, loop.drained_flags, asks_before_reading=loop.reader.batches.dataset is None
+    )
 
 
 def _validator(trainer: Trainer, data: Any, batch_size: int) -> Evaluator | None:

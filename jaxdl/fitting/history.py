@@ -50,6 +50,14 @@ class History(Mapping[str, list[float]]):
         for name, values in self._steps.items():
             values.append(figures.get(name, math.nan))
 
+    def add_steps(self, losses: np.ndarray, examples: np.ndarray) -> None:
+        if len(losses):
+            self.add_step({"loss": losses[0], "examples": examples[0]})
+            rest = {"loss": losses[1:], "examples": examples[1:]}
+            for name, values in self._steps.items():
+                column = rest.get(name, np.full(len(losses) - 1, math.nan))
+                values.frombytes(column.astype(np.float64).tobytes())
+
     def add_epoch(self, figures: Mapping[str, float]) -> None:
         self.epoch_rows.append(dict(figures))
 

@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl.fitting.failure import Failure
+from jaxdl.fitting.listener_states import is_built_in
 from jaxdl.fitting.run import Run
 
 HOOKS = ("on_fit_start", "on_step", "on_epoch_end", "on_fit_end")
@@ -22,44 +25,87 @@ class ListenerGroup:
         ]
         for listener in self.listeners:
             _check(listener)
-        self._hooks = {name: self._methods(name) for name in HOOKS}
+        self._hooked = {h: [each for each in self.listeners if hasattr(each, h)] for h in HOOKS}
         self._observers = [each for each in self.listeners if hasattr(each, "observe")]
-
-    def _methods(self, name: str) -> list[Callable[..., Any]]:
-        return [getattr(each, name) for each in self.listeners if hasattr(each, name)]
-
-    def call(self, hook: str, run: Run) -> None:
-        for method in self._hooks[hook]:
-            method(run)
-
-    def observers(self, step: int) -> list[Any]:
-        return [observer for observer in self._observers if observer.observes(step)]
-
-    def state(self) -> dict[str, Any]:
-        for flush in self._methods("flush"):
-            flush()
-        return {name: listener.state_dict() for name, listener in self._stateful().items()}
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        for name, listener in self._stateful().items():
-            if name in state:
-                listener.load_state_dict(state[name])
-
-    def _stateful(self) -> dict[str, Any]:
-        """Named by class and number, so that adding a listener does not disturb the others."""
+        watching = [*self._hooked["on_step"], *self._observers]
+        self._patient = watching if all(map(_says_when_needed, watching)) else None
+        # Named by class and number, so that adding a listener does not disturb the others.
         counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-        return {
+        self.stateful = {
             f"{type(each).__name__} {next(counts[type(each).__name__])}": each
             for each in self.listeners
             if hasattr(each, "state_dict")
         }
+        self.on_step_error: Callable[[Any], None] = lambda listener: None
+        self._to_store: dict[str, Any] = {}
+
+    @property
+    def may_prepare_data(self) -> bool:
+        """Whether the user's code runs between a resume and its first step."""
+        return not all(map(is_built_in, [*self._hooked["on_fit_start"], *self.stateful.values()]))
+
+    def methods(self, name: str) -> list[Callable[..., Any]]:
+        return [getattr(each, name) for each in self.listeners if hasattr(each, name)]
+
+    def call(self, hook: str, run: Run, failure: Failure | None = None) -> None:
+        """If `failure` holds an error back, the other listeners still hear of the step.
+
+        An epoch's end will be done again, so it goes on only to keep up with other processes.
+        """
+        for listener in self._hooked[hook]:
+            try:
+                getattr(listener, hook)(run)
+            except BaseException as error:
+                if failure is None or not failure.note(error):
+                    raise
+                if hook == "on_step":
+                    self.on_step_error(listener)
+                elif failure.alone:
+                    return
+
+    def steps_until_needed(self, run: Run) -> float:
+        """How many steps may share a call to the device, with one `on_step` after the last."""
+        if self._patient is None:
+            return 1
+        return min((each.steps_until_needed(run) for each in self._patient), default=math.inf)
+
+    def observers(self, step: int) -> list[Any]:
+        return [observer for observer in self._observers if observer.observes(step)]
+
+    @contextlib.contextmanager
+    def storing(self, states: dict[str, Any]) -> Iterator[None]:
+        """Meanwhile `state` gives these."""
+        self._to_store = states
+        try:
+            yield
+        finally:
+            self._to_store = {}
+
+    def state(self) -> dict[str, Any]:
+        return self._to_store
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        for name, listener in self.stateful.items():
+            if name in state:
+                listener.load_state_dict(state[name])
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for close in self._methods("close"):
+            for close in self.methods("close"):
                 stack.callback(close)
             yield
+
+
+def until_multiple(step: int, every: int | None) -> float:
+    """The steps from `step` to the next multiple of `every`."""
+    return every - step % every if every else math.inf
+
+
+def _says_when_needed(listener: Any) -> bool:
+    """Built-in listeners do. A subclass, or one whose hook was replaced, gets every step."""
+    changed = not is_built_in(listener) or vars(listener).keys() & {"on_step", "observes"}
+    return not changed and hasattr(listener, "steps_until_needed")
 
 
 def _check(listener: Any) -> None:

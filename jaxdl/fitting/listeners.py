@@ -1,4 +1,7 @@
-"""Ready-made listeners. None of them waits for the device on a step where it does not report."""
+"""Ready-made listeners. None of them waits for the device on a step where it does not report.
+
+Each says in `steps_until_needed` how many steps may pass before its next `on_step`.
+"""
 
 import csv
 import datetime
@@ -9,9 +12,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxdl._util.files import local_path
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl.fitting.listener_group import until_multiple
 from jaxdl.fitting.progress import describe
 from jaxdl.fitting.run import Run
 from jaxdl.inference.evaluation import Evaluator
@@ -27,6 +33,9 @@ class ScoreLog:
         check_counts(every=every)
         self.every, self.log = every, log
 
+    def steps_until_needed(self, run: Run) -> float:
+        return until_multiple(run.step, self.every)
+
     def on_step(self, run: Run) -> None:
         if run.step % self.every == 0 and run.is_chief and run.info is not None:
             self.log(f"step {run.step}  loss {float(run.info.loss):.6g}")
@@ -41,7 +50,10 @@ class Throughput:
 
     def on_fit_start(self, run: Run) -> None:
         self._since: float | None = None
-        self._rows: list[Any] = []
+        self._rows: list[tuple[Any, Any]] = []
+
+    def steps_until_needed(self, run: Run) -> float:
+        return until_multiple(run.step, self.every)
 
     def on_step(self, run: Run) -> None:
         if not run.is_chief or run.info is None:
@@ -49,10 +61,11 @@ class Throughput:
         if self._since is None:
             self._since = time.perf_counter()
             return
-        self._rows.append(run.info.examples)
+        self._rows.append((run.call.examples, run.call.part))
         if run.step % self.every == 0:
-            rows, now = sum(map(int, self._rows)), time.perf_counter()
-            rate, examples = len(self._rows) / (now - self._since), rows / (now - self._since)
+            rows = np.hstack([np.asarray(examples)[part] for examples, part in self._rows])
+            now = time.perf_counter()
+            rate, examples = len(rows) / (now - self._since), rows.sum() / (now - self._since)
             line = f"step {run.step}  {rate:,.1f} steps/s  {examples:,.0f} examples/s"
             if run.total_steps is not None:
                 left = datetime.timedelta(seconds=round((run.total_steps - run.step) / rate))
@@ -97,6 +110,9 @@ class PeriodicEvaluation:
         )
         self._evaluator.check_shapes(run.trainer.placement.pure.sample(run.sample))
         self.results = {step: row for step, row in self.results.items() if step <= run.step}
+
+    def steps_until_needed(self, run: Run) -> float:
+        return until_multiple(run.step, self.every_steps)
 
     def on_step(self, run: Run) -> None:
         if self.every_steps and run.step % self.every_steps == 0:
@@ -179,6 +195,9 @@ class EarlyStopping:
             self._reset()
         self._judge(run)
 
+    def steps_until_needed(self, run: Run) -> float:
+        return math.inf if self.max_loss is None else 1
+
     def on_step(self, run: Run) -> None:
         if self.max_seconds is not None and time.monotonic() - self._began > self.max_seconds:
             run.stop(f"it ran for more than {self.max_seconds} s")
@@ -260,6 +279,9 @@ class CSVLog:
                 )
                 self.path.rename(next(name for name in names if not name.exists()))
         self._run = run
+
+    def steps_until_needed(self, run: Run) -> float:
+        return until_multiple(run.step, self._STEPS_BETWEEN_WRITES if self.per == "step" else None)
 
     def on_step(self, run: Run) -> None:
         if self.per == "step" and run.step % self._STEPS_BETWEEN_WRITES == 0:

@@ -2,41 +2,42 @@
 
 import contextlib
 import dataclasses
-import itertools
-from collections.abc import Iterator
+import functools
+import math
+from typing import Any
 
-from jaxdl.data import batching
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.fitting.chunks import Chunk, Chunker, take_steps
+from jaxdl.fitting.failure import Failure
 from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.process_group import ProcessGroup
+from jaxdl.fitting.reading import Reader
 from jaxdl.fitting.reports import Reports
-from jaxdl.fitting.resuming import Saver
 from jaxdl.fitting.run import Run
+from jaxdl.fitting.saving import NoSaving
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.parallel import processes
-from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
     """`position` counts the batches done in `epoch`; with the seed, these fix what comes next."""
 
-    batches: batching.Batches
+    reader: Reader
     listener_group: ListenerGroup
     validator: Evaluator | None
-    saver: Saver | None
+    interruption: Interruption
+    failure: Failure
     epochs: int | None
     steps: int | None
-    shuffle_seed: int | None
+    saving: NoSaving = dataclasses.field(default_factory=NoSaving)
     process_group: ProcessGroup | None = None
-    interruption: Interruption = dataclasses.field(default_factory=Interruption)
     epoch: int = 1
     position: int = 0
-    _opened: Iterator[MultiDataSet] | None = None
 
     def first_batch(self) -> MultiDataSet:
-        first, self._opened = batching.peek(self._open())
+        first = self.reader.first()
         first = first if self.process_group is None else self.process_group.sample(first)
         if first is None:
             raise ValueError("The data has no rows.")
@@ -47,114 +48,148 @@ class Loop:
         self._run = run
         if self.validator is not None:
             self.validator.check_shapes(run.trainer.placement.pure.sample(run.sample))
-        if self.saver is not None:
-            self.epoch, self.position = self.saver.restore(run)
-        if run.step:
-            once = self._opened if self.batches.single_pass and self.epoch == 1 else None
-            self._opened = once and itertools.islice(once, self.position, None)
+        self.epoch, self.position = self.saving.restore(run)
         run.epoch = self.epoch
         self._reports = Reports(run)
         limits = [] if self.steps is None else [self.steps]
-        if self.batches.per_epoch is not None and self.epochs is not None:
-            left = (self.epochs - self.epoch + 1) * self.batches.per_epoch - self.position
-            limits.append(run.step + left)
+        if (per_epoch := self.reader.batches.per_epoch) is not None and self.epochs is not None:
+            limits.append(run.step + (self.epochs - self.epoch + 1) * per_epoch - self.position)
         run.total_steps = max(min(limits), run.step) if limits else None
 
-    def own_flags(self) -> tuple[int, int]:
-        """Whether this process wants to stop, and the signal that it has had."""
+    def own_flags(self) -> tuple[int, int, int]:
+        """Whether this process wants to stop, the signal that it has had, and whether it failed."""
+        stop, failed = self._run.stop_reason is not None, self.failure.error is not None
+        return stop, self.interruption.received, failed
+
+    def drained_flags(self) -> tuple[int, int, int]:
         self._reports.drain()  # all processes must issue their collectives in one order
-        return self._run.stop_reason is not None, self.interruption.received
+        return self.own_flags()
 
     def train(self) -> int:
         """Returns the signal that cut the run short, or 0."""
         run = self._run
         self.listener_group.call("on_fit_start", run)
-        while not self._done(synchronize=True) and (
-            self.epochs is None or self.epoch <= self.epochs
-        ):
-            run.epoch = self.epoch
-            if not self._train_epoch():
-                break
-            if self.position == 0:
-                raise ValueError(f"The data gave no batches in epoch {self.epoch}.")
-            self._end_epoch()
-            self.epoch, self.position = self.epoch + 1, 0
-            if self.saver is not None and self.saver.due(run, epoch_ended=True):
-                self._save()
-        self._reports.check_params()
-        self._save()
+        self.saving.catch_up(run)
+        with self.failure.raised_afterwards():
+            while self.epoch <= (self.epochs or math.inf) and not self._done(synchronize=True):
+                run.epoch = self.epoch
+                if not (self._train_epoch() and self._end_epoch()):
+                    break
+            self._reports.check_params()
+            self.failure.anywhere()  # so that all processes raise
+            self._save()
         if signal := self._flags()[1]:
             return signal
         if self.position:  # after the checkpoint, since a resumed run will finish this epoch
-            self._end_epoch()
+            self._measure_epoch()
+            self.listener_group.call("on_epoch_end", run)
+            run.history.add_epoch(run.metrics)
         self.listener_group.call("on_fit_end", run)
         return 0
 
     def _flags(self) -> tuple[int, ...]:
-        if self.process_group is None:
-            return self._run.stop_reason is not None, self.interruption.received
-        return self.process_group.agreed
+        return self.own_flags() if self.process_group is None else self.process_group.agreed
+
+    def _steps_left(self) -> float:
+        return 0 if any(self._flags()) else (self.steps or math.inf) - self._run.step
 
     def _done(self, *, synchronize: bool = False) -> bool:
         if synchronize and self.process_group is not None:
             self.process_group.synchronize()
-        stop, signal = self._flags()
-        if stop:
+        if self._flags()[0]:
             self._run.stop("another process asked to stop")
-        return bool(stop or signal) or (self.steps is not None and self._run.step >= self.steps)
+        return self._steps_left() <= 0
 
-    def _open(self) -> Iterator[MultiDataSet]:
-        opened, self._opened = self._opened, None
-        seed = None if self.shuffle_seed is None else (self.shuffle_seed % 2**63, self.epoch)
-        return opened or self.batches.epoch(seed, self.position)
+    def _steps_unattended(self) -> float:
+        needed = self.listener_group.steps_until_needed(self._run)
+        return min(needed, self.saving.steps_until_due(self._run), self._steps_left())
 
-    def _read_ahead(self) -> contextlib.AbstractContextManager[Iterator[MultiDataSet]]:
-        if self.process_group is None and self.batches.dataset is not None:
-            # Rows in memory are gathered while earlier steps run; a thread would only compete.
-            return contextlib.nullcontext(self._open())
-        depth = STEPS_IN_FLIGHT if self.process_group is None else self.process_group.interval
-        return contextlib.closing(batching.prefetch(self._open(), depth))
+    @functools.cached_property
+    def _chunker(self) -> Chunker | None:
+        return Chunker.of(self._run, self.reader.batches)
+
+    def _own_work(self) -> Any:
+        if self._chunker is not None:
+            seed = self.reader.seed(self.epoch)
+            return self._chunker.epoch(seed, self.position, self._steps_unattended)
+        return self.reader.epoch(self.epoch, self.position, self._will_train_on)
+
+    def _will_train_on(self, number: int) -> bool:
+        """The batch of that number in this epoch."""
+        return number - self.position < self._steps_left()
 
     def _train_epoch(self) -> bool:
         """Whether it reached the epoch's end."""
-        run, process_group = self._run, self.process_group
-        with self._read_ahead() as own:
-            for batch in own if process_group is None else process_group.batches(own, run.step):
+        run, group = self._run, self.process_group
+        with contextlib.closing(self._own_work()) as own:
+            works = self.failure.guarding(own if group is None else group.checked(own))
+            for work in works if group is None else group.batches(works, run.step):
+                # Only now is it known that the step before did not end the epoch.
+                if not self._done() and self.saving.due(run):
+                    self._save()
                 if self._done():
                     return False
-                # Only now is it known that the step before did not end the epoch.
-                if self.saver is not None and self.saver.due(run):
-                    self._save()
-                observers = self.listener_group.observers(run.step + 1)
-                run.train_state, run.info = run.trainer.placement.step(
-                    run.train_state, batch, observers
-                )
-                run.step += 1
-                self.position += 1
-                self._reports.add(run.info, batch)
-                self.listener_group.call("on_step", run)
-                processes.heartbeat()
+                self._step(work)
+        self._reports.drain()
+        return not self.failure.anywhere()
+
+    def _step(self, work: MultiDataSet | Chunk) -> None:
+        run = self._run
+        with self.failure.if_alone:  # other processes would be waiting inside the step
+            run.call = take_steps(run, work, self.listener_group.observers(run.step + 1))
+        if self.failure.alone and self.failure.error is not None:
+            return
+        run.step += run.call.count
+        self.position += run.call.count
+        self._reports.add()
+        self.saving.before_on_step()
+        self.listener_group.call("on_step", run, self.failure)
+        processes.heartbeat()
+
+    def _end_epoch(self) -> bool:
+        """Whether the run can go on."""
+        run, due = self._run, False
+        if self.position == 0:
+            return self._run_dry()
+        self.saving.before_epoch_end(run, self.epoch, self.position)
+        with self.failure:
+            self._measure_epoch()
+        if self.failure.anywhere():
+            return False
+        self.listener_group.call("on_epoch_end", run, self.failure)
+        with self.failure:
+            due = self.saving.due(run, epoch_ended=True)
+        if self.failure.anywhere():
+            return False
+        run.history.add_epoch(run.metrics)
+        self.epoch, self.position = self.epoch + 1, 0
+        processes.heartbeat()
+        if due:
+            self._save()
         return True
 
-    def _end_epoch(self) -> None:
+    def _run_dry(self) -> bool:
+        self._run.epoch = max(self.epoch - 1, 1)
+        with self.failure:
+            if self.epochs is not None:
+                raise ValueError(f"The data gave no batches in epoch {self.epoch}.")
+            self._run.stop(f"the data ended after {self._run.step} of {self.steps} steps")
+        return False
+
+    def _measure_epoch(self) -> None:
         run = self._run
-        self._reports.drain()
         means = run.history.means(self.position)
         examples = means.pop("examples")
         if self.process_group is not None:
             means["loss"] = self.process_group.mean_loss(means["loss"], examples)
         run.metrics = {"epoch": self.epoch, "step": run.step, **means}
         if self.validator is not None:
-            figures = self.validator(
-                *run.trainer.placement.variables(run.train_state, borrow=True)
-            ).scalars()
+            variables = run.trainer.placement.variables(run.train_state, borrow=True)
+            figures = self.validator(*variables).scalars()
             run.metrics |= {f"val_{name}": value for name, value in figures.items()}
-        self.listener_group.call("on_epoch_end", run)
-        run.history.add_epoch(run.metrics)
-        processes.heartbeat()
 
     def _save(self) -> None:
-        if self.saver is not None and self.saver.unsaved(self._run):
+        if self.saving.unsaved(self._run):
             self._reports.check_params()
-            self.saver.save(self._run, self.epoch, self.position)
+            self.saving.save(self._run, self.epoch, self.position)
             processes.heartbeat()

@@ -20,12 +20,15 @@ class ProcessGroup:
 
     Args:
       period: it synchronises at multiples of this, where the strategy communicates anyway.
+      asks_before_reading: whether the run goes on, where batches that are read in vain are lost.
     """
 
-    def __init__(self, period: int, own_flags: Callable[[], tuple[int, ...]]) -> None:
-        self.interval = round_up(_STEPS_BETWEEN_SYNCS, period)
-        self._own_flags = own_flags
-        self.agreed: tuple[int, ...] = (0, 0)
+    def __init__(
+        self, period: int, own_flags: Callable[[], tuple[int, ...]], *, asks_before_reading: bool
+    ) -> None:
+        self.interval = sync_interval(period)
+        self._own_flags, self._asks_before_reading = own_flags, asks_before_reading
+        self.agreed: tuple[int, ...] = (0, 0, 0)
 
     def sample(self, own: MultiDataSet | None) -> MultiDataSet | None:
         """A batch that all can start from, even a process whose share is empty."""
@@ -44,15 +47,24 @@ class ProcessGroup:
         self.agreed = tuple(greatest[len(counts) :])
         return greatest[: len(counts)]
 
-    def batches(self, own: Iterator[MultiDataSet], step: int) -> Iterator[MultiDataSet]:
-        """This process's batches, then masked ones for as long as another process has any."""
+    def checked(self, own: Iterator[MultiDataSet | None]) -> Iterator[MultiDataSet | None]:
+        for batch in own:
+            if batch is not None and _describe(batch) != self._layout:
+                raise ValueError(f"{_SAME_SHAPES} Got {_describe(batch)} after {self._layout}.")
+            yield batch
+
+    def batches(self, own: Iterator[MultiDataSet | None], step: int) -> Iterator[MultiDataSet]:
+        """This process's batches, then masked ones for as long as another process has any.
+
+        None stands for a batch that the run will stop before, and keeps the epoch from ending.
+        """
         wanted = self.interval - step % self.interval
         while True:
-            chunk = list(itertools.islice(own, wanted))
-            for batch in chunk:
-                if _describe(batch) != self._layout:
-                    raise ValueError(f"{_SAME_SHAPES} Got {_describe(batch)} after {self._layout}.")
-            count, rows = self.synchronize(len(chunk), max(map(len, chunk), default=0))
+            if self._asks_before_reading:
+                self.synchronize()
+            read = list(itertools.islice(own, wanted))
+            chunk = [batch for batch in read if batch is not None]
+            count, rows = self.synchronize(len(read), max(map(len, chunk), default=1))
             yield from (_padded(batch, rows) for batch in chunk)
             yield from (self._blank(rows) for _ in range(count - len(chunk)))
             if count < wanted:
@@ -73,6 +85,10 @@ class ProcessGroup:
             return node and tuple(map(zeros, node))
 
         return MultiDataSet(**zeros(json.loads(self._layout)), row_mask=np.zeros(rows, bool))
+
+
+def sync_interval(period: int) -> int:
+    return round_up(_STEPS_BETWEEN_SYNCS, period)
 
 
 _SAME_SHAPES = (

@@ -1,5 +1,6 @@
 """Shows how far a run is: a bar on a terminal, plain lines elsewhere."""
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -32,6 +33,9 @@ class ProgressDisplay:
             self._bar = new_bar(self._console, refresh_per_second=4)
             self._task = self._bar.add_task("compiling", total=run.total_steps, completed=run.step)
             self._bar.start()
+
+    def steps_until_needed(self, run: Run) -> float:
+        return math.inf
 
     def on_step(self, run: Run) -> None:
         now = time.monotonic()

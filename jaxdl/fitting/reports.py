@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdl._util import masking
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.fitting.chunks import Call
 from jaxdl.fitting.run import Run
 from jaxdl.network import feeding
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT
@@ -29,19 +30,28 @@ class Reports:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._log = run.trainer.placement.pure.strategy.logger()
-        self._waiting: collections.deque[tuple[int, StepInfo, MultiDataSet]] = collections.deque()
+        self._waiting: collections.deque[tuple[int, StepInfo, Call]] = collections.deque()
+        self._read_until = run.step
+        self._show_recent_loss()
 
-    def add(self, info: StepInfo, batch: MultiDataSet) -> None:
-        self._waiting.append((self._run.step, info, batch))
-        if len(self._waiting) > STEPS_IN_FLIGHT:
+    def add(self) -> None:
+        """Of the run's latest call."""
+        run, waiting = self._run, self._waiting
+        assert run.info is not None
+        waiting.append((run.step, run.info, run.call))
+        while waiting[0][0] <= run.step - STEPS_IN_FLIGHT:
             self._read()
-        # Always equally late, even after a drain or a resume, so that listeners see each loss once.
-        if self._run.step > STEPS_IN_FLIGHT:
-            self._run.recent_loss = self._run.history.loss_at(self._run.step - STEPS_IN_FLIGHT)
+        self._show_recent_loss()
 
     def drain(self) -> None:
         while self._waiting:
             self._read()
+        self._show_recent_loss()
+
+    def _show_recent_loss(self) -> None:
+        """Equally late even after a drain or a resume, so that listeners see each loss once."""
+        if (step := min(self._run.step - STEPS_IN_FLIGHT, self._read_until)) > 0:
+            self._run.recent_loss = self._run.history.loss_at(step)
 
     def check_params(self) -> None:
         """The last update's damage shows in no loss yet."""
@@ -54,10 +64,27 @@ class Reports:
                 )
 
     def _read(self) -> None:
-        step, info, batch = self._waiting.popleft()
+        step, info, call = self._waiting.popleft()
+        if call.count == 1:
+            self._read_one(step, info, call)
+        else:
+            self._read_several(step - call.count + 1, call)
+        self._read_until = step
+
+    def _read_several(self, first_step: int, call: Call) -> None:
+        losses, examples = np.asarray(call.losses)[call.part], np.asarray(call.examples)[call.part]
+        good = int(np.append(np.isfinite(losses), False).argmin())
+        self._run.history.add_steps(losses[:good], examples[:good])
+        if good < call.count:
+            raise self._bad_loss(float(losses[good]), first_step + good, call.batch(good))
+
+    def _bad_loss(self, loss: float, step: int, batch: MultiDataSet) -> NonFiniteError:
+        return NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
+
+    def _read_one(self, step: int, info: StepInfo, call: Call) -> None:
         loss = _number(info.loss)
         if not math.isfinite(loss):
-            raise NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
+            raise self._bad_loss(loss, step, call.batch(0))
         figures = {"loss": loss, "examples": _number(info.examples)}
         if info.sharing is not None:
             figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}

@@ -42,6 +42,7 @@ class Run:
     stop_reason: str | None = None
     # The other fields are for `fit`, and not public. The state is in its placement's own form.
     train_state: Any = dataclasses.field(default=None, repr=False)
+    call: Any = dataclasses.field(default=None, repr=False)  # the latest `chunks.Call`
     # Prefixes of figures that some epochs lack, because they are not evaluated after each.
     pending: set[str] = dataclasses.field(default_factory=set, repr=False)
     returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)

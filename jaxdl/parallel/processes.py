@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from numpy.typing import ArrayLike, DTypeLike
 _HEARTBEAT_SECONDS = 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
-_last_heartbeat = 0.0
+_last_heartbeat = _longest_silence = 0.0
 
 
 def initialize(
@@ -30,17 +31,30 @@ def initialize(
     """`jax.distributed.initialize`, set up so that a failure on one process ends them all soon.
 
     Call it before anything else uses JAX. Under Slurm and on a TPU pod it needs no arguments. A
-    coordinator on the loopback address listens there only.
+    coordinator on the loopback address listens there only. SIGTERM keeps its effect.
     """
     defaults: dict[str, Any] = {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS}
     if coordinator_address is not None and None not in (num_processes, process_id):
         defaults["cluster_detection_method"] = "deactivate"
         if coordinator_address.rpartition(":")[0] in _LOOPBACK:
             defaults["coordinator_bind_address"] = coordinator_address
-    jax.distributed.initialize(
-        coordinator_address, num_processes, process_id, **(defaults | options)
-    )
+    with _keeping_sigterm():
+        jax.distributed.initialize(
+            coordinator_address, num_processes, process_id, **(defaults | options)
+        )
     exit_at_once_on_error()
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """JAX's preemption service would take SIGTERM for itself, and only note it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    can_restore = handler is not None and threading.current_thread() is threading.main_thread()
+    if not can_restore:
+        jax.config.update("jax_enable_preemption_service", False)
+    yield
+    if can_restore:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @functools.cache
@@ -91,8 +105,14 @@ def agree(number: int) -> bool:
 
 def heartbeat() -> None:
     """Tells the watchdog, if there is one, that work has been finished."""
-    global _last_heartbeat
-    _last_heartbeat = time.monotonic()
+    global _last_heartbeat, _longest_silence
+    now = time.monotonic()
+    _longest_silence, _last_heartbeat = max(_longest_silence, now - _last_heartbeat), now
+
+
+def longest_silence() -> float:
+    """The most seconds between two heartbeats since a watchdog was started."""
+    return _longest_silence
 
 
 @contextlib.contextmanager
@@ -101,8 +121,9 @@ def watchdog(seconds: float) -> Iterator[None]:
 
     A collective that waits for a stuck peer can be neither timed out nor interrupted.
     """
+    global _last_heartbeat, _longest_silence
     over = threading.Event()
-    heartbeat()
+    _last_heartbeat, _longest_silence = time.monotonic(), 0.0
 
     def watch() -> None:
         while not over.wait(min(seconds / 4, 5)):

@@ -75,6 +75,14 @@ class TestLargeSteps:
                 ts, _ = trainer.step(ts, batch(4))
         assert caplog.text.count("XLA compilation of jit(train_step)") == 1
 
+    @pytest.mark.parametrize("broken", ["jax.core.eval_jaxpr", f"{workspace.__name__}.kernels_of"])
+    def test_it_steps_plainly_if_jax_has_changed(self, broken, monkeypatch):
+        trainer, batches = jaxdl.Trainer(NET, OPTIMIZER), [batch(4)] * 2
+        expected = trained(trainer, jax.jit(trainer.pure_step), batches)
+        monkeypatch.setattr(broken, None)
+        assert_close(trained(trainer, trainer.step, batches), expected)
+        assert kept_shapes(trainer) == []
+
     def test_a_frozen_layers_activations_are_not_kept(self):
         trainer = jaxdl.Trainer(NET.freeze("conv2d_0", "batch_norm_0"), OPTIMIZER)
         trained(trainer, trainer.step, [batch(4)])

@@ -19,6 +19,9 @@ from jaxdl.parallel.devices import STEPS_IN_FLIGHT, DeviceGroup
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 
 CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
+# From `(ts, start, stop)`: the new state, the last step's report, and the losses and examples of
+# the steps, at their batches' places in the stack.
+LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, Any, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,14 @@ class Placement(abc.ABC):
 
     @abc.abstractmethod
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep: ...
+
+    def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
+        """Whether steps on batches like this one are better taken by `loop_over`."""
+        return False
+
+    def loop_over(self, stack: MultiDataSet) -> LoopedSteps:
+        """A function that steps through a part of `stack`, whose arrays are (steps, rows, ...)."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def variables(self, ts: Any, *, borrow: bool = False) -> tuple[Params, State]:

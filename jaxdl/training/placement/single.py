@@ -20,9 +20,10 @@ from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel.partitioning import mesh_sharding, shardings_like
 from jaxdl.training.placement import base
-from jaxdl.training.placement.base import CompiledStep, Placement, Storable
+from jaxdl.training.placement.base import CompiledStep, LoopedSteps, Placement, Storable
+from jaxdl.training.placement.looping import is_worth_looping, looped
 from jaxdl.training.placement.packing import Packed, pack, through, unpack
-from jaxdl.training.placement.workspace import ReusingJit, Workspace
+from jaxdl.training.placement.workspace import ReusingJit, Workspace, is_debugging
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiDataSet))
@@ -38,6 +39,8 @@ class Single(Placement):
     def __init__(self, pure: PureStep) -> None:
         super().__init__(pure)
         self.workspace = Workspace()
+        self._usual = self._jitted((), counts_rows=pure.augment is not None)
+        self._looped = looped(self._usual.plain)
 
     def init(
         self, key: jax.Array, batch: Any, params: Params | None, state: State | None
@@ -54,33 +57,50 @@ class Single(Placement):
             ts = _packed(base.copied, (ts,), ts.variables[0])
         return super().step(ts, batch, observers)
 
-    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
+    def _jitted(self, observers: tuple[Observer, ...], counts_rows: bool) -> ReusingJit:
         pure = self.pure
 
-        def compiled(counts_rows: bool) -> ReusingJit:
-            def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
-                batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
-                new, info = through(lambda ts: pure.step(ts, batch, None, observers), ts)
-                return new, info.loss, info.examples if counts_rows else None
+        def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
+            batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
+            new, info = through(lambda ts: pure.step(ts, batch, None, observers), ts)
+            return new, info.loss, info.examples if counts_rows else None
 
-            return ReusingJit(train_step, self.workspace)
+        return ReusingJit(train_step, self.workspace)
 
-        counting, plain = compiled(True), compiled(False)
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
+        pure, counting = self.pure, self._jitted(observers, True)
+        usual = self._jitted(observers, pure.augment is not None) if observers else self._usual
 
         def step(ts: Packed, batch: Any) -> tuple[Packed, StepInfo]:
             fields = _fields(batch)
             mask = fields[_ROW_MASK]
-            if pure.augment is None and (mask is None or type(mask) is np.ndarray):
-                new, loss, _ = plain(ts, fields)
+            known = pure.augment is not None or mask is None or type(mask) is np.ndarray
+            new, loss, examples = (usual if known else counting)(ts, fields)
+            if examples is None:
                 rows = len(tree_leaves(fields[0])[0]) if mask is None else np.count_nonzero(mask)
                 examples = np.int32(rows)
-            else:
-                new, loss, examples = counting(ts, fields)
-            new.steps = _steps(new) if ts.steps is None else ts.steps + 1
-            ts.steps = None
-            return new, StepInfo(loss, new.steps, examples, _NO_BYTES)
+            return new, _report(ts, new, 1, loss, examples)
 
         return step
+
+    def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
+        if is_debugging() or any(map(mesh_sharding, tree_leaves(ts))):
+            return False
+        traced = self._usual.plain.trace(ts, _fields_of(batch))  # JAX keeps it for the step
+        return is_worth_looping(traced, ts) and not self._usual.kept(ts, _fields_of(batch))
+
+    def loop_over(self, stack: MultiDataSet) -> LoopedSteps:
+        fields, loop = jax.device_put(_fields_of(stack)), self._looped
+        mask, shape = stack.row_mask, tree_leaves(stack)[0].shape[:2]
+        rows = (np.ones(shape, bool) if mask is None else mask).sum(1, np.int32)
+
+        def steps(ts: Packed, start: int, stop: int) -> tuple[Packed, StepInfo, Any, Any]:
+            new, last, (losses, examples) = loop(ts, fields, np.array((start, stop), np.int32))
+            if examples is None:
+                last, examples = (last[0], rows[stop - 1]), rows
+            return new, _report(ts, new, stop - start, *last), losses, examples
+
+        return steps
 
     def check_alive(self, ts: Any) -> None:
         if type(ts) is not Packed:
@@ -129,6 +149,13 @@ def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: P
     whole = NamedSharding(next(iter(sharded.values())).sharding.mesh, PartitionSpec())
     shardings = shardings_like(jax.eval_shape(make, *arguments), sharded, lambda shape: whole)
     return pack(jax.jit(make, out_shardings=shardings)(*arguments), apart=True)
+
+
+def _report(old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any) -> StepInfo:
+    """It also moves the host's count of steps on to the new state."""
+    new.steps = _steps(new) if old.steps is None else old.steps + count
+    old.steps = None
+    return StepInfo(loss, new.steps, examples, _NO_BYTES)
 
 
 def _fields(batch: Any) -> tuple[Any, ...]:

@@ -5,16 +5,20 @@ XLA allocates all of a step's temporaries as one block at each call, and glibc h
 that the backward pass reads become results, which the next call is given to overwrite.
 """
 
+import contextlib
 import ctypes
+import logging
 import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdl.kernels.inspection import kernels_of
+
+_log = logging.getLogger(__name__)
 
 _WORTH_KEEPING_BYTES = 8 << 20
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
@@ -44,32 +48,58 @@ class ReusingJit:
     """
 
     def __init__(self, f: Callable[[Any, Any], Any], workspace: Workspace) -> None:
-        self._plain, self._workspace = jax.jit(f, donate_argnums=0), workspace
-        self._with_buffers = _with_buffers(self._plain)
+        self.plain, self._workspace = jax.jit(f, donate_argnums=0), workspace
+        self._with_buffers = _with_buffers(self.plain)
         self._kept: dict[Any, list[Any]] = {}
         self._always_plain = jax.default_backend() != "cpu"
 
     def __call__(self, state: Any, batch: Any) -> Any:
-        if self._always_plain or any(getattr(jax.config, name) for name in _DEBUGGING):
-            return self._plain(state, batch)
+        if self._always_plain or is_debugging():
+            return self.plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
         if traced or len(devices := _committed_to(leaves)) > 1:
-            return self._plain(state, batch)
+            return self.plain(state, batch)
         kind = structure, tuple(map(jax.typeof, leaves))
-        if is_new := kind not in self._kept:
-            self._kept[kind] = [v.aval for v in _activations(self._plain.trace(state, batch).jaxpr)]
+        if kind not in self._kept:
+            self._kept[kind] = self._compiled_to_keep(state, batch, devices)
         if not self._kept[kind]:
             self._always_plain = len(self._kept) == 1
-            return self._plain(state, batch)
+            return self.plain(state, batch)
         buffers = self._workspace.take(self._kept[kind], devices)
-        if is_new:
-            self._with_buffers.lower(state, batch, buffers).compile()  # into jit's own cache
-            _return_freed_memory()
         result, buffers = self._with_buffers(state, batch, buffers)
         if not isinstance(buffers[0], jax.core.Tracer):  # as they are under a caller's trace
             self._workspace.buffers = buffers
         return result
+
+    def kept(self, state: Any, batch: Any) -> list[Any]:
+        """The types of the activations that are worth keeping."""
+        traced = self.plain.trace(state, batch)
+        with unless_jax_has_changed():
+            return [] if self._always_plain else [v.aval for v in _activations(traced.jaxpr)]
+        return []
+
+    def _compiled_to_keep(self, state: Any, batch: Any, devices: set[Any]) -> list[Any]:
+        if kept := self.kept(state, batch):
+            with unless_jax_has_changed():
+                buffers = self._workspace.take(kept, devices)
+                self._with_buffers.lower(state, batch, buffers).compile()  # into jit's own cache
+                _return_freed_memory()
+                return kept
+        return []
+
+
+def is_debugging() -> bool:
+    return any(getattr(jax.config, name, False) for name in _DEBUGGING)
+
+
+@contextlib.contextmanager
+def unless_jax_has_changed() -> Iterator[None]:
+    """For code that only saves time, and reads or rewrites jaxprs, whose form JAX may change."""
+    try:
+        yield
+    except Exception:
+        _log.info("The plain step is used, since its jaxpr could not be read.", exc_info=True)
 
 
 def _return_freed_memory() -> None:

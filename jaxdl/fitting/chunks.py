@@ -1,0 +1,104 @@
+"""Cuts an epoch of small steps into chunks, each of which takes one call to the device."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxdl.data.batching import Batches
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.fitting.run import Run
+from jaxdl.training.placement.base import LoopedSteps
+from jaxdl.training.step import Observer
+
+_MOST_STEPS = 256
+_MOST_BYTES = 4 << 20
+_MOST_SECONDS = 0.05  # a signal waits for about two chunks
+
+
+@dataclasses.dataclass(slots=True)
+class Chunk:
+    """The batches from `start` to `stop` of a stack, and the compiled loop over that stack."""
+
+    stack: MultiDataSet
+    steps: LoopedSteps
+    start: int
+    stop: int
+
+    def batch(self, index: int) -> MultiDataSet:
+        return jax.tree.map(lambda array: array[index], self.stack)
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    """The steps of one call to the device. Reading their figures waits for it.
+
+    `losses[part]` and `examples[part]` have a value for each step, or are scalars for a lone one.
+    """
+
+    work: MultiDataSet | Chunk
+    count: int
+    losses: Any
+    examples: Any
+    part: Any = ...
+
+    def batch(self, offset: int) -> MultiDataSet:
+        work = self.work
+        return work.batch(work.start + offset) if isinstance(work, Chunk) else work
+
+
+def take_steps(run: Run, work: MultiDataSet | Chunk, observers: Sequence[Observer]) -> Call:
+    """Updates the run's state and `info`. With observers, a chunk has one batch."""
+    if isinstance(work, Chunk) and not observers:
+        run.train_state, run.info, *figures = work.steps(run.train_state, work.start, work.stop)
+        if (count := work.stop - work.start) > 1:
+            return Call(work, count, figures[0], figures[1], slice(work.start, work.stop))
+    else:
+        batch = work.batch(work.start) if isinstance(work, Chunk) else work
+        run.train_state, run.info = run.trainer.placement.step(run.train_state, batch, observers)
+    return Call(work, 1, run.info.loss, run.info.examples)
+
+
+class Chunker:
+    """A run that is chunked at all takes every plain step in the compiled loop, even a lone one.
+
+    So neither its listeners nor the clock can change its bits.
+    """
+
+    def __init__(self, run: Run, batches: Batches, length: int) -> None:
+        self._placement, self._batches, self._length = run.trainer.placement, batches, length
+        self._pace = 1  # the steps that seem to fit in `_MOST_SECONDS`
+
+    @classmethod
+    def of(cls, run: Run, batches: Batches) -> "Chunker | None":
+        """None unless the rows are in memory and the steps are small."""
+        if batches.dataset is None or (count := batches.per_epoch) is None:
+            return None
+        size = sum(array.nbytes for array in jax.tree.leaves(run.sample))
+        most = min(_MOST_STEPS, _MOST_BYTES // size, count)
+        if most < 2 or not run.trainer.placement.can_loop(run.train_state, run.sample):
+            return None
+        stacks = -(-count // most)
+        return cls(run, batches, -(-count // stacks))
+
+    def epoch(
+        self, seed: Any, position: int, allowed: Callable[[], float]
+    ) -> Generator[Chunk, None, None]:
+        """`allowed()` is how many steps may pass before the host is needed."""
+        for stack, count in self._batches.stacks(self._length, seed, position):
+            yield from self._cut(stack, count, allowed)
+
+    def _cut(
+        self, stack: MultiDataSet, count: int, allowed: Callable[[], float]
+    ) -> Iterator[Chunk]:
+        steps, start = self._placement.loop_over(stack), 0
+        while start < count:
+            size, began = int(max(1, min(count - start, self._pace, allowed()))), time.monotonic()
+            yield Chunk(stack, steps, start, start + size)
+            start += size
+            if time.monotonic() - began > _MOST_SECONDS:
+                self._pace = max(1, size // 2)
+            elif size == self._pace:
+                self._pace *= 2
