@@ -14,7 +14,7 @@ from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, expect_rank, store_tuples
 from jaxdl.layers.images import as_images, image_channels
-from jaxdl.layers.weighted import Weighted, add_bias
+from jaxdl.layers.weighted import FACTORS, Weighted, add_bias
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,11 @@ class Conv2D(_Convolution):
         return self.new_affine(key, shape, self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        y = self._convolve(ctx, xs[0], params["kernel"], self.groups)
+        if FACTORS in params and self.groups == 1:
+            w, a, b = params[FACTORS]
+            y = self._convolve(ctx, xs[0], w, 1) + self._convolve(ctx, xs[0], a, 1) @ ctx.cast(b)
+        else:
+            y = self._convolve(ctx, xs[0], params["kernel"], self.groups)
         return Result(self._finish(params, y, ctx.mask))
 
 

@@ -12,6 +12,9 @@ from jaxdl.layers.activations import activation_function
 from jaxdl.layers.base import BuiltIn, Params
 from jaxdl.layers.initializers import InitializerLike, initializer_function
 
+# Beside a "kernel" that has an adapter, the `(w, a, b)` for which it is `w + a @ b`.
+FACTORS = "kernel_factors"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Weighted(BuiltIn):
@@ -60,6 +63,9 @@ def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
 
 def affine(params: Params, x: jax.Array) -> jax.Array:
     """`x @ kernel + bias` along the last axis, in the dtype of `x`."""
+    if FACTORS in params:
+        w, a, b = (jnp.asarray(factor, x.dtype) for factor in params[FACTORS])
+        return add_bias(params, x @ w + x @ a @ b)
     return add_bias(params, x @ jnp.asarray(params["kernel"], x.dtype))
 
 

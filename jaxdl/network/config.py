@@ -12,6 +12,7 @@ from jaxdl import layers, losses
 from jaxdl._util.text import listing
 from jaxdl.layers.activations import ACTIVATIONS
 from jaxdl.layers.initializers import INITIALIZERS
+from jaxdl.network.adapters import Adapters
 from jaxdl.network.graph import Graph, Sequential
 
 _BUILT_IN: dict[str, Any] = {
@@ -49,6 +50,10 @@ class _Writer:
             "compute_dtype": None if net.compute_dtype is None else str(net.compute_dtype),
             "remat": list(net.remat),
             "frozen": list(net._frozen),
+            "adapters": {
+                path: {name: self.value(v, path) for name, v in vars(adapters).items()}
+                for path, adapters in net._adapters.items()
+            },
             "defaults": {k: self.value(v, prefix + k) for k, v in net.defaults.items()},
         }
 
@@ -158,6 +163,7 @@ def _read(node: Any, given: Mapping[str, Any]) -> Any:
                 node["outputs"],
                 node["frozen"],
                 settings | read_all(node["defaults"]),
+                {path: Adapters(**read_all(a)) for path, a in node.get("adapters", {}).items()},
             )
         case dict():
             raise ValueError(f"an entry with the keys {listing(node)} describes nothing")

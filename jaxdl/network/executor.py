@@ -104,6 +104,8 @@ def initialize(
                 own = step.layer.init(_key_for(key, step.owner), *xs)
                 if not isinstance(own, tuple) or [type(part) for part in own] != [dict, dict]:
                     raise TypeError("init() must return two dicts, (params, state).")
+                if step.adapters:
+                    own = step.adapters.init(_key_for(key, f"{step.owner}.lora"), own[0]), own[1]
             params, state = (
                 paths.put(tree, step.owner, part) if part else tree
                 for tree, part in zip((params, state), own, strict=True)
@@ -191,7 +193,7 @@ def _apply(
     if guarded:
         xs = [_harmless(x, value) for x, value in zip(xs, inputs, strict=True)]
     ctx = Context(
-        train=mode.train and not step.frozen,
+        train=mode.train and step.train_mode,
         axis_name=mode.axis_name,
         dtype=dtype,
         forward_mode=mode.forward_mode,
@@ -263,12 +265,19 @@ def _fitting_carry(carry: Carry, rows: Rows) -> Carry:
 def layer_params(step: Step, params: Params) -> Params:
     """What its layer is given: its own, and the table that it is tied to."""
     own = _params_of(step, params)
+    if step.adapters and isinstance(step.layer, BuiltIn):
+        own = step.adapters.with_factors(own, _stored_params(step, params))
     return own if step.tied_to is None else {**own, **_params_of(step.tied_to, params)}
 
 
 def _params_of(step: Step, params: Params) -> Params:
-    own = paths.get(params, step.owner)
-    return jax.lax.stop_gradient(own) if step.frozen else own
+    own = _stored_params(step, params)
+    return step.adapters.merged(own) if step.adapters else own
+
+
+def _stored_params(step: Step, params: Params) -> Params:
+    trained, frozen = step.split(paths.get(params, step.owner))
+    return {**trained, **jax.lax.stop_gradient(frozen)} if frozen else trained
 
 
 def _harmless(x: jax.Array, value: Value) -> jax.Array:

@@ -21,6 +21,7 @@ from jaxdl.layers.initializers import InitializerLike
 from jaxdl.layers.weighted import check_defaults
 from jaxdl.network import carry as carrying
 from jaxdl.network import executor, feeding, objective, plan, shapes, summary, surgery, wiring
+from jaxdl.network.adapters import Adapters
 
 
 @struct.dataclass
@@ -66,6 +67,7 @@ class Graph:
     _nodes: dict[str, tuple[Any, ...]]
     _defaults: dict[str, Any]
     _frozen: tuple[str, ...] = ()
+    _adapters: Mapping[str, Adapters] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -98,19 +100,20 @@ class Graph:
             name=name,
             _nodes={key: tuple(n) if isinstance(n, list) else n for key, n in nodes.items()},
             _frozen=self._frozen,
+            _adapters=dict(self._adapters),
             _defaults={key: value for key, value in defaults.items() if value is not None},
         )
         wiring.check(self.inputs, self.nodes, self.outputs)
         layers = [layer for layer, *_ in self.nodes.values()]
         inner = [layer._nesting for layer in layers if isinstance(layer, Graph)]
         vars(self)["_nesting"] = wiring.nesting(layers, inner)
-        if self._nesting.order_matters or self.remat or self._frozen:
+        if self._nesting.order_matters or self.remat or self._frozen or self._adapters:
             wiring.check_plan(self.plan)
 
     @functools.cached_property
     def plan(self) -> plan.Plan:
         """Built when first needed: a network that is only nested in another needs none."""
-        return plan.build(self, self._frozen, isinstance(self, Sequential))
+        return plan.build(self, self._frozen, self._adapters, isinstance(self, Sequential))
 
     @property
     def nodes(self) -> Mapping[str, tuple[Any, ...]]:
@@ -270,7 +273,9 @@ class Graph:
         # By owner, so that shared weights stay frozen when the node that was named is cut off.
         named = [steps[path] for path in paths.select(steps, globs, "layer")]
         chosen = [part.owner for step in named for part in (step, step.tied_to) if part]
-        return self._rebuilt(self.inputs, self.nodes, self.outputs, (*self._frozen, *chosen))
+        adapters = {path: a.frozen() if path in chosen else a for path, a in self._adapters.items()}
+        frozen = (*self._frozen, *chosen)
+        return self._rebuilt(self.inputs, self.nodes, self.outputs, frozen, adapters)
 
     def cut(self, *nodes: str) -> Self:
         """The part of this network that leads to `nodes`, which become its outputs.
@@ -288,27 +293,45 @@ class Graph:
         nodes = _chain(self.outputs[0], layers, self.nodes)
         return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self._frozen)
 
-    def _rebuilt(self, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str]) -> Self:
+    def _rebuilt(
+        self,
+        inputs: Any,
+        nodes: Any,
+        outputs: Any,
+        frozen: Sequence[str],
+        adapters: Mapping[str, Adapters] | None = None,
+    ) -> Self:
         settings = {"compute_dtype": self.compute_dtype, "name": self.name, **self.defaults}
         kept = self._assemble(inputs, nodes, outputs, (), settings).plan.by_path
         remat = [glob for glob in self.remat if any(paths.matches(path, glob) for path in kept)]
         named = set(frozen)
         frozen = [path for path in kept if path in named]
-        return self._assemble(inputs, nodes, outputs, frozen, {**settings, "remat": remat})
+        adapters = self._adapters if adapters is None else adapters
+        adapters = {path: adapters[path] for path in kept if path in adapters}
+        return self._assemble(inputs, nodes, outputs, frozen, settings | {"remat": remat}, adapters)
 
     @classmethod
     def _assemble(
-        cls, inputs: Any, nodes: Any, outputs: Any, frozen: Sequence[str], settings: dict[str, Any]
+        cls,
+        inputs: Any,
+        nodes: Any,
+        outputs: Any,
+        frozen: Sequence[str],
+        settings: dict[str, Any],
+        adapters: Mapping[str, Adapters] = _adapters,
     ) -> Self:
         graph = object.__new__(cls)
-        vars(graph)["_frozen"] = tuple(frozen)
+        vars(graph).update(_frozen=tuple(frozen), _adapters=adapters)
         Graph.__init__(graph, inputs, nodes, outputs, **settings)
         return graph
 
     @property
     def frozen_paths(self) -> tuple[str, ...]:
-        """The paths of all frozen layers, those frozen within nested networks too."""
-        return tuple(owner for owner, step in self.plan.owners.items() if step.frozen)
+        """The paths of all frozen layers, those frozen within nested networks too.
+
+        For a layer whose adapters train, the paths of its other variables stand in its place.
+        """
+        return tuple(path for step in self.plan.owners.values() for path in step.frozen_paths)
 
     def summary(self, inputs: Any) -> summary.Summary:
         """Shapes, parameter counts and wiring for inputs like these. Nothing is computed."""

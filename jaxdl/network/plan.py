@@ -9,8 +9,10 @@ from typing import Any
 
 from jaxdl._util import paths
 from jaxdl.layers import Bidirectional, Layer, Output, Shared
+from jaxdl.layers.base import Params
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.weighted import Weighted
+from jaxdl.network.adapters import LORA, Adapters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Step:
       tied_to: for a tied `Output`, the step that owns the table.
       bias_from: after fusion, the step whose bias this one applies.
       observed_only: after fusion, it only supplies an activation to whoever asked for it.
+      adapters: after `Model.lora`. The layer is then frozen, but for what these say.
     """
 
     path: str
@@ -38,6 +41,24 @@ class Step:
     tied_to: "Step | None" = None
     bias_from: "Step | None" = None
     observed_only: bool = False
+    adapters: Adapters | None = None
+
+    def split(self, params: Params) -> tuple[Params, Params]:
+        """The layer's params that train, and those that are frozen."""
+        if self.adapters and self.adapters.trained and self.adapters.kernels and LORA in params:
+            return {LORA: params[LORA]}, paths.drop(params, LORA)
+        return ({}, params) if self.frozen else (params, {})
+
+    @property
+    def frozen_paths(self) -> tuple[str, ...]:
+        if self.adapters and self.adapters.trained and self.adapters.kernels:
+            return tuple(f"{self.owner}/{name}" for name in self.adapters.base)
+        return (self.owner,) if self.frozen else ()
+
+    @property
+    def train_mode(self) -> bool:
+        """Whether the layer runs in training mode when the network does."""
+        return self.adapters.train_mode if self.adapters else not self.frozen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,7 +138,9 @@ def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
     return list(order)
 
 
-def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
+def build(
+    graph: Any, frozen_paths: Iterable[str], adapters: Mapping[str, Adapters], any_key: bool
+) -> Plan:
     """The plan of a graph whose wiring has been checked."""
     steps: list[Step] = []
     aliases: dict[str, str] = {}
@@ -161,7 +184,8 @@ def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
     by_path = {
         step.path: dataclasses.replace(
             step,
-            frozen=step.frozen or step.owner in frozen,
+            frozen=step.frozen or step.owner in frozen or step.owner in adapters,
+            adapters=adapters.get(step.owner, _inner_adapters(step, step.owner in frozen)),
             block=_block(step.path, graph.remat) or step.block,
         )
         for step in steps
@@ -170,6 +194,11 @@ def build(graph: Any, frozen_paths: Iterable[str], any_key: bool) -> Plan:
         by_path[path] = dataclasses.replace(by_path[path], tied_to=by_path[owner])
     outputs = {name: aliases.get(name, name) for name in graph.outputs}
     return Plan(graph.inputs, tuple(by_path.values()), outputs, aliases, any_key)
+
+
+def _inner_adapters(step: Step, frozen: bool) -> Adapters | None:
+    """Those that a nested network brings, which the network around it may have frozen."""
+    return step.adapters.frozen() if step.adapters and frozen else step.adapters
 
 
 def tied_path(step: Step) -> str | None:

@@ -16,7 +16,10 @@ from jaxdl.network.shapes import Shapes
 
 @dataclasses.dataclass(frozen=True)
 class NodeSummary:
-    """An input or a layer. `params` counts its own scalars, and not those that it `shares`."""
+    """An input or a layer. `params` counts its own scalars, and not those that it `shares`.
+
+    `trainable` counts those that train; in a frozen layer, they are its adapters.
+    """
 
     path: str
     layer: str
@@ -26,6 +29,7 @@ class NodeSummary:
     params: int = 0
     frozen: bool = False
     shares: str | None = None
+    trainable: int = 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,7 +45,7 @@ class Summary:
 
     @property
     def trainable_params(self) -> int:
-        return sum(node.params for node in self.nodes if not node.frozen)
+        return sum(node.trainable for node in self.nodes)
 
     def __repr__(self) -> str:
         table = Table("node", "layer", "reads", "output", Column("params", justify="right"), "")
@@ -49,6 +53,7 @@ class Summary:
             notes = [
                 "output" * (node.path in self.outputs),
                 "frozen" * node.frozen,
+                f"{node.trainable:,} in adapters" * (node.frozen and node.trainable > 0),
                 f"shares {node.shares}" * (node.shares is not None),
             ]
             table.add_row(
@@ -74,15 +79,17 @@ def summarize(plan: Plan, shapes: Shapes) -> Summary:
     nodes = [NodeSummary(name, "input", (), *value(name)) for name in plan.inputs]
     for step in plan.steps:
         own = step.owner == step.path
+        params = paths.get(shapes.params, step.path) if own else {}
         nodes.append(
             NodeSummary(
                 step.path,
                 type(step.layer).__name__,
                 step.inputs,
                 *value(step.path),
-                params=count(paths.get(shapes.params, step.path)) if own else 0,
+                params=count(params),
                 frozen=step.frozen,
                 shares=_shared(step),
+                trainable=count(step.split(params)[0]),
             )
         )
     return Summary(tuple(nodes), tuple(plan.outputs.values()))

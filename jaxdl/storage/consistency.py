@@ -18,6 +18,7 @@ from jaxdl.data import MultiDataSet, Vectorizer
 from jaxdl.data.vectorizing.categorical import Classes
 from jaxdl.inference.prediction import predictions
 from jaxdl.layers.base import BuiltIn, Params, State
+from jaxdl.network.executor import blame
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan, Step
 
@@ -52,6 +53,9 @@ def _check_variables(plan: Plan, params: Params, state: State) -> None:
         layer, width = step.layer, widths.get(step.inputs[0])
         if isinstance(layer, BuiltIn) and type(layer).init is not L.Layer.init:
             given = {"params": paths.get(params, step.owner), "state": paths.get(state, step.owner)}
+            if step.adapters and given["params"]:
+                with blame(step.owner, layer):
+                    given["params"] = jax.eval_shape(step.adapters.merged, given["params"])
             has_own = not (step.tied_to and isinstance(layer, L.Output) and not layer.use_bias)
             stateless = isinstance(layer, L.BatchNorm) and not given["state"]
             if (has_own and not given["params"]) or stateless:

@@ -16,7 +16,7 @@ from jaxdl._util.files import local_path
 from jaxdl.data.vectorizing.raw_columns import table_in
 from jaxdl.inference.prediction import predict
 from jaxdl.layers.base import Params, State
-from jaxdl.network import config
+from jaxdl.network import config, lora
 from jaxdl.network.graph import Graph
 from jaxdl.network.weights import read_safetensors
 from jaxdl.storage import consistency, model_folder
@@ -26,7 +26,7 @@ Custom = Mapping[str, Any] | Iterable[Any] | None
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """What `load` returns."""
+    """A network with its variables: what `load` and `from_pretrained` return."""
 
     net: Graph
     params: Params = dataclasses.field(repr=False)
@@ -46,6 +46,23 @@ class Model:
                 if set(self.net.inputs) < set(inputs.features):  # a network that was cut
                     inputs = {name: inputs.features[name] for name in self.net.inputs}
         return predict(self.net, self.params, self.state, inputs, **options)
+
+    def lora(
+        self, *globs: str, rank: int = 8, alpha: float | None = None, seed: int = 0
+    ) -> "Model":
+        """A model in which only low-rank adapters of the matching kernels train.
+
+        Each such kernel acts as `kernel + alpha / rank * a @ b`, where `b` starts at zero, and
+        `alpha` is `rank` by default. All other params and the state are frozen. Dropout stays on.
+        """
+        options = {"rank": rank, "alpha": alpha, "seed": seed}
+        net, params = lora.adapt(self.net, self.params, self.state, globs, **options)
+        return dataclasses.replace(self, net=net, params=params)
+
+    def merge_lora(self) -> "Model":
+        """The same function with no adapters: they are added to the kernels, which train again."""
+        net, params = lora.merge(self.net, self.params)
+        return dataclasses.replace(self, net=net, params=params)
 
 
 def save(

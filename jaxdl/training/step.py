@@ -162,11 +162,9 @@ class PureStep:
         trainable: Params = {}
         frozen: Params = {}
         for owner, step in self.net.plan.owners.items():
-            if own := paths.get(params, owner):
-                if step.frozen:
-                    frozen = paths.put(frozen, owner, own)
-                else:
-                    trainable = paths.put(trainable, owner, own)
+            trained, fixed = step.split(paths.get(params, owner))
+            trainable = paths.put(trainable, owner, trained) if trained else trainable
+            frozen = paths.put(frozen, owner, fixed) if fixed else frozen
         if not trainable:
             raise ValueError("There is nothing to train: every layer is frozen or has no params.")
         replica = Replica(
