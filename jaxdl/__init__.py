@@ -12,6 +12,7 @@ from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
 from jaxdl.network.weights import load_weights
 from jaxdl.network.wiring import GraphError
+from jaxdl.pretrained.loading import from_pretrained
 from jaxdl.storage.checkpoints import Checkpoints
 from jaxdl.storage.exporting import export
 from jaxdl.storage.models import Model, load, save
@@ -35,6 +36,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "from_pretrained",
     "gradcheck",
     "kernels",
     "layers",

@@ -5,7 +5,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jaxdl"
 # Each builds on those before it.
-ENGINE = ["layers", "network", "inference", "training", "storage", "fitting", "listeners", "spark"]
+ENGINE = ["layers", "network", "inference", "training", "storage", "fitting", "listeners"]
+ENGINE += ["pretrained", "spark"]
 INSTRUMENTS = {"gradcheck", "parallel", "stats", "data", "kernels"}
 FRONT = {"cli", "ui", "__main__"}
 

@@ -6,6 +6,7 @@ from typing import Any
 # An error names these and not "jaxdl[extra]", so that its command works however jaxdl came here.
 PACKAGES = {
     "dataframe": ("pandas",),
+    "hub": ("huggingface_hub",),
     "spark": ("duckdb", "pandas", "pyarrow", "pyspark"),
     "tables": ("duckdb", "pyarrow"),
     "tensorboard": ("tensorboardX",),

@@ -20,6 +20,7 @@ from jaxdl.layers.pretrainable import AutoEncoder, VariationalAutoencoder
 from jaxdl.layers.recurrent import GRU, LSTM, Bidirectional, SimpleRNN
 from jaxdl.layers.sequences import LastTimeStep, RepeatOverTime
 from jaxdl.layers.shapes import Flatten, Merge, Reshape, Stack, Subset, Unstack
+from jaxdl.layers.tokens import ClassToken, FirstTimeStep
 from jaxdl.layers.vertices import ElementWise, L2Distance, L2Normalize, Lambda, Scale, Shared, Shift
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "AvgPool2D",
     "BatchNorm",
     "Bidirectional",
+    "ClassToken",
     "Context",
     "Conv1D",
     "Conv2D",
@@ -41,6 +43,7 @@ __all__ = [
     "Dropout",
     "ElementWise",
     "Embedding",
+    "FirstTimeStep",
     "Flatten",
     "Flax",
     "GlobalAvgPool",

@@ -14,9 +14,11 @@ from jaxdl import kernels
 from jaxdl._util import masking
 from jaxdl.layers import caches
 from jaxdl.layers.base import Carry, Context, Params, Result, State
-from jaxdl.layers.checks import check_sizes, refuse_where
+from jaxdl.layers.checks import check_sizes, refuse_where, store_tuples
 from jaxdl.layers.sequences import expect_sequence, positions, real_steps, time_mask
 from jaxdl.layers.weighted import Weighted, affine
+
+_MAPS = ("query", "key", "value", "out")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,7 @@ class _Attention(Weighted):
     kv_heads: int | None = None
     scale: float | None = None
     dropout: float = 0.0
-    use_bias: bool = True
+    use_bias: bool | Sequence[str] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +43,13 @@ class _Attention(Weighted):
             raise ValueError(
                 f"{kind}: dropout is the share dropped and must be in [0, 1), got {self.dropout}."
             )
+        if isinstance(self.use_bias, Sequence):
+            store_tuples(self, "use_bias")
+            if not set(self.use_bias) <= set(_MAPS):
+                raise ValueError(
+                    f"{kind}: use_bias must be a bool or a list of some of {_MAPS}, got "
+                    f"{self.use_bias!r}."
+                )
         if self.scale is not None and not (_is_number(self.scale) and math.isfinite(self.scale)):
             raise ValueError(f"{kind}: scale must be a finite number, got {self.scale!r}.")
 
@@ -62,7 +71,8 @@ class _Attention(Weighted):
             "out": (self.heads * size, self.units or features),
         }
         keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
-        return {n: self.new_affine(keys[n], shapes[n], self.use_bias) for n in shapes}, {}
+        biased = self.use_bias if isinstance(self.use_bias, Sequence) else _MAPS * self.use_bias
+        return {n: self.new_affine(keys[n], shapes[n], n in biased) for n in shapes}, {}
 
     def _attend(
         self, ctx: Context, q: jax.Array, k: jax.Array, v: jax.Array, **pattern: Any
@@ -87,6 +97,7 @@ class SelfAttention(_Attention):
       kv_heads: fewer heads for the keys and values, each shared by consecutive query heads.
       scale: multiplies the scores; by default `1 / sqrt(head_size)`.
       dropout: the share of the attention weights that training drops.
+      use_bias: whether the maps have biases, or the names of those that do.
       causal: let a step attend only to itself and to earlier steps.
       window: let it attend only to steps fewer than this many away, itself included.
       rope: rotary positions. Features `i` and `i + n` of each query and key turn by

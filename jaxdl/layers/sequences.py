@@ -38,14 +38,27 @@ def expect_sequence(x: Any) -> int:
     return x.shape[-1]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LastTimeStep(BuiltIn):
-    """Each sequence's last unmasked step; zeros if it has none."""
+    """Each sequence's last unmasked step; zeros if it has none.
+
+    With `skip` it also reads the sequence's ids, and passes over the steps that have this one.
+    """
+
+    skip: int | None = None
+
+    @property
+    def arity(self) -> tuple[int, int]:  # type: ignore[override]
+        return (1, 1) if self.skip is None else (2, 2)
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        (x,) = xs
+        x = xs[0]
         expect_sequence(x)
         real = time_mask(ctx.masks[0], x)
+        if self.skip is not None:
+            if xs[1].shape != x.shape[:2]:
+                raise ValueError(f"its second input must be ids of shape {x.shape[:2]}.")
+            real = masking.combine(real, xs[1] != self.skip)
         if real is None:
             return Result(x[:, -1], mask=None)
         last = x.shape[1] - 1 - real[:, ::-1].argmax(1)

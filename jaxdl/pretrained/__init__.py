@@ -1,0 +1,1 @@
+"""Hugging Face's checkpoints as networks of built-in layers, one family a file."""
