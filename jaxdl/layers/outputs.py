@@ -11,6 +11,8 @@ from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import Weighted, add_bias, affine
 
+_FEW_ENTRIES = 64
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scored(BuiltIn):
@@ -74,7 +76,17 @@ class Output(Scored, Weighted):
                 f"it is tied to {self.tied_to!r}, so it takes {table.shape[1]} features. Put "
                 f"Dense({table.shape[1]}) before it."
             )
-        return Result(add_bias(params, jnp.einsum("...f,uf->...u", x, table)))
+        return Result(add_bias(params, _scores(x, table)))
+
+
+def _scores(x: jax.Array, table: jax.Array) -> jax.Array:
+    """`x @ table.T`."""
+    entries = x.reshape(-1, x.shape[-1])
+    if not 1 < len(entries) <= _FEW_ENTRIES or jax.default_backend() != "cpu":
+        return jnp.einsum("...f,uf->...u", x, table)
+    # XLA repacks a product's right side on every call, which in decoding takes as long as the
+    # product. The barrier keeps it from swapping the sides back.
+    return jax.lax.optimization_barrier(table @ entries.T).T.reshape(*x.shape[:-1], len(table))
 
 
 @dataclasses.dataclass(frozen=True)
