@@ -7,6 +7,7 @@ from jaxdl.fitting.fit import FitResult, fit
 from jaxdl.fitting.pretraining import pretrain
 from jaxdl.fitting.reports import NonFiniteError
 from jaxdl.inference.evaluation import evaluate
+from jaxdl.inference.generation import generate
 from jaxdl.inference.prediction import predict
 from jaxdl.metrics import Evaluation
 from jaxdl.network.graph import Graph, Sequential
@@ -37,6 +38,7 @@ __all__ = [
     "export",
     "fit",
     "from_pretrained",
+    "generate",
     "gradcheck",
     "kernels",
     "layers",
