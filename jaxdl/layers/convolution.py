@@ -1,6 +1,7 @@
 """Convolutions over images (NHWC) and sequences."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, expect_rank, store_tuples
 from jaxdl.layers.images import as_images, image_channels
-from jaxdl.layers.weighted import FACTORS, Weighted, add_bias
+from jaxdl.layers.weighted import Weighted, add_bias, with_kernel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,11 +75,7 @@ class Conv2D(_Convolution):
         return self.new_affine(key, shape, self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        if FACTORS in params and self.groups == 1:
-            w, a, b = params[FACTORS]
-            y = self._convolve(ctx, xs[0], w, 1) + self._convolve(ctx, xs[0], a, 1) @ ctx.cast(b)
-        else:
-            y = self._convolve(ctx, xs[0], params["kernel"], self.groups)
+        y = with_kernel(params, lambda k: self._convolve(ctx, xs[0], k, self.groups), self.groups)
         return Result(self._finish(params, y, ctx.mask))
 
 
@@ -118,8 +115,11 @@ class SeparableConv2D(_Convolution):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = self._convolve(ctx, xs[0], params["depthwise_kernel"], xs[0].shape[-1])
-        y = kernels.conv2d(y, ctx.cast(params["kernel"]), forward_mode=ctx.forward_mode)
-        return Result(self._finish(params, y, ctx.mask))
+        z = with_kernel(
+            params,
+            lambda kernel: kernels.conv2d(y, ctx.cast(kernel), forward_mode=ctx.forward_mode),
+        )
+        return Result(self._finish(params, z, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,13 +143,14 @@ class Conv2DTranspose(_Convolution):
             self._edges(axis, dilation[axis] * (size - 1) + 1, stride[axis])
             for axis, size in enumerate(self._pair("kernel_size"))
         )
-        y = kernels.conv2d(
+        convolve = functools.partial(
+            kernels.conv2d,
             pad_image(as_images(ctx, xs[0]), (rows, columns), spread=stride),
-            lax.rev(ctx.cast(params["kernel"]), (0, 1)),
             padding="VALID",
             dilation=dilation,
             forward_mode=ctx.forward_mode,
         )
+        y = with_kernel(params, lambda kernel: convolve(lax.rev(ctx.cast(kernel), (0, 1))))
         return Result(self._finish(params, y, ctx.mask))
 
     def _edges(self, axis: int, extent: int, stride: int) -> tuple[int, int]:
@@ -214,15 +215,16 @@ class Conv1D(_Convolution):
         if carry is not None:  # the last steps take the place of the padding
             x = jnp.concatenate([ctx.cast(carry["steps"]), x], axis=1)
             edges, carry = (0, 0), {"steps": x[:, -edges[0] :]}
-        y = kernels.conv2d(
+        convolve = functools.partial(
+            kernels.conv2d,
             x[:, None],
-            ctx.cast(params["kernel"])[None],
             stride=(1, self.stride),
             padding=((0, 0), edges),
             dilation=(1, self.dilation),
             groups=self.groups,
             forward_mode=ctx.forward_mode,
-        )[:, 0]
+        )
+        y = with_kernel(params, lambda kernel: convolve(ctx.cast(kernel)[None])[:, 0], self.groups)
         if mask is not None and mask.ndim == 2:
             # An output step is real if the sequence alone, unpadded, would have produced it.
             needed = self.dilation * (self.kernel_size - 1) + 1 - sum(self._edges())

@@ -1,6 +1,7 @@
 """What layers with weights share: initialisers, penalties, and the affine map."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -63,10 +64,18 @@ def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
 
 def affine(params: Params, x: jax.Array) -> jax.Array:
     """`x @ kernel + bias` along the last axis, in the dtype of `x`."""
-    if FACTORS in params:
-        w, a, b = (jnp.asarray(factor, x.dtype) for factor in params[FACTORS])
-        return add_bias(params, x @ w + x @ a @ b)
-    return add_bias(params, x @ jnp.asarray(params["kernel"], x.dtype))
+    return add_bias(params, with_kernel(params, lambda kernel: x @ jnp.asarray(kernel, x.dtype)))
+
+
+def with_kernel(
+    params: Params, product: Callable[[jax.Array], jax.Array], groups: int = 1
+) -> jax.Array:
+    """`product(kernel)`, for a linear map whose outputs follow the kernel's last axis."""
+    if FACTORS not in params or groups > 1:
+        return product(params["kernel"])
+    w, a, b = params[FACTORS]
+    y = product(w)
+    return y + product(a) @ jnp.asarray(b, y.dtype)
 
 
 def add_bias(params: Params, y: jax.Array) -> jax.Array:

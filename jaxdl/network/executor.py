@@ -185,7 +185,7 @@ def _apply(
     xs = [v.y.astype(dtype) if jnp.issubdtype(v.y.dtype, jnp.floating) else v.y for v in inputs]
     if isinstance(layer, BuiltIn):
         if len(xs) >= layer.arity[0]:  # else its carry stands in for an input
-            _check_variables(layer, paths.get(all_params, step.owner), state, xs)
+            _check_variables(layer, _params_of(step, all_params), state, xs)
         rows = layer.output_rows(*(value.rows for value in inputs))
     else:
         rows = same_rows(*(value.rows for value in inputs))

@@ -152,8 +152,10 @@ class Own(L.Layer):
 
 def test_every_kind_of_kernel_gets_the_gradient_of_the_merged_one():
     images = [L.Conv2D(4, 3, stride=2), L.BatchNorm(), L.Conv2D(4, 1, groups=2)]
+    images += [L.Conv2DTranspose(3, 2), L.SeparableConv2D(4, 1)]
     sequences = [
         L.Reshape((-1, 4)),
+        L.Conv1D(3, 2),
         L.Bidirectional(L.GRU(2)),
         L.GlobalAvgPool(),
         L.Dense(3),
