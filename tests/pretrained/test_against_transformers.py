@@ -176,3 +176,19 @@ def test_a_resnet_trains_its_statistics_alike(torch, write, tmp_path):
     _, state = jax.jit(lambda *a: model.net.apply(*a, train=True))(model.params, model.state, x)
     mean = theirs.encoder.stages[1].layers[0].shortcut.normalization.running_mean
     assert_close(paths.get(state, "stage_1/block_0/shortcut/norm/mean"), mean.numpy())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("GPT2LMHeadModel", {"tie_word_embeddings": False}),
+        ("LlamaForCausalLM", {"num_key_value_heads": 2}),
+    ],
+)
+def test_greedy_text(torch, write, tmp_path, architecture, options):
+    theirs, model = write(architecture, options), jaxdl.from_pretrained(tmp_path)
+    prompts = [ids[real].tolist() for ids, real in zip(IDS, MASK, strict=True)]
+    found = jaxdl.generate(model.net, model.params, model.state, prompts, max_new_tokens=9)
+    for prompt, new in zip(prompts, found, strict=True):
+        expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=9, eos_token_id=None)
+        assert prompt + list(new) == expected[0].tolist()
