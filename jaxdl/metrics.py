@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from rich.table import Column, Table
 
 from jaxdl._util.text import listing, render
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 # An exact AUC keeps every score. Past either limit it is left out.
 MAX_AUC_CLASSES = 100
@@ -145,6 +149,27 @@ def _precision_recall_f1(
     }
 
 
+class Ranking(NamedTuple, Generic[Array]):
+    """For each entry: two classes, how many others are ahead of the true one, and its log loss."""
+
+    true: Array
+    predicted: Array
+    place: Array
+    log_loss: Array
+
+
+def ranking(logits: Array, scores: Array, labels: Array) -> Ranking[Array]:
+    """On the host or on a device, wherever the arrays (entries, units) are."""
+    xp = jnp if isinstance(logits, jax.Array) else np
+    true = labels.argmax(1) if labels.ndim == 2 else labels.astype(np.int32)
+    own, classes = xp.take_along_axis(scores, true[:, None], 1), xp.arange(scores.shape[1])[None]
+    # As in scikit-learn, the higher class wins a tie here, though the lower wins the argmax.
+    ahead = (scores > own) | ((scores == own) & (classes > true[:, None])) | xp.isnan(own)
+    shifted = logits - logits.max(1, keepdims=True)
+    log_loss = xp.log(xp.exp(shifted).sum(1)) - xp.take_along_axis(shifted, true[:, None], 1)[:, 0]
+    return Ranking(true, scores.argmax(1), ahead.sum(1), log_loss)
+
+
 class Classes:
     """One class out of several. Two classes are scored on class 1; more, by macro averages."""
 
@@ -159,8 +184,15 @@ class Classes:
     def add(
         self, logits: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray
     ) -> None:
-        true = labels.argmax(1) if labels.ndim == 2 else labels.astype(np.int64)
-        predicted, classes = scores.argmax(1), np.arange(self._units)
+        found = ranking(logits.astype(np.float64), scores, labels)
+        self.add_ranking(found, weights)
+        if self._curves.wanted:
+            positive = np.arange(self._units) == found.true[:, None]
+            self._curves.add(scores[:, self._scored], positive[:, self._scored], weights)
+
+    def add_ranking(self, found: Ranking[np.ndarray], weights: np.ndarray) -> None:
+        """Enough for all but the AUCs, which many classes do without."""
+        true, predicted = found.true, found.predicted
         for counts, ids, amounts in zip(
             self._counts,
             (true, predicted, true),
@@ -170,18 +202,8 @@ class Classes:
             counts += np.bincount(ids, amounts, self._units)
         if self._confusion is not None:
             np.add.at(self._confusion, (true, predicted), weights)
-
-        own = np.take_along_axis(scores, true[:, None], 1)
-        # As in scikit-learn, the higher class wins a tie here, though the lower wins the argmax.
-        ahead = (scores > own) | ((scores == own) & (classes > true[:, None]))
-        self._in_top += weights @ ((ahead.sum(1) < self._top_k) & ~np.isnan(own[:, 0]))
-        shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
-        own_logit = np.take_along_axis(shifted, true[:, None], 1)[:, 0]
-        self._log_loss += weights @ (np.log(np.exp(shifted).sum(1)) - own_logit)
-        if self._curves.wanted:
-            self._curves.add(
-                scores[:, self._scored], (classes == true[:, None])[:, self._scored], weights
-            )
+        self._in_top += weights @ (found.place < self._top_k)
+        self._log_loss += weights @ found.log_loss
 
     def result(self) -> dict[str, Any]:
         hits, predicted, true = self._counts

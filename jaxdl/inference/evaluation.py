@@ -14,8 +14,10 @@ from jaxdl._util import masking
 from jaxdl.data.batching import READ_ONCE
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.runner import Runner, partitioning_for
+from jaxdl.kernels import logits
 from jaxdl.layers.base import Params, State
-from jaxdl.metrics import Evaluation
+from jaxdl.layers.outputs import Scored
+from jaxdl.metrics import Evaluation, Ranking
 from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
@@ -103,9 +105,7 @@ class Evaluator:
             rest.add(loss, weight)
             for name, found in entries.items():
                 if name not in outputs:
-                    outputs[name] = _Output(
-                        losses.resolve(self._plan.scored[name].loss), self._top_k
-                    )
+                    outputs[name] = _Output(self._plan.scored[name], self._top_k)
                 outputs[name].add(*found)
         scored = self._score.loss_fn is not None or any(o.loss.weight for o in outputs.values())
         if not rest.weight or not scored:
@@ -136,8 +136,12 @@ class _BatchScorer:
         found = {}
         if self.loss_fn is None or objective.has_labels(plan, batch):
             for name, e in objective.entries(plan, run, batch).items():
-                scores = losses.resolve(plan.scored[name].loss).predict(e.outputs)
-                found[name] = (e.outputs, scores, e.labels, e.losses, e.weights)
+                loss = losses.resolve(plan.scored[name].loss)
+                if (head := objective.large_head(plan, name, params, run)) is None:
+                    shown, per_entry = (e.outputs, loss.predict(e.outputs)), e.losses
+                else:
+                    per_entry, shown = logits.map_entries(_LossAndRanking(loss), head, e.labels)
+                found[name] = (shown, e.labels, per_entry, e.weights)
         if self.loss_fn is None:
             rest = run.loss + objective.penalties(plan, params)
         else:
@@ -150,6 +154,19 @@ class _BatchScorer:
 
 
 _BY_OUTPUTS = _BatchScorer(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LossAndRanking:
+    """All that is needed of a large head's logits, which then never leave their chunk."""
+
+    loss: losses.Loss
+
+    def __call__(
+        self, outputs: jax.Array, labels: jax.Array
+    ) -> tuple[jax.Array, Ranking[jax.Array]]:
+        ranking = metrics.ranking(outputs, self.loss.predict(outputs), labels)
+        return self.loss(outputs, labels), ranking
 
 
 @dataclasses.dataclass
@@ -168,7 +185,8 @@ class _Mean:
 
 
 class _Output:
-    def __init__(self, loss: losses.Loss, top_k: int) -> None:
+    def __init__(self, layer: Scored, top_k: int) -> None:
+        self._layer, loss = layer, losses.resolve(layer.loss)
         self.loss, self._bad_labels = _Mean(), loss.bad_labels
         self._metrics: Any = None
         self._make: Any = {
@@ -179,23 +197,27 @@ class _Output:
 
     def add(
         self,
-        outputs: np.ndarray,
-        scores: np.ndarray,
+        shown: tuple[np.ndarray, np.ndarray] | Ranking[np.ndarray],
         labels: np.ndarray,
         per_entry: np.ndarray,
         weights: np.ndarray,
     ) -> None:
+        """`shown` is the outputs and their predictions, or for a large head only their ranking."""
+        ranked = isinstance(shown, Ranking)
+        shape = (*weights.shape, self._layer.units) if ranked else shown[0].shape
         # Labels that only a loss_fn understands, such as -1 for unknown, have no metrics.
-        bad = self._bad_labels(outputs.shape, labels)
+        bad = self._bad_labels(shape, labels)
         if self._make is not None:
             weights = np.where(bad.reshape(*weights.shape, -1).any(-1), 0, weights)
         self.loss.add(per_entry, weights)
         real = weights != 0
         if self._make is not None and real.any():
-            self._metrics = self._metrics or self._make(outputs.shape[-1])
-            self._metrics.add(
-                outputs[real], scores[real], labels[real], weights[real].astype(np.float64)
-            )
+            self._metrics = self._metrics or self._make(shape[-1])
+            counted, weights = [array[real] for array in shown], weights[real].astype(np.float64)
+            if ranked:
+                self._metrics.add_ranking(Ranking(*counted), weights)
+            else:
+                self._metrics.add(*counted, labels[real], weights)
 
     def result(self) -> Evaluation:
         return Evaluation(

@@ -2,6 +2,8 @@
 
 - A bias before a batch norm only shifts its mean, so it is never added to the activations.
 - A batch norm and a ReLU before a max pool are applied after it, to a fraction of the data.
+- A large `Output` is scored from its input, a few entries at a time. Nothing then reads its step's
+  logits, so a compiled program leaves them out.
 
 A step that is bypassed stays, marked `observed_only`, so the network computes the same numbers
 whether or not anyone looks at its activations. New steps have a dot in their path, as no layer can.
@@ -14,9 +16,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
-from jaxdl import kernels
+from jaxdl import kernels, losses
 from jaxdl import layers as L
+from jaxdl.kernels import logits
 from jaxdl.layers.activations import activation_function
 from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.layers.images import as_images
@@ -24,6 +28,7 @@ from jaxdl.layers.weighted import add_bias
 from jaxdl.network.plan import Step
 
 FOLDED_BIAS = "folded_bias"
+_MANY_UNITS = 1024
 _BIASED = (L.Conv2D, L.DepthwiseConv2D, L.SeparableConv2D, L.Conv2DTranspose, L.Conv1D, L.Dense)
 
 
@@ -96,6 +101,17 @@ def rewrite(steps: Sequence[Step], wanted: Sequence[str]) -> list[Step]:
         if step.path not in replacements and (chain := next(filter(None, chains), None)):
             replacements |= _fuse(chain)
     return [new for step in steps for new in replacements.get(step.path, [step])]
+
+
+def large_head(step: Step, params: Params, x: jax.Array, dtype: DTypeLike) -> logits.Head | None:
+    """What `step` makes its logits from, if they are many and its loss takes each entry alone."""
+    layer = step.layer
+    if type(layer) is not L.Output or type(losses.resolve(layer.loss)) is not losses.CrossEntropy:
+        return None
+    tied = layer.tied_to is not None
+    kernel = params["embedding" if tied else "kernel"]
+    head = logits.Head(x.astype(dtype), kernel, params.get("bias"), transposed=tied)
+    return head if layer.units >= _MANY_UNITS and head.entries > logits.chunk_size(head) else None
 
 
 def _fuse(chain: list[Step]) -> dict[str, list[Step]]:

@@ -13,8 +13,9 @@ from jaxdl._util import masking, paths
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
+from jaxdl.kernels import logits
 from jaxdl.layers.base import Params, State
-from jaxdl.network import executor, feeding, foreign
+from jaxdl.network import executor, feeding, foreign, fusion
 from jaxdl.network.executor import ForwardPass, Mode, Value
 from jaxdl.network.plan import Plan
 
@@ -167,8 +168,23 @@ def penalties(plan: Plan, params: Params) -> Any:
 def total_loss(
     plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
 ) -> jax.Array:
-    terms = (
-        plan.scored[name].loss_weight * masking.weighted_mean(e.losses, e.weights, axis_name)
-        for name, e in entries(plan, run, batch).items()
-    )
-    return sum(terms, run.loss + penalties(plan, params))
+    total = run.loss + penalties(plan, params)
+    for name, e in entries(plan, run, batch).items():
+        layer = plan.scored[name]
+        if (head := large_head(plan, name, params, run)) is None:
+            mean = masking.weighted_mean(e.losses, e.weights, axis_name)
+        else:
+            summed = logits.total_loss(losses.resolve(layer.loss), head, e.labels, e.weights)
+            weight = e.weights.sum()
+            if axis_name is not None:
+                summed, weight = jax.lax.psum((summed, weight), axis_name)
+            mean = summed / jnp.where(weight == 0, 1, weight)
+        total = total + layer.loss_weight * mean
+    return total
+
+
+def large_head(plan: Plan, name: str, params: Params, run: ForwardPass) -> logits.Head | None:
+    """For an output with too many logits to hold, what stands in for its `outputs` and `losses`."""
+    step = plan.by_path[plan.outputs[name]]
+    x, dtype = run.values[step.inputs[0]].y, run.values[step.path].y.dtype
+    return fusion.large_head(step, executor.layer_params(step, params), x, dtype)
