@@ -59,8 +59,12 @@ HEALTHY = {
     ),
 }  # fmt: skip
 
+COSTLY = ("convolution", "a mostly unused table, an LSTM")
 
-@pytest.mark.parametrize("name", HEALTHY)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in HEALTHY]
+)
 def test_a_healthy_run_gets_no_finding(name):
     assert diagnose(*HEALTHY[name], steps=300) == []
 
