@@ -13,6 +13,7 @@ import optax
 
 from jaxdl._util.options import check_counts
 from jaxdl.data import batching
+from jaxdl.fitting.accumulation import AccumulationCheck
 from jaxdl.fitting.failure import Failure
 from jaxdl.fitting.history import History
 from jaxdl.fitting.interruption import Interruption
@@ -127,8 +128,8 @@ def fit(
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)
-    own_listeners = [ProgressDisplay()] if progress and process == 0 else []
-    listener_group = ListenerGroup(listeners, own_listeners)
+    display = [ProgressDisplay()] if progress and process == 0 else []
+    listener_group = ListenerGroup(listeners, [*display, AccumulationCheck()])
     compared = checkpoint_dir is not None or count > 1
     settings = identity.of_data(data, batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):

@@ -20,6 +20,7 @@ from jaxdl.network import objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.parallel.strategy import Gradients, Replica, Strategy
+from jaxdl.training import optimizers
 from jaxdl.training.updater import Updater
 
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
@@ -36,10 +37,15 @@ class TrainState:
     frozen: Params
     key: jax.Array
     step: jax.Array
+    # Whether the optimiser takes its gradients at other params than it gives for use.
+    evaluates_apart: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def variables(self) -> tuple[Params, State]:
-        return paths.merge(self.replica.params, self.frozen), self.replica.state
+        params = self.replica.params
+        if self.evaluates_apart:
+            params = optimizers.evaluated(params, self.replica.opt_state)
+        return paths.merge(params, self.frozen), self.replica.state
 
 
 @struct.dataclass
@@ -167,10 +173,16 @@ class PureStep:
             frozen = paths.put(frozen, owner, fixed) if fixed else frozen
         if not trainable:
             raise ValueError("There is nothing to train: every layer is frozen or has no params.")
-        replica = Replica(
-            trainable, state, self.updater.init(trainable), self.strategy.init(trainable, touched)
+        opt_state = self.updater.init(trainable)
+        if each_its_own := "opt_state" in self.strategy.per_device:
+            optimizers.check_apart(opt_state, type(self.strategy).__name__)
+        ts = TrainState(
+            Replica(trainable, state, opt_state, self.strategy.init(trainable, touched)),
+            frozen,
+            jax.random.key_data(key),
+            jnp.zeros((), jnp.int32),
+            optimizers.evaluates_apart(opt_state) and not each_its_own,
         )
-        ts = TrainState(replica, frozen, jax.random.key_data(key), jnp.zeros((), jnp.int32))
         # A weakly typed leaf would come out of the first step changed, and be compiled again.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), ts)
 
@@ -183,7 +195,9 @@ class PureStep:
     ) -> tuple[TrainState, StepInfo]:
         key, augment_key = jax.random.split(jax.random.fold_in(_threefry_key(ts.key), ts.step))
         batch = self.augmented(_per_device(augment_key, axis_name), batch)
-        task = _Task(self, ts.frozen, batch, key, ts.step, axis_name, bool(observers))
+        task = _Task(
+            self, ts.frozen, ts.replica.state, batch, key, ts.step, axis_name, bool(observers)
+        )
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
 
         local = not self.strategy.synchronous
@@ -217,6 +231,7 @@ class PureStep:
 class _Task:
     pure: PureStep
     frozen: Params
+    state: State
     batch: MultiDataSet
     key: jax.Array
     step: jax.Array
@@ -291,7 +306,23 @@ class _Task:
         return Gradients(loss, new_state, assemble(*grads), seen)
 
     def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
-        return self.pure.updater.update(gradients.grads, opt_state, params, gradients.loss)
+        loss_at = functools.partial(self._loss_at, sparse_rows.split(params, self.tables)[1])
+        return self.pure.updater.update(gradients.grads, opt_state, params, gradients.loss, loss_at)
+
+    def _loss_at(self, tables: Params, dense: Params, forward_mode: bool = False) -> jax.Array:
+        """The global batch's loss with the step's own noise, for optimisers that look around."""
+        plan, loss_fn, axis_name = self.pure.net.plan, self.pure.loss_fn, self.axis_name
+        if axis_name is not None:  # they are equal already, but this averages their gradients
+            dense = lax.pmean(dense, axis_name)
+        params = paths.merge(paths.merge(dense, tables), self.frozen)
+        mode: dict[str, Any] = {"train": True, "key": self.key, "axis_name": axis_name}
+        if loss_fn is not None:
+            loss = loss_fn(params, self.state, self.batch, **mode)[0]
+            return loss if axis_name is None else lax.pmean(loss, axis_name)
+        run = objective.forward(
+            plan, params, self.state, self.batch, forward_mode=forward_mode, **mode
+        )
+        return objective.total_loss(plan, params, run, self.batch, axis_name)
 
     def apply(self, params: Params, updates: Params) -> Any:
         return self.pure.updater.apply(params, updates)

@@ -13,8 +13,9 @@ from jaxdl._util.sparse_rows import SparseRows, SplitState
 from jaxdl.layers import Embedding
 from jaxdl.layers.base import Params
 from jaxdl.network.plan import Plan
+from jaxdl.training import optimizers
 
-_ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
+ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +36,7 @@ class Updater:
             raise ValueError(
                 "sparse_optimizer= was given, but no Embedding(sparse=True) is trained."
             )
-        dense, sparse = map(
-            optax.with_extra_args_support, (optimizer, sparse_optimizer or optimizer)
-        )
+        dense, sparse = map(optimizers.adapted, (optimizer, sparse_optimizer or optimizer))
         for path in tables:
             if not _works_row_by_row(sparse, path):
                 raise ValueError(
@@ -49,17 +48,26 @@ class Updater:
         return cls(dense, sparse, tables)
 
     def init(self, params: Params) -> Any:
-        dense = self.dense.init(sparse_rows.without(params, self.tables))
+        dense_params = sparse_rows.without(params, self.tables)
+        dense = self.dense.init(dense_params)
+        optimizers.check_steps(self.dense, dense, dense_params)
         own = {p: self.sparse.init(_alone(p, paths.get(params, p))) for p in self.tables}
         return SplitState(dense, own) if self.tables else dense
 
     def update(
-        self, grads: Params, opt_state: Any, params: Params, loss: jax.Array
+        self,
+        grads: Params,
+        opt_state: Any,
+        params: Params,
+        loss: jax.Array,
+        objective: optimizers.Objective,
     ) -> tuple[Any, Any]:
-        if not self.tables:
-            return self.dense.update(grads, opt_state, params, value=loss)
+        """`objective` takes the dense params."""
         dense_grads, dense_params = (sparse_rows.without(t, self.tables) for t in (grads, params))
-        updates, dense = self.dense.update(dense_grads, opt_state.dense, dense_params, value=loss)
+        extra = optimizers.extra_arguments(loss, dense_grads, objective)
+        if not self.tables:
+            return self.dense.update(grads, opt_state, params, **extra)
+        updates, dense = self.dense.update(dense_grads, opt_state.dense, dense_params, **extra)
         own = {}
         for path, state in opt_state.tables.items():
             table, gradient = paths.get(params, path), paths.get(grads, path)
@@ -100,15 +108,20 @@ def _works_row_by_row(optimizer: Any, path: str) -> bool:
     grads[:, :2] *= 10.0 ** rng.integers(-2, 1, (4, 2, 1))
     try:
         state = jax.eval_shape(optimizer.init, _alone(path, table))
+    except optimizers.UnsupportedOptimizer:
+        raise
     except ValueError as error:
         raise ValueError(
             f"The optimiser cannot start on the sparse table {path!r} alone. Give it masks and "
             f"labels as functions of the params, not as trees. It said: {error}"
         ) from error
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATING))
-    if any(
-        isinstance(node, _ACCUMULATING) or node.shape not in ((), table.shape) for node in nodes
-    ):
+    if name := optimizers.whole_model_name(state):
+        raise ValueError(
+            f"The sparse table {path!r} is updated a few rows at a time, which {name} cannot do. "
+            "Give the table another optimiser, such as sparse_optimizer=optax.adam(1e-3)."
+        )
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, ACCUMULATING))
+    if any(isinstance(node, ACCUMULATING) or node.shape not in ((), table.shape) for node in nodes):
         return False
 
     def updates(count: int) -> jax.Array:

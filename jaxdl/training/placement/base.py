@@ -16,7 +16,9 @@ from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel import processes
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT, DeviceGroup
+from jaxdl.training.optimizers import states_of
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
+from jaxdl.training.updater import ACCUMULATING
 
 CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
 # From `(ts, start, stop)`: the new state, the last step's report, and the losses and examples of
@@ -93,6 +95,10 @@ class Placement(abc.ABC):
     def finite(self, ts: Any) -> dict[str, bool]:
         """By path, whether each array of the params that are trained and of the state is finite."""
         return paths.flatten(jax.device_get(all_finite(ts)))
+
+    def accumulates(self, ts: Any) -> bool:
+        """Whether the optimiser gathers several steps' gradients into one update."""
+        return any(states_of(self.template(ts).replica.opt_state, ACCUMULATING))
 
     @abc.abstractmethod
     def template(self, ts: Any) -> TrainState:

@@ -1,0 +1,94 @@
+"""Warns where an optimiser that gathers several batches drops some, or misweighs their rows."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxdl._util import sparse_rows
+from jaxdl._util.warning import warn
+from jaxdl.fitting.run import Run
+from jaxdl.training.optimizers import extra_arguments, states_of
+from jaxdl.training.updater import ACCUMULATING
+
+_NAMES = "optax.MultiSteps and apply_every"
+_STEPS_EXAMINED = 1 << 16
+
+
+class AccumulationCheck:
+    """A listener, which every run has."""
+
+    def on_fit_start(self, run: Run) -> None:
+        self._accumulates = run.trainer.placement.accumulates(run.train_state)
+        self._update_ends: np.ndarray | None = None
+        self._is_examined = not self._accumulates
+
+    def on_epoch_end(self, run: Run) -> None:
+        if self._is_examined:
+            return
+        self._is_examined = run.step >= _STEPS_EXAMINED
+        rows = run.history.steps["examples"][:_STEPS_EXAMINED]
+        if not len(changes := np.flatnonzero(np.diff(rows))):
+            return
+        if self._update_ends is None:
+            self._update_ends = _update_ends(run)
+        if len(within := changes[~self._update_ends[changes]]):
+            first, self._is_examined = within[0], True
+            warn(
+                f"Steps {first + 1} and {first + 2} have {rows[first]:.0f} and "
+                f"{rows[first + 1]:.0f} rows, but the optimiser gathers them into one update with "
+                f"equal weight (as {_NAMES} do), so the rows are weighted unequally. Make all "
+                "batches equally large, as with a batch_size that divides the number of rows."
+            )
+
+    def on_fit_end(self, run: Run) -> None:
+        if not self._accumulates or run.returned is not None:
+            return
+        state = run.trainer.placement.to_storage(run.train_state).state.replica.opt_state
+        if waiting := max(map(_on_host, _counters(state))):
+            warn(
+                f"The last {waiting} of {run.step} batches were dropped: the optimiser was still "
+                f"gathering them for its next update (as {_NAMES} do). Make the number of steps a "
+                "multiple of the batches in an update."
+            )
+
+
+def _counters(state: Any) -> list[Any]:
+    """How many batches each accumulating part of an optimiser holds."""
+    return [
+        part.mini_step if isinstance(part, optax.MultiStepsState) else part.count
+        for part in states_of(state, ACCUMULATING)
+    ]
+
+
+def _on_host(counter: Any) -> int:
+    return int(np.max(counter.addressable_data(0) if isinstance(counter, jax.Array) else counter))
+
+
+def _update_ends(run: Run) -> np.ndarray:
+    """Whether each step ends an update. Optax does not tell, so it is tried on tiny params."""
+    placement = run.trainer.placement
+    updater, shapes = placement.pure.updater, placement.template(run.train_state).replica.params
+    shapes = sparse_rows.without(shapes, updater.tables)
+
+    def ends() -> jax.Array:
+        params = jax.tree.map(lambda a: jnp.full((1,) * a.ndim, 1e-3, a.dtype), shapes)
+
+        def objective(point: Any, forward_mode: bool = False) -> Any:
+            return optax.tree.vdot(point, params)
+
+        def step(state: Any, _: None) -> tuple[Any, jax.Array]:
+            extra = extra_arguments(objective(params), params, objective)
+            state = updater.dense.update(params, state, params, **extra)[1]
+            return state, sum(_counters(state)) == 0
+
+        length = min(run.total_steps or math.inf, _STEPS_EXAMINED)
+        return jax.lax.scan(step, updater.dense.init(params), length=int(length))[1]
+
+    try:
+        return np.asarray(jax.jit(ends)())
+    except (TypeError, ValueError):  # it needs the real shapes, so any two steps may be gathered
+        return np.zeros(_STEPS_EXAMINED, bool)
