@@ -91,10 +91,18 @@ class ListenerGroup:
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
+        """An error in `close` does not take the place of one that ended the run."""
         with contextlib.ExitStack() as stack:
             for close in self.methods("close"):
                 stack.callback(close)
-            yield
+            try:
+                yield
+            except BaseException as error:
+                try:
+                    stack.close()
+                except Exception as later:
+                    error.add_note(f"Closing a listener then failed too: {later!r}")
+                raise
 
 
 def until_multiple(step: int, every: int | None) -> float:

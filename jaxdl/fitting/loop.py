@@ -71,7 +71,7 @@ class Loop:
         self.listener_group.call("on_fit_start", run)
         self.saving.catch_up(run)
         with self.failure.raised_afterwards():
-            while self.epoch <= (self.epochs or math.inf) and not self._done(synchronize=True):
+            while not self._done(synchronize=True) and self.epoch <= (self.epochs or math.inf):
                 run.epoch = self.epoch
                 if not (self._train_epoch() and self._end_epoch()):
                     break

@@ -53,8 +53,8 @@ class Reader:
 
     def resume(
         self, epoch: int, position: int, order: Mapping[str, int] | None, may_be_prepared: bool
-    ) -> None:
-        """Decides whether the pass that `first` began is this epoch's.
+    ) -> bool:
+        """Whether the pass that `first` began is this epoch's.
 
         To begin another would draw a seeded loader's next order, or lose a shared iterator's batch.
         But a listener may yet tell the data which epoch it is, which takes a new pass.
@@ -62,12 +62,13 @@ class Reader:
         self._stored = order or {}
         self._start = self._stored.get("start", self._peeked)
         if self.batches.single_pass:
-            fits = epoch == 1
-        elif position:
-            fits = self._stored.get("first") == self._peeked
-        else:
-            fits = self._peeked != self._start and not may_be_prepared
-        self._opened = self._opened if fits else None
+            return epoch == 1
+        if position:
+            return self._stored.get("first") == self._peeked
+        return self._peeked != self._start and not may_be_prepared
+
+    def begin_afresh(self) -> None:
+        self._opened = None
 
     def order(self, position: int) -> dict[str, int]:
         """What `resume` needs to tell whether the data repeats the epoch's first batches."""
@@ -108,7 +109,8 @@ class Reader:
             if number == position:
                 self._check_order(checksums, epoch, position)
             # Where the end is expected it is looked for, so that the epoch counts as finished.
-            if number >= position and not is_wanted(number) and number != self._length:
+            costs_nothing = number == self._length or self.batches.per_epoch is not None
+            if number >= position and not is_wanted(number) and not costs_nothing:
                 yield None
                 return
             if (batch := next(batches, None)) is None:

@@ -50,6 +50,7 @@ class _Point:
     epoch: int
     position: int
     finished_epochs: int
+    order: dict[str, int]
     listeners: Collected
 
 
@@ -75,7 +76,9 @@ class Saving(NoSaving):
         progress = self._saver.progress
         if run.step:
             order = progress.get("order") if run.is_chief else None  # others have other batches
-            self._reader.resume(epoch, position, order, self._group.may_prepare_data)
+            goes_on = self._reader.resume(epoch, position, order, self._group.may_prepare_data)
+            if not self._failure.on_any_process(goes_on):
+                self._reader.begin_afresh()
         if lost := progress.get("lost"):
             warn(
                 f"The run was saved after a failure, without all the state of {listing(lost)}, so "
@@ -107,7 +110,7 @@ class Saving(NoSaving):
         self._states.before_on_step()
 
     def before_epoch_end(self, run: Run, epoch: int, position: int) -> None:
-        self._before_end = _point(run, epoch, position, self._states.before_epoch_end())
+        self._before_end = self._point(run, epoch, position, self._states.before_epoch_end())
 
     def unsaved(self, run: Run) -> bool:
         return self._saver.unsaved(run)
@@ -116,7 +119,7 @@ class Saving(NoSaving):
         for flush in self._group.methods("flush"):
             with self._failure:
                 flush()
-        point = _point(run, epoch, position, self._states.collect())
+        point = self._point(run, epoch, position, self._states.collect())
         if error := point.listeners.error:
             self._failure.note(error)
         incomplete = self._failure.on_any_process(error is not None)
@@ -124,13 +127,13 @@ class Saving(NoSaving):
             point = self._before_end
             del run.history.epoch_rows[point.finished_epochs :]
         progress = {
-            "order": self._reader.order(point.position),
+            "order": point.order,
             "behind": point.listeners.behind,
             "lost": point.listeners.lost,
         }
         with self._group.storing(point.listeners.states):
             self._saver.save(run, point.epoch, point.position, progress)
 
-
-def _point(run: Run, epoch: int, position: int, listeners: Collected) -> _Point:
-    return _Point(epoch, position, len(run.history.epoch_rows), listeners)
+    def _point(self, run: Run, epoch: int, position: int, listeners: Collected) -> _Point:
+        finished = len(run.history.epoch_rows)
+        return _Point(epoch, position, finished, self._reader.order(position), listeners)

@@ -36,6 +36,16 @@ class Evidence:
     first: Report
     reports: Sequence[Report]
     layers: Sequence[LayerArrays]
+    accumulates: bool = False  # whether the optimiser gathers several steps into one update
+
+    @property
+    def updating(self) -> Sequence[Report]:
+        """The reports, less those of steps in which the optimiser only gathered gradients."""
+        moving = [report for report in self.reports if any(report.update_ratios.values())]
+        ends = (self.first, self.reports[-1])
+        before, after = ({p: s.mean for p, s in end.parameters.items()} for end in ends)
+        moved_unseen = bool(before and after) and before != after
+        return moving if moving or moved_unseen or self.accumulates else self.reports
 
 
 def _series(
@@ -162,7 +172,7 @@ def _others(names: Sequence[str]) -> str:
 
 
 def too_fast(evidence: Evidence) -> Found:
-    reports, layers = evidence.reports, evidence.layers
+    reports, layers = evidence.updating or evidence.reports, evidence.layers
 
     def usual(path: str) -> float:
         return float(np.median([report.update_ratios.get(path, 0) for report in reports]))
@@ -186,8 +196,8 @@ def too_fast(evidence: Evidence) -> Found:
 
 
 def too_slow(evidence: Evidence) -> Found:
-    reports, layers = evidence.reports, evidence.layers
-    if "threshold" in reports[-1].sharing:
+    reports, layers = evidence.updating, evidence.layers
+    if "threshold" in evidence.reports[-1].sharing:
         return  # a layer's update may be waiting in the residual
 
     def of_those_moved(report: Report, path: str) -> float:

@@ -46,7 +46,8 @@ def diagnose(run: Location | StoredRun) -> list[Finding]:
     first = run.first_measured or next(iter(reports), None)
     if first is None or not first.is_finite:
         return findings
-    evidence = checks.Evidence(first, reports or [first], layers)
+    accumulates = bool(run.info.model.get("accumulates"))
+    evidence = checks.Evidence(first, reports or [first], layers, accumulates)
 
     def found(kind: str, check: Callable[[checks.Evidence], checks.Found]) -> list[Finding]:
         return [

@@ -123,3 +123,10 @@ def test_a_state_that_is_not_sound_is_not_saved_and_the_first_error_is_raised(tm
     with pytest.raises(KeyError, match=r"(?s)crash.*could not be saved.*not finite"):
         fit(optimizer=optax.sgd(np.inf), listeners=[At(1, fail)], checkpoint_dir=tmp_path)
     assert jaxdl.Checkpoints(tmp_path).steps == []
+
+
+def test_a_listener_that_cannot_close_does_not_hide_the_error():
+    failing = At(1, fail)
+    failing.close = lambda: 1 / 0
+    with pytest.raises(KeyError, match=r"(?s)crash.*ZeroDivisionError"):
+        fit(listeners=[failing])
