@@ -152,7 +152,9 @@ class Batches:
             flat = [_take(array, rows) for array in arrays]
             if masked:
                 flat.append((places < count) & (True if given is None else given[rows]))
-            stack = structure.unflatten(a.reshape(length, size, *a.shape[1:]) for a in flat)
+            stack = jax.tree.unflatten(
+                structure, [a.reshape(length, size, *a.shape[1:]) for a in flat]
+            )
             yield stack, min(length, -(-(count - first) // size))
 
     def _gathered(self, dataset: MultiDataSet, seed: Any, start: int) -> Iterator[MultiDataSet]:

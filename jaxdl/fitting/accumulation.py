@@ -80,7 +80,7 @@ def _update_ends(run: Run) -> np.ndarray:
         def objective(point: Any, forward_mode: bool = False) -> Any:
             return optax.tree.vdot(point, params)
 
-        def step(state: Any, _: None) -> tuple[Any, jax.Array]:
+        def step(state: Any, _: None) -> tuple[Any, Any]:
             extra = extra_arguments(objective(params), params, objective)
             state = updater.dense.update(params, state, params, **extra)[1]
             return state, sum(_counters(state)) == 0

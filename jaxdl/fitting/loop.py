@@ -127,7 +127,7 @@ class Loop:
                 # Only now is it known that the step before did not end the epoch.
                 if not self._done() and self.saving.due(run):
                     self._save()
-                if self._done():
+                if self._done() or work is None:
                     return False
                 self._step(work)
         self._reports.drain()

@@ -49,7 +49,6 @@ class StatsListener:
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
         self._opened: Recorder | None = None
         self._finished = False
-        self._disk_error: OSError | None = None
         self._watch_until = 0
         self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
 
@@ -63,6 +62,8 @@ class StatsListener:
         self._opened = Recorder(self._location, self.config, sinks=self._sinks, writes=run.is_chief)
         self._finished = False
         self._model = _describe(run.trainer)
+        if run.trainer.placement.accumulates(run.train_state):
+            self._model["accumulates"] = True
         self._watch_until = self._watch_until or run.step + _WATCHED_STEPS
         strategy = run.trainer.strategy
         self._sends = strategy is not None and self.config.sharing
@@ -101,20 +102,19 @@ class StatsListener:
         )
 
     def on_step(self, run: Any) -> None:
-        # Processes must agree on which variant runs, so they cannot go by losses of their own.
-        if self._sees_all and run.recent_loss is not None:
-            size = abs(run.recent_loss)
-            if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
-                self._watch_until = run.step + _WATCHED_STEPS
-            self._losses.append(size)
-        # Last, so that if it raises, the checkpoint that follows has this step's state.
-        self._raise_disk_error()
+        # First, so that if it raises, a resumed run can make this call again.
         self._recorder.note_step(
             run.step,
             run.info.loss,
             examples=run.info.examples if self._sees_all else None,
             bytes_sent=run.info.bytes_sent if self._sends else None,
         )
+        # Processes must agree on which variant runs, so they cannot go by losses of their own.
+        if self._sees_all and run.recent_loss is not None:
+            size = abs(run.recent_loss)
+            if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
+                self._watch_until = run.step + _WATCHED_STEPS
+            self._losses.append(size)
 
     def on_epoch_end(self, run: Any) -> None:
         self._recorder.add_evaluation(run.step, run.metrics)
@@ -123,16 +123,7 @@ class StatsListener:
         self._finished = True
 
     def flush(self) -> None:
-        # `fit` calls this before it saves, and the checkpoints' disk may still have room.
-        try:
-            self._recorder.flush()
-        except OSError as error:
-            self._disk_error = error
-
-    def _raise_disk_error(self) -> None:
-        error, self._disk_error = self._disk_error, None
-        if error is not None:
-            raise error
+        self._recorder.flush()
 
     def state_dict(self) -> dict[str, Any]:
         """The variants may round differently, so a resumed run must watch the same steps."""
@@ -148,9 +139,6 @@ class StatsListener:
         recorder, self._opened = self._opened, None
         if recorder is not None:
             recorder.close(failed=not self._finished)
-        if self._finished:
-            self._raise_disk_error()
-        self._disk_error = None  # it must not hide the error that ended the run
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:

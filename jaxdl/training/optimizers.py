@@ -45,7 +45,7 @@ _EVALUATING_APART = (WithSlowParams, contrib.ScheduleFreeState, contrib.SAMState
 def states_of(state: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
     """The states of these kinds within `state`, each before those that it holds."""
     for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds)):
-        if isinstance(node, kinds):
+        if isinstance(node, kinds) and isinstance(node, tuple):
             yield node
             yield from states_of(tuple(node), kinds)
 
@@ -84,7 +84,7 @@ def adapted(optimizer: Any) -> optax.GradientTransformationExtraArgs:
         updates, new = inner.update(grads, state.inner, both, **extra)
         return updates.fast, WithSlowParams(new, optax.apply_updates(state.slow, updates.slow))
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _wanted(state: Any) -> list[str]:

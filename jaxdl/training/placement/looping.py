@@ -55,7 +55,7 @@ def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
         _, *figures = jax.eval_shape(step, state, first)
         figures = jax.tree.map(jnp.zeros_like, figures)
         rows = jax.tree.map(lambda zero: jnp.tile(zero, length), figures)
-        state, _, last, rows = lax.fori_loop(*span, turn, (state, first, figures, rows))
+        state, _, last, rows = lax.fori_loop(span[0], span[1], turn, (state, first, figures, rows))
         return state, last, noted(rows, span[1] - 1, last)
 
     return jax.jit(train_steps, donate_argnums=0)
