@@ -50,6 +50,7 @@ class _Point:
     epoch: int
     position: int
     finished_epochs: int
+    stop_reason: str | None
     order: dict[str, int]
     listeners: Collected
 
@@ -70,6 +71,7 @@ class Saving(NoSaving):
         self._states = ListenerStates(listener_group.stateful)
         listener_group.on_step_error = self._states.note_interrupted
         self._before_end: _Point | None = None
+        self._outdated = False  # the checkpoint of this very step
 
     def restore(self, run: Run) -> tuple[int, int]:
         epoch, position = self._saver.restore(run)
@@ -88,6 +90,9 @@ class Saving(NoSaving):
 
     def catch_up(self, run: Run) -> None:
         progress = self._saver.progress
+        if reason := progress.get("stop_reason"):
+            run.stop(reason)
+            self._outdated = True  # or it would stop every later call too
         if behind := [name for name in progress.get("behind", ()) if name in self._group.stateful]:
             (last,) = run.history.step_rows(run.step - 1)
             run.info = StepInfo(
@@ -106,14 +111,15 @@ class Saving(NoSaving):
         return self._saver.due(run, epoch_ended=epoch_ended)
 
     def before_on_step(self) -> None:
-        self._before_end = None
+        self._before_end, self._outdated = None, False
         self._states.before_on_step()
 
     def before_epoch_end(self, run: Run, epoch: int, position: int) -> None:
         self._before_end = self._point(run, epoch, position, self._states.before_epoch_end())
+        self._outdated = not self._saver.unsaved(run)
 
     def unsaved(self, run: Run) -> bool:
-        return self._saver.unsaved(run)
+        return self._saver.unsaved(run) or self._outdated
 
     def save(self, run: Run, epoch: int, position: int) -> None:
         for flush in self._group.methods("flush"):
@@ -126,7 +132,9 @@ class Saving(NoSaving):
         if self._before_end is not None and (position or incomplete):
             point = self._before_end
             del run.history.epoch_rows[point.finished_epochs :]
+        failed, self._outdated = self._failure.anywhere(), False
         progress = {
+            "stop_reason": point.stop_reason if failed else None,
             "order": point.order,
             "behind": point.listeners.behind,
             "lost": point.listeners.lost,
@@ -136,4 +144,6 @@ class Saving(NoSaving):
 
     def _point(self, run: Run, epoch: int, position: int, listeners: Collected) -> _Point:
         finished = len(run.history.epoch_rows)
-        return _Point(epoch, position, finished, self._reader.order(position), listeners)
+        return _Point(
+            epoch, position, finished, run.stop_reason, self._reader.order(position), listeners
+        )

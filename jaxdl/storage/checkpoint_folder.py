@@ -143,7 +143,12 @@ class CheckpointFolder:
 
         def commit() -> None:
             write_record(draft, record)
+            replaced = self._checkpoints().get(step)  # if `check` allows that
             draft.rename(self._place_for(step))
+            if replaced is not None:
+                old = Record.read(replaced)
+                (replaced / RECORD).rename(replaced / _DROPPED)
+                _delete(old)
             self._drop_old()
 
         with (

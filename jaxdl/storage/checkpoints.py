@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,7 @@ class Checkpoints:
         self.every_epochs = every_epochs or (None if every_steps else 1)
         self.best, self.strict = best, strict
         self.sign = 1 if improves_upwards(best or "val_loss", mode) else -1
+        self._is_fitting = False
         self._folder = CheckpointFolder(directory, keep_last)
         self._known: tuple[Trainer, int, dict[str, Any]] | None = None
 
@@ -145,9 +146,18 @@ class Checkpoints:
 
     # `sign` and the next three methods are for `fit`, and not public.
 
-    def claimed(self) -> contextlib.AbstractContextManager[None]:
-        """Proves that the folder can be written, and meanwhile refuses every other writer."""
-        return self._folder.claimed()
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Proves that the folder can be written, and meanwhile refuses every other writer.
+
+        The latest checkpoint may meanwhile be replaced, for an epoch that ends after a resume.
+        """
+        with self._folder.claimed():
+            self._is_fitting = True
+            try:
+                yield
+            finally:
+                self._is_fitting = False
 
     def resume(self, trainer: Trainer, held: list[Any], step: int | None = None) -> Resumed | None:
         """`restore` for the state in `held`, which is taken out before another is read."""
@@ -207,7 +217,7 @@ class Checkpoints:
         """A loop holds no lock between its saves, so another run shows by what it has written."""
         seen = [_SEEN.get(witness, {}).get(self._folder.directory) for witness in (self, trainer)]
         known = max((number for number in seen if number is not None), default=latest)
-        if latest >= step or latest > known:
+        if latest > step or (latest == step and not self._is_fitting) or latest > known:
             raise ValueError(
                 f"{self.directory} already has a checkpoint of step {latest}, so one of step "
                 f"{step} would be mixed into another run. Restore it, or choose another folder."

@@ -9,7 +9,7 @@ from jaxdl import listeners
 from jaxdl.fitting import progress
 from tests.fitting.test_fit import X, Y, fit
 from tests.helpers import assert_identical
-from tests.storage.test_checkpoints import At, assert_same_run, fail
+from tests.storage.test_checkpoints import At, Scores, assert_same_run, fail
 
 BATCHES = [(X[n : n + 3], Y[n : n + 3]) for n in (0, 3, 6)]
 
@@ -130,3 +130,26 @@ def test_a_listener_that_cannot_close_does_not_hide_the_error():
     failing.close = lambda: 1 / 0
     with pytest.raises(KeyError, match=r"(?s)crash.*ZeroDivisionError"):
         fit(listeners=[failing])
+
+
+def test_an_epoch_that_ends_after_the_resume_can_be_the_best(tmp_path):
+    def run(trap):
+        checkpoints = jaxdl.Checkpoints(tmp_path, keep_last=1, best="score", mode="max")
+        fit(
+            validation=(X, Y),
+            listeners=[trap, Scores(1, 5, 2), Diary(trap)],
+            checkpoint_dir=checkpoints,
+        )
+        return checkpoints.best_step, checkpoints.steps
+
+    with pytest.raises(OSError, match="no room"):
+        run(Trap("on_epoch_end", 2))
+    assert run(Trap()) == (2, [2, 3])
+
+
+def test_a_stop_in_the_step_that_failed_is_made_once(tmp_path):
+    options = {"batch_size": 2, "checkpoint_dir": tmp_path}
+    with pytest.raises(KeyError):
+        fit(**options, listeners=[At(2, lambda run: run.stop("enough")), At(2, fail)])
+    results = [fit(**options) for _ in range(2)]
+    assert [(r.steps, r.stop_reason) for r in results] == [(2, "enough"), (15, None)]

@@ -148,9 +148,8 @@ def test_a_resumed_run_has_each_step_once_and_goes_on_counting(tmp_path):
     fit([light(tmp_path, 2, sinks=[seen.append])], **options)
     run = stats.read_run(tmp_path)
     assert [report.step for report in before] == [2, 4, 6, 8, 10]
-    assert [report.step for report in seen] == [8, 10, 12, 14]
-    assert run.reports == before[:3] + seen
-    assert [report.loss for report in seen[:2]] == pytest.approx([r.loss for r in before[3:]])
+    assert [report.step for report in seen] == [12, 14]
+    assert run.reports == before + seen
     assert [figures["step"] for figures in run.evaluations] == [3, 6, 9, 12, 15]
     assert seen[-1].performance.total_examples == 4 * 21 + 16
 

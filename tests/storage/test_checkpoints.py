@@ -72,7 +72,7 @@ def test_a_crash_resumes_from_the_last_save_and_a_finished_run_takes_no_step(tmp
     }
     with pytest.raises(KeyError):
         fit(**options, listeners=[At(7, fail)])
-    assert options["checkpoint_dir"].steps == [4, 6]
+    assert options["checkpoint_dir"].steps == [6, 7]
     expected = fit(epochs=3, batch_size=4)
     assert_same_run(fit(**options, listeners=[At(6, fail)]), expected)
     assert_same_run(fit(**options, listeners=[At(9, fail)]), expected)
