@@ -152,6 +152,11 @@ def test_version_1_takes_a_new_injected_rate(tmp_path):
     assert (after["bias"] != before["bias"]).any()
 
 
+def test_the_stored_probe_of_version_1_still_tells_adam_from_nadam(tmp_path):
+    with pytest.raises(ValueError, match="another rule"):
+        fit(optimizer=optax.nadam(0.1), checkpoint_dir=samples.copy_of("checkpoint-1", tmp_path))
+
+
 def test_version_1_keeps_the_runs_own_rate_and_refuses_another_rule():
     stored = {"optimizer_states": [], "optimizer_probe": [[1.0, 2.0, 3.0, 4.0]]}
     path = "replica/opt_state/hyperparams/learning_rate"
