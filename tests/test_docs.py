@@ -25,9 +25,19 @@ def as_param(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)
 
 
+def skip_without_the_hub():
+    pytest.importorskip("tokenizers")
+    try:
+        jaxdl.from_pretrained("distilbert/distilgpt2")
+    except ConnectionError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.parametrize("page", [as_param(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     """In order, and in one namespace."""
+    if "<!-- needs the hub -->" in page.read_text(encoding="utf-8"):
+        skip_without_the_hub()
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)

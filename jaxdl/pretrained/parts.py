@@ -35,7 +35,8 @@ def block(
         return name
 
     x = "input"
-    for name, layer in {"attention": attention, "mlp": mlp}.items():
+    branches: dict[str, L.Layer | Graph] = {"attention": attention, "mlp": mlp}
+    for name, layer in branches.items():
         y = add(name, layer, add(f"{name}_norm", norm, x) if norm_first else x)
         y = add(f"{name}_dropout", L.Dropout(dropout), y) if dropout else y
         x = add(f"{name}_sum", L.ElementWise("add"), x, y)

@@ -157,7 +157,7 @@ def _describe(trainer: Any) -> dict[str, Any]:
             "layer": type(step.layer).__name__,
             "inputs": list(step.inputs),
             "options": _options(step.layer),
-            "frozen": step.frozen,
+            "frozen": step.owner in step.frozen_paths,  # not if its adapters train
             "shares": None if step.owner == step.path else step.owner,
         }
         for step in plan.steps

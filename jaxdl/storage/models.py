@@ -55,8 +55,9 @@ class Model:
         Each such kernel acts as `kernel + alpha / rank * a @ b`, where `b` starts at zero, and
         `alpha` is `rank` by default. All other params and the state are frozen. Dropout stays on.
         """
-        options = {"rank": rank, "alpha": alpha, "seed": seed}
-        net, params = lora.adapt(self.net, self.params, self.state, globs, **options)
+        net, params = lora.adapt(
+            self.net, self.params, self.state, globs, rank=rank, alpha=alpha, seed=seed
+        )
         return dataclasses.replace(self, net=net, params=params)
 
     def merge_lora(self) -> "Model":

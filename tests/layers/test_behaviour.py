@@ -277,3 +277,19 @@ def test_a_recurrent_layer_gives_the_same_for_few_rows_and_for_many(cell):
 def test_group_norm_of_no_rows():
     net, x = jaxdl.Sequential([L.GroupNorm(2)]), normal(1, 3, 4)
     assert net.apply(*net.init(jax.random.key(0), x), x[:0])[0].shape == (0, 3, 4)
+
+
+def test_the_first_step_and_the_last_that_is_not_skipped_lie_within_the_mask():
+    nodes = {
+        "first": (L.FirstTimeStep(), "x"),
+        "last": (L.LastTimeStep(skip=0), "x", "ids"),
+        "token": (L.ClassToken(), "x"),
+        "start": (L.FirstTimeStep(), "token"),
+    }
+    net = jaxdl.Graph(["x", "ids"], nodes, ["first", "last", "start"])
+    inputs = {"x": np.arange(10.0).reshape(2, 5, 1), "ids": np.array([[7, 7, 0, 7, 0], [7] * 5])}
+    masks = {"x": np.array([[0, 1, 1, 1, 1], [0, 0, 1, 0, 0]], bool)}
+    params = {"token": {"embedding": np.array([-1.0])}}
+    found, _ = jax.jit(net.apply)(params, {}, inputs, masks=masks)
+    expected = {"first": [1, 7], "last": [3, 7], "start": [-1, -1]}
+    assert {name: y.ravel().tolist() for name, y in found.items()} == expected
