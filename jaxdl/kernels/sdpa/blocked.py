@@ -3,8 +3,6 @@
 The forward pass keeps each query's log-sum-exp, from which the backward pass makes any block of
 weights again. Both loop over the blocks in which some query sees some key, and read q, k and v
 where they lie, so a long cache is never copied.
-
-The axes are b for rows, h for key heads, g for the query heads of each, q, k, and d for features.
 """
 
 import dataclasses
@@ -19,29 +17,37 @@ from jax import lax
 
 from jaxdl._util import masking
 from jaxdl._util.meshes import vary_like
+from jaxdl.kernels.blocking import stored
 from jaxdl.kernels.sdpa import pattern
-from jaxdl.kernels.sdpa.pattern import Operands, Options
+from jaxdl.kernels.sdpa.pattern import Arrays, Operands, Options
+from jaxdl.kernels.sdpa.products import join_heads, mean_gradient, product, split_heads, to_keys
 
-Arrays = tuple[jax.Array, ...]
+_FEW_QUERIES = 16  # as in decoding, where it pays to leave the keys untransposed
 
 
 class Tile(NamedTuple):
-    """The size of a block along four of the axes, and the dtype in which it is multiplied."""
+    """A block's size along four axes, its dtype in products, and whether it is `gathered`."""
 
     b: int
     h: int
     q: int
     k: int
     dtype: np.dtype
+    copies: bool = False
 
 
 def cpu_tile(options: Options, x: Operands) -> Tile:
-    """Small enough for the cache, yet large enough that XLA shares each operation among cores."""
-    batch, queries, heads, _ = x.q.shape
+    """XLA shares a product among cores only from about 2**23 multiplications for each head."""
+    _, queries, _, size = x.q.shape
     reach = options.window or (queries if options.causal else math.inf)
-    # Much of a block on the edge of what is seen goes to waste.
-    side = 128 if queries > 128 and reach <= 512 else 512 if batch * heads <= 2 else 256
-    return _tile(x, side, 5 << 16, jnp.promote_types(x.q.dtype, jnp.float32))
+    if queries < _FEW_QUERIES:
+        side = 256
+    elif queries > 128 and reach <= 512:  # most of a large block would not be seen
+        side = 128
+    else:
+        side = 256 if size >= 128 else 512
+    tile = _tile(x, side, 5 << 16, jnp.promote_types(x.q.dtype, jnp.float32))
+    return tile._replace(copies=queries >= _FEW_QUERIES)
 
 
 def accelerator_tile(x: Operands) -> Tile:
@@ -53,7 +59,7 @@ def _tile(x: Operands, side: int, values: int, dtype: np.dtype) -> Tile:
     """Up to `side` queries and keys, of as many heads and rows as have about so many `values`."""
     (batch, queries, heads, size), (_, keys, key_heads, _) = x.q.shape, x.k.shape
     group = heads // key_heads
-    q = _even_share(queries, min(side, max(side // 4, 4 * side // group)), multiple=16)
+    q = _even_share(queries, side // min(group, 4), multiple=16)
     k = _even_share(keys, side, multiple=16)
     room = max(1, values // (group * q * k + (group * q + k) * size // 2))
     return Tile(_even_share(batch, room // key_heads), _even_share(key_heads, room), q, k, dtype)
@@ -65,17 +71,17 @@ def _even_share(whole: int, most: int, multiple: int = 1) -> int:
 
 
 def forward(options: Options, tile: Tile, x: Operands) -> Arrays:
-    """The output, and the log-sum-exp of each query's scores as (batch, queries, heads, 1)."""
+    """The output, and the log-sum-exp of each query's scores as bhgq1."""
     grid = _Grid.of(options, tile, x)
 
     def add(so_far: Arrays, block: _Block) -> Arrays:
-        q, k, v = block.operands()
+        q, k, v = block.gathered(block.operands)
         old_top, total, out = (block.read(array, "bhgqd") for array in so_far)
         scores = block.scores(q, k)
         top = lax.stop_gradient(jnp.maximum(old_top, scores.max(-1, keepdims=True)))
         weights, fade = jnp.exp(scores - top), jnp.exp(old_top - top)
         total = fade * total + weights.sum(-1, keepdims=True)
-        out = fade * out + _product("bhgqk,bhkd->bhgqd", block.dropped(weights), v)
+        out = fade * out + product("bhgqk,bhkd->bhgqd", block.dropped(weights), v)
         new = top, total, out
         return tuple(block.write(*pair, "bhgqd") for pair in zip(so_far, new, strict=True))
 
@@ -89,30 +95,25 @@ def forward(options: Options, tile: Tile, x: Operands) -> Arrays:
     start = none + jnp.finfo(none.dtype).min, none, grid.zeros("bhgqd", x.v.shape[3])
     top, total, out = grid.fold(add_if_seen if decoding else add, start)
     total = jnp.where(total == 0, 1, total)
-    return _join_heads(out / total).astype(x.q.dtype), _join_heads(top + jnp.log(total))
+    return join_heads(out / total).astype(x.q.dtype), top + jnp.log(total)
 
 
-def backward(options: Options, tile: Tile, x: Operands, *kept: jax.Array) -> Arrays:
-    """The gradients of q, k and v, given the two results of `forward` and the first's gradient."""
+def backward(
+    options: Options, tile: Tile, x: Operands, out: jax.Array, log_total: jax.Array, dout: jax.Array
+) -> Arrays:
+    """The gradients of q, k and v."""
     grid = _Grid.of(options, tile, x)
-    out, log_total, dout = (_split_heads(array, x.k.shape[2]) for array in kept)
-    # d scores = weights * (d weights - mean), where the mean is of d weights under the weights.
-    mean = (out.astype(log_total.dtype) * dout).sum(-1, keepdims=True)
-    log_total, mean = (_arranged(array, "bqhgd", "bhgqd") for array in (log_total, mean))
+    mean, dout = mean_gradient(out, dout, x.k.shape[2]), split_heads(dout, x.k.shape[2])
 
     def add(so_far: Arrays, block: _Block) -> Arrays:
-        q, k, v = block.operands()
-        do = _arranged(block.read(dout, "bqhgd"), "bqhgd", "bhgqd").astype(tile.dtype)
+        q, k, v, do = block.gathered(lambda: (*block.operands(), block.share(dout, "bqhgd")))
         weights = jnp.exp(block.scores(q, k) - block.read(log_total, "bhgqd"))
-        dweights = block.dropped(_product("bhgqd,bhkd->bhgqk", do, v))
+        dweights = block.dropped(product("bhgqd,bhkd->bhgqk", do, v))
         dscores = weights * (dweights - block.read(mean, "bhgqd"))
-        # XLA's CPU products want the summed axes last on the left, and would transpose the
-        # scores for it. So the keys' gradients are made transposed, from transposed q and dout.
-        q, do = (_arranged(array, "bhgqd", "bhdgq") for array in (q, do))
         terms = (
-            (_product("bhgqk,bhkd->bhgqd", dscores, k), "bhgqd"),
-            (_product("bhdgq,bhgqk->bhdk", q, dscores), "bhdk"),
-            (_product("bhdgq,bhgqk->bhdk", do, block.dropped(weights)), "bhdk"),
+            (product("bhgqk,bhkd->bhgqd", dscores, k), "bhgqd"),
+            (to_keys(dscores, q), "bhdk"),
+            (to_keys(block.dropped(weights), do), "bhdk"),
         )
         return tuple(
             block.write(whole, block.read(whole, axes) + term, axes)
@@ -122,28 +123,9 @@ def backward(options: Options, tile: Tile, x: Operands, *kept: jax.Array) -> Arr
     size, value_size = x.k.shape[3], x.v.shape[3]
     start = grid.zeros("bhgqd", size), grid.zeros("bhdk", size), grid.zeros("bhdk", value_size)
     dq, dk, dv = grid.fold(add, start)
-    dk, dv = (_arranged(array, "bhdk", "bkhd") for array in (dk, dv))
-    gradients = _join_heads(dq) * options.scale, dk * options.scale, dv
+    dk, dv = (jnp.moveaxis(array, 3, 1) for array in (dk, dv))
+    gradients = join_heads(dq) * options.scale, dk, dv
     return tuple(gradient.astype(x.q.dtype) for gradient in gradients)
-
-
-def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiplies in the narrower dtype, and adds in at least float32."""
-    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
-
-
-def _arranged(x: jax.Array, old: str, new: str) -> jax.Array:
-    return lax.transpose(x, [old.index(axis) for axis in new])
-
-
-def _split_heads(x: jax.Array, key_heads: int) -> jax.Array:
-    return x.reshape(*x.shape[:2], key_heads, -1, x.shape[3])
-
-
-def _join_heads(x: jax.Array) -> jax.Array:
-    return lax.collapse(_arranged(x, "bhgqd", "bqhgd"), 2, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +142,7 @@ class _Grid:
     @classmethod
     def of(cls, options: Options, tile: Tile, x: Operands) -> "_Grid":
         heads = x.k.shape[2]
-        q = _split_heads(x.q, heads)
+        q = split_heads(x.q, heads)
         mask, seeds = (pattern.by_key_head(array, heads) for array in (x.mask, x.seeds))
         sizes = {**dict(zip("bqhg", q.shape, strict=False)), "k": x.k.shape[1]}
         return cls(options, tile, sizes, Operands(q, x.k, x.v, mask, seeds), *pattern.real(mask))
@@ -214,16 +196,20 @@ class _Block:
         corner = self._corner(axes)
         return lax.dynamic_update_slice(array, share, corner, allow_negative_indices=False)
 
+    def share(self, array: jax.Array, axes: str, real: jax.Array | None = None) -> jax.Array:
+        """With time after the heads. Padding is zeroed, since 0 * NaN is NaN."""
+        array = masking.fill(self.read(array, axes), self.read(real, axes))
+        return jnp.moveaxis(array, 1, -2).astype(self.grid.tile.dtype)
+
     def operands(self) -> Arrays:
-        """q as bhgqd, and k and v as bhkd, with zeros for padding since 0 * NaN is NaN."""
+        """q, scaled, as bhgqd, and k and v as bhkd."""
         grid = self.grid
+        k, v = (self.share(array, "bkhd", grid.real_keys) for array in (grid.x.k, grid.x.v))
+        return self.share(grid.x.q, "bqhgd", grid.real_queries) * grid.options.scale, k, v
 
-        def share(array: jax.Array, real: jax.Array | None, old: str, new: str) -> jax.Array:
-            array = masking.fill(self.read(array, old), self.read(real, old))
-            return _arranged(array, old, new).astype(grid.tile.dtype)
-
-        k, v = (share(array, grid.real_keys, "bkhd", "bhkd") for array in (grid.x.k, grid.x.v))
-        return share(grid.x.q, grid.real_queries, "bqhgd", "bhgqd"), k, v
+    def gathered(self, read: Callable[[], Arrays]) -> Arrays:
+        """The CPU transposes a copy of a block faster than a block of a long array."""
+        return stored(read) if self.grid.tile.copies else read()
 
     def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
         """With -inf for what is not allowed, or belongs to the block before."""
@@ -234,11 +220,11 @@ class _Block:
                 mask = masking.combine(mask, own.reshape([-1 if a == axis else 1 for a in "bhgqk"]))
         queries = self._indices("q") + (grid.sizes["k"] - grid.sizes["q"])
         allowed = pattern.allowed(grid.options, mask, queries, self._indices("k"))
-        if q.shape[2] * q.shape[3] < 16:  # so few that it pays to leave the keys untransposed
-            scores = _arranged(_product("bhkd,bhgqd->bhkgq", k, q), "bhkgq", "bhgqk")
+        if q.shape[2] * q.shape[3] < _FEW_QUERIES:
+            scores = jnp.moveaxis(product("bhkd,bhgqd->bhkgq", k, q), 2, 4)
         else:
-            scores = _product("bhgqd,bhkd->bhgqk", q, k)
-        return masking.fill(scores * grid.options.scale, allowed, -jnp.inf)
+            scores = product("bhgqd,bhkd->bhgqk", q, k)
+        return masking.fill(scores, allowed, -jnp.inf)
 
     def dropped(self, weights: jax.Array) -> jax.Array:
         seeds = self.read(self.grid.x.seeds, "bhgd")

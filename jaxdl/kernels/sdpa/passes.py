@@ -16,12 +16,11 @@ from jaxdl._util.meshes import vary_like
 from jaxdl._util.options import check_counts
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
-from jaxdl.kernels.sdpa import blocked, cudnn, pattern, plain, splitting
-from jaxdl.kernels.sdpa.blocked import Arrays
-from jaxdl.kernels.sdpa.pattern import Operands, Options
+from jaxdl.kernels.sdpa import blocked, cudnn, pattern, splitting, whole
+from jaxdl.kernels.sdpa.pattern import Arrays, Operands, Options
 
-# For the backward pass: the operands, the output, and the log-sum-exp or cuDNN's own pull-back.
-Kept = tuple[Operands, jax.Array, jax.Array | Callable[..., Arrays]]
+# For the backward pass: the operands, the output, and what the algorithm adds.
+Kept = tuple[Operands, jax.Array, Arrays | jax.Array | Callable[..., Arrays]]
 
 
 def attention(
@@ -66,8 +65,10 @@ def attention(
     x = Operands(q, k, v, _as_mask(mask, q, k), _seeds(dropout, keys, q))
     if forward_mode or 0 in (*q.shape, *k.shape):
         algorithm = "plain"
+    elif cudnn.applies(options, x):
+        algorithm = "cudnn"
     else:
-        algorithm = "cudnn" if cudnn.applies(options, x) else "blocked"
+        algorithm = "whole" if whole.suits(x) else "blocked"
     if (split := splitting.of(x)) is not None:
         return splitting.on_each_device(_attend, (algorithm, options), split, x)
     return _attend((algorithm, options), x)
@@ -135,7 +136,7 @@ def _attend(static: tuple[str, Options], x: Operands) -> jax.Array:
     algorithm, options = static
     x = vary_like(x, *jax.tree.leaves(x))  # a custom_vjp's cotangents are typed like its operands
     if algorithm == "plain":
-        return program(plain.attend, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)
+        return _forward(algorithm, options, x)[0]
     return _with_own_gradient(algorithm, options, x)
 
 
@@ -146,21 +147,21 @@ def _flops(x: Operands) -> int:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_own_gradient(algorithm: str, options: Options, x: Operands) -> jax.Array:
-    forward = _blocked_forward if algorithm == "blocked" else _fused
-    return program(forward, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)[0]
+    run = _fused if algorithm == "cudnn" else _FORWARD[algorithm]
+    return program(run, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)[0]
 
 
 def _forward(algorithm: str, options: Options, x: Operands) -> tuple[jax.Array, Kept]:
-    forward = _blocked_forward if algorithm == "blocked" else _fused_forward
-    out, kept = program(forward, "attention", algorithm, _flops(x) / x.v.shape[3])(options, x)
+    run = program(_FORWARD[algorithm], "attention", algorithm, _flops(x) / x.v.shape[3])
+    out, kept = run(options, x)
     return out, (x, out, kept)
 
 
 def _backward(algorithm: str, options: Options, kept: Kept, dout: jax.Array) -> tuple[Operands]:
-    x = kept[0]
-    backward = _blocked_backward if algorithm == "blocked" else _fused_backward
-    run = program(backward, "attention_backward", algorithm, 2 * _flops(x) / x.q.shape[3])
-    return (Operands(*run(options, *kept, dout), None, None),)
+    flops = 2 * _flops(kept[0]) / kept[0].q.shape[3]
+    run = program(_BACKWARD[algorithm], "attention_backward", algorithm, flops)
+    dq, dk, dv = run(options, *kept, dout)
+    return (Operands(dq, dk, dv, None, None),)
 
 
 _with_own_gradient.defvjp(_forward, _backward)
@@ -173,10 +174,6 @@ def _in_blocks(f: Callable[..., Arrays], options: Options, x: Operands, *kept: j
     if tiles[0] == tiles[1]:
         return on_cpu(x, *kept)
     return lax.platform_dependent(x, *kept, cpu=on_cpu, default=elsewhere)
-
-
-_blocked_forward = functools.partial(_in_blocks, blocked.forward)
-_blocked_backward = functools.partial(_in_blocks, blocked.backward)
 
 
 def _fused(options: Options, x: Operands) -> tuple[jax.Array]:
@@ -200,3 +197,16 @@ def _fused_backward(
     options: Options, x: Operands, out: jax.Array, pull_back: Callable[..., Arrays], dout: jax.Array
 ) -> Arrays:
     return pull_back(dout)
+
+
+_FORWARD: dict[str, Callable[..., object]] = {
+    "plain": whole.forward,
+    "whole": whole.forward,
+    "blocked": functools.partial(_in_blocks, blocked.forward),
+    "cudnn": _fused_forward,
+}
+_BACKWARD: dict[str, Callable[..., Arrays]] = {
+    "whole": whole.backward,
+    "blocked": functools.partial(_in_blocks, blocked.backward),
+    "cudnn": _fused_backward,
+}

@@ -1,7 +1,4 @@
-"""Which keys a query sees, and which of its weights dropout keeps.
-
-Here a block of scores has the axes (rows, key heads, query heads of each, queries, keys).
-"""
+"""Which keys a query sees, and which of its weights dropout keeps. Scores have the axes bhgqk."""
 
 import dataclasses
 from typing import NamedTuple, TypeVar
@@ -12,6 +9,7 @@ import numpy as np
 
 from jaxdl._util import masking
 
+Arrays = tuple[jax.Array, ...]
 Positions = TypeVar("Positions", jax.Array, np.ndarray)
 
 
