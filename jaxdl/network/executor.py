@@ -223,10 +223,8 @@ def _apply(
     if found.stepwise and params:
         # It cannot tell the difference, and NaN from a step of zeros would spoil its gradients.
         xs = [_with_real_entry(x, value.real) for x, value in zip(xs, inputs, strict=True)]
-    # A replay spares running the user's Python twice, but derivative rules that close over values
-    # do not survive it, and eager code expects concrete arrays.
-    replays = _staged(rows) and not mode.train
-    result = ((replays and found.replay) or apply)(ctx, xs)
+    # Eager code expects concrete arrays.
+    result = ((_staged(rows) and found.replay) or apply)(ctx, xs)
     other_time = found.other_time.union(layer.whole_inputs)
     masks = [without_time(m) if n in other_time else m for n, m in enumerate(ctx.masks)]
     value = Value(_checked_output(result, rows), _output_mask(result, xs, masks), rows)

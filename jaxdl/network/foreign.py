@@ -43,7 +43,7 @@ class Inspection:
       cautions: what to warn of, each to follow the layer's name.
       other_time: the inputs whose time steps are not those of the output, like attention's memory.
       stepwise: whether no masked step has any effect on an unmasked one.
-      replay: applies the layer from the trace.
+      replay: applies the layer from the trace, which spares running its Python again.
     """
 
     cautions: tuple[str, ...] = ()
@@ -74,6 +74,9 @@ def inspect_layer(apply: Apply, ctx: Context, xs: Sequence[jax.Array]) -> Inspec
         y, state, loss, mask = jax.tree.unflatten(structure, leaves)
         return Result(y, state=state, loss=loss, mask=KEEP if kept[0] else mask)
 
+    # A derivative rule may close over values of this trace, which a replay would have lost.
+    has_rules = any(_count(closed.jaxpr, rule) for rule in ("custom_jvp_call", "custom_vjp_call"))
+    cached = None if has_rules else replay
     by_row, by_step = _follow(closed.jaxpr, xs, ctx.masks, masks, zero_rows=False)
     ranges = [overflow.Range(from_input=True)] * len(xs)
     cautions = tuple(_cautions(closed.jaxpr, by_row, by_step, masks, ranges, _LAYER_FIXES))
@@ -83,13 +86,13 @@ def inspect_layer(apply: Apply, ctx: Context, xs: Sequence[jax.Array]) -> Inspec
         if (again := _trace(flat, numbers, masks)) and _count(again[0].jaxpr, "or") < ors:
             cautions += (_WRAPS.format("'add' in bool, which holds only 0 to 1"),)
     if not by_step:
-        return Inspection(cautions, replay=replay)
+        return Inspection(cautions, replay=cached)
     y = by_step[0]
     in_time = {place.source for place in y.places if place.axis == 1}
     other_time = y.sources - in_time if in_time and not y.lost else frozenset()
     in_place = all((place.axis, place.stride) == (1, 1) for place in y.places)
     stepwise = kept[0] and in_place and not mixing.merge(by_step).mixed and not closed.effects
-    return Inspection(cautions, other_time, stepwise, replay)
+    return Inspection(cautions, other_time, stepwise, cached)
 
 
 def inspect_loss(
