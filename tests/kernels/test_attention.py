@@ -17,8 +17,10 @@ from jax.sharding import PartitionSpec as P
 from jaxdl import kernels as K
 from jaxdl._util import meshes
 from jaxdl.gradcheck import assert_gradients
-from jaxdl.kernels.sdpa import blocked, cudnn
+from jaxdl.kernels.sdpa import blocked, cudnn, whole
 from tests.helpers import assert_close, normal, out_and_gradients, sweep
+
+SUITS_WHOLE = whole.suits
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,14 +29,21 @@ def small_tiles():
     real = blocked.cpu_tile
 
     def tile(options, x):
-        whole = len(x.q), x.k.shape[2], x.q.shape[1], x.k.shape[1]
-        small = blocked.Tile(*map(min, whole, (2, 2, 3, 4)), real(options, x).dtype)
-        return real(options, x) if whole[3] > 100 else small
+        sizes = len(x.q), x.k.shape[2], x.q.shape[1], x.k.shape[1]
+        small = blocked.Tile(*map(min, sizes, (2, 2, 3, 4)), real(options, x).dtype, sizes[2] > 5)
+        return real(options, x) if sizes[3] > 100 else small
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocked, "cpu_tile", tile)
+        patch.setattr(whole, "suits", lambda x: False)
         jax.clear_caches()
         yield
+
+
+def attention_whole(*args, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(whole, "suits", SUITS_WHOLE)
+        return K.attention(*args, **options)
 
 
 def operands(batch=2, queries=7, keys=7, heads=4, key_heads=2, size=3, dtype=np.float64):
@@ -81,20 +90,22 @@ def test_outputs_and_gradients_are_the_formulas(case):
     options = {**options, "mask": mask and normal(*mask) > -0.5}
     q, k, v = operands(*sizes)
     with jax.enable_x64():
-        found, expected = (
+        *found, expected = (
             out_and_gradients(functools.partial(f, **options), q, k, v[..., :2])
-            for f in (K.attention, formula)
+            for f in (K.attention, attention_whole, formula)
         )
-    assert_close(found, expected, 1e-12, floor=1)
+    assert_close(found, [expected] * 2, 1e-12, floor=1)
 
 
-@pytest.mark.parametrize("forward_mode", [False, True])
-def test_padding_reaches_nothing_and_an_empty_row_gives_zeros(forward_mode, x64):
+@pytest.mark.parametrize(
+    "attention", [K.attention, attention_whole, functools.partial(K.attention, forward_mode=True)]
+)
+def test_padding_reaches_nothing_and_an_empty_row_gives_zeros(attention, x64):
     clean, mask = operands(batch=3), lengths_mask(7, 7, 3, 0)
     mask[0, :2] = False
     dirty = [clean[0], *(np.where(mask[..., None, None], a, np.nan) for a in clean[1:])]
     options = {"mask": mask, "causal": True}
-    attend = functools.partial(K.attention, **options, forward_mode=forward_mode)
+    attend = functools.partial(attention, **options)
     found = out_and_gradients(attend, *dirty)
     assert_close(found, out_and_gradients(functools.partial(formula, **options), *clean), 1e-12)
     assert not found[0][2].any()
@@ -223,10 +234,11 @@ def test_memory_is_linear_and_the_program_does_not_grow():
 
 
 @pytest.mark.parametrize(
-    ("options", "blocks"), [({}, 64), ({"causal": True}, 36), ({"causal": True, "window": 513}, 21)]
+    ("options", "blocks"),
+    [({}, 64), ({"causal": True}, 36), ({"causal": True, "window": 1025}, 21)],
 )
 def test_blocks_that_nobody_sees_are_skipped(options, blocks):
-    jaxpr = jax.make_jaxpr(functools.partial(K.attention, **options))(*shapes(2048, 2048))
+    jaxpr = jax.make_jaxpr(functools.partial(K.attention, **options))(*shapes(4096, 4096))
     assert f"length={blocks}\n" in str(jaxpr)
 
 
@@ -236,12 +248,15 @@ def test_decoding_does_not_copy_the_cache():
     assert compiled.memory_analysis().temp_size_in_bytes < (2 * 8192 * 4 * 32 * 4) / 8
 
 
-def test_explain_lists_both_passes():
-    calls = K.explain(jax.grad(loss_of(K.attention)), *shapes(5, 9))
+@pytest.mark.parametrize(
+    ("attention", "algorithm"), [(K.attention, "blocked"), (attention_whole, "whole")]
+)
+def test_explain_lists_both_passes(attention, algorithm):
+    calls = K.explain(jax.grad(loss_of(attention)), *shapes(5, 9))
     products = 2 * (2 * 4 * 5 * 9 * 32)
     assert [(call.op, call.algorithm, call.flops) for call in calls] == [
-        ("attention", "blocked", 2 * products),
-        ("attention_backward", "blocked", 4 * products),
+        ("attention", algorithm, 2 * products),
+        ("attention_backward", algorithm, 4 * products),
     ]
 
 

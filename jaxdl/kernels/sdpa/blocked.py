@@ -1,8 +1,7 @@
 """Attention a block of scores at a time, as in FlashAttention (Dao et al., 2022).
 
 The forward pass keeps each query's log-sum-exp, from which the backward pass makes any block of
-weights again. Both loop over the blocks in which some query sees some key, and read q, k and v
-where they lie, so a long cache is never copied.
+weights again. Both loop over the blocks in which some query sees some key.
 """
 
 import dataclasses
@@ -17,16 +16,21 @@ from jax import lax
 
 from jaxdl._util import masking
 from jaxdl._util.meshes import vary_like
-from jaxdl.kernels.blocking import stored
 from jaxdl.kernels.sdpa import pattern
 from jaxdl.kernels.sdpa.pattern import Arrays, Operands, Options
 from jaxdl.kernels.sdpa.products import join_heads, mean_gradient, product, split_heads, to_keys
 
 _FEW_QUERIES = 16  # as in decoding, where it pays to leave the keys untransposed
 
+Reader = Callable[["_Block"], jax.Array]
+
 
 class Tile(NamedTuple):
-    """A block's size along four axes, its dtype in products, and whether it is `gathered`."""
+    """A block's size along four axes, and its dtype in products.
+
+    With `copies`, operands are transposed whole before the loop, which makes their blocks
+    contiguous. Without, each block is read where it lies, so a long cache is never copied.
+    """
 
     b: int
     h: int
@@ -73,9 +77,10 @@ def _even_share(whole: int, most: int, multiple: int = 1) -> int:
 def forward(options: Options, tile: Tile, x: Operands) -> Arrays:
     """The output, and the log-sum-exp of each query's scores as bhgq1."""
     grid = _Grid.of(options, tile, x)
+    operands = grid.operands()
 
     def add(so_far: Arrays, block: _Block) -> Arrays:
-        q, k, v = block.gathered(block.operands)
+        q, k, v = (read(block) for read in operands)
         old_top, total, out = (block.read(array, "bhgqd") for array in so_far)
         scores = block.scores(q, k)
         top = lax.stop_gradient(jnp.maximum(old_top, scores.max(-1, keepdims=True)))
@@ -103,10 +108,11 @@ def backward(
 ) -> Arrays:
     """The gradients of q, k and v."""
     grid = _Grid.of(options, tile, x)
-    mean, dout = mean_gradient(out, dout, x.k.shape[2]), split_heads(dout, x.k.shape[2])
+    mean = mean_gradient(out, dout, x.k.shape[2])
+    operands = *grid.operands(), grid.reader(split_heads(dout, x.k.shape[2]), "bqhgd")
 
     def add(so_far: Arrays, block: _Block) -> Arrays:
-        q, k, v, do = block.gathered(lambda: (*block.operands(), block.share(dout, "bqhgd")))
+        q, k, v, do = (read(block) for read in operands)
         weights = jnp.exp(block.scores(q, k) - block.read(log_total, "bhgqd"))
         dweights = block.dropped(product("bhgqd,bhkd->bhgqk", do, v))
         dscores = weights * (dweights - block.read(mean, "bhgqd"))
@@ -146,6 +152,24 @@ class _Grid:
         mask, seeds = (pattern.by_key_head(array, heads) for array in (x.mask, x.seeds))
         sizes = {**dict(zip("bqhg", q.shape, strict=False)), "k": x.k.shape[1]}
         return cls(options, tile, sizes, Operands(q, x.k, x.v, mask, seeds), *pattern.real(mask))
+
+    def operands(self) -> tuple[Reader, ...]:
+        """For q, scaled, as bhgqd, and for k and v as bhkd."""
+        q = self.reader(self.x.q, "bqhgd", self.real_queries, self.options.scale)
+        return q, *(self.reader(array, "bkhd", self.real_keys) for array in (self.x.k, self.x.v))
+
+    def reader(
+        self, array: jax.Array, axes: str, real: jax.Array | None = None, scale: float = 1.0
+    ) -> Reader:
+        """Gives a block's share, with time after the heads. Padding is zeroed: 0 * NaN is NaN."""
+
+        def prepared(array: jax.Array, real: jax.Array | None) -> jax.Array:
+            return jnp.moveaxis(masking.fill(array, real), 1, -2).astype(self.tile.dtype) * scale
+
+        if not self.tile.copies:
+            return lambda block: prepared(block.read(array, axes), block.read(real, axes))
+        whole, moved = prepared(array, real), axes[0] + axes[2:-1] + axes[1] + axes[-1]
+        return lambda block: block.read(whole, moved)
 
     def zeros(self, axes: str, size: int) -> jax.Array:
         shape = [self.sizes.get(axis, size) for axis in axes]
@@ -195,21 +219,6 @@ class _Block:
     def write(self, array: jax.Array, share: jax.Array, axes: str) -> jax.Array:
         corner = self._corner(axes)
         return lax.dynamic_update_slice(array, share, corner, allow_negative_indices=False)
-
-    def share(self, array: jax.Array, axes: str, real: jax.Array | None = None) -> jax.Array:
-        """With time after the heads. Padding is zeroed, since 0 * NaN is NaN."""
-        array = masking.fill(self.read(array, axes), self.read(real, axes))
-        return jnp.moveaxis(array, 1, -2).astype(self.grid.tile.dtype)
-
-    def operands(self) -> Arrays:
-        """q, scaled, as bhgqd, and k and v as bhkd."""
-        grid = self.grid
-        k, v = (self.share(array, "bkhd", grid.real_keys) for array in (grid.x.k, grid.x.v))
-        return self.share(grid.x.q, "bqhgd", grid.real_queries) * grid.options.scale, k, v
-
-    def gathered(self, read: Callable[[], Arrays]) -> Arrays:
-        """The CPU transposes a copy of a block faster than a block of a long array."""
-        return stored(read) if self.grid.tile.copies else read()
 
     def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
         """With -inf for what is not allowed, or belongs to the block before."""

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl._util.masking import at_least_float32
-
 
 def product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Multiplies in the narrower dtype, and adds in at least float32."""
@@ -24,7 +22,7 @@ def to_keys(weights: jax.Array, by_query: jax.Array) -> jax.Array:
 
 def mean_gradient(out: jax.Array, dout: jax.Array, key_heads: int) -> jax.Array:
     """The m in `dscores = weights * (dweights - m)`: dweights' mean under the weights, as bhgq1."""
-    mean = (at_least_float32(out) * at_least_float32(dout)).sum(-1)
+    mean = product("bqhd,bqhd->bqh", out, dout)
     return jnp.moveaxis(split_heads(mean[..., None], key_heads), 1, -2)
 
 
