@@ -7,15 +7,12 @@ It trains on Genesis to Deuteronomy and is scored on Joshua, which it does not s
 import argparse
 import dataclasses
 import math
-import re
-import shutil
-import subprocess
 
-import numpy as np
 import optax
 from tokenizers import Tokenizer
 
 import jaxdl
+from experiments import kjv
 from experiments.benchmarks.timing import machine
 
 NAME = "distilbert/distilgpt2"
@@ -25,20 +22,13 @@ PROMPT = "And the king said"
 
 def passages(tokenizer: Tokenizer, verses: str) -> jaxdl.MultiDataSet:
     """Rows of ids, each labelled with the ids that follow."""
-    text = subprocess.run(
-        ["bible", "-f", verses], capture_output=True, text=True, check=True
-    ).stdout
-    ids = np.array(tokenizer.encode(" ".join(re.findall(r"^\S+ (.*)", text, re.M))).ids, np.int32)
-    rows = ids[: len(ids) - len(ids) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
-    return jaxdl.MultiDataSet(rows[:, :-1], rows[:, 1:])
+    return kjv.rows(tokenizer.encode(" ".join(kjv.verses(verses))).ids, LENGTH)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=40)
     steps = parser.parse_args().steps
-    if not shutil.which("bible"):
-        raise SystemExit("The text is missing. Run: apt-get install bible-kjv bible-kjv-text")
     tokenizer = Tokenizer.from_pretrained(NAME)
     train = passages(tokenizer, "Gen1:1-Deut34:12")
     held_out = passages(tokenizer, "Josh1:1-Josh24:33")

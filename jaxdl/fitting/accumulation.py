@@ -24,7 +24,8 @@ class AccumulationCheck:
     def on_fit_start(self, run: Run) -> None:
         self._accumulates = run.trainer.placement.accumulates(run.train_state)
         self._update_ends: np.ndarray | None = None
-        self._is_examined = not self._accumulates
+        self._in_pieces = run.trainer.placement.pure.truncation is not None
+        self._is_examined = self._in_pieces or not self._accumulates
 
     def on_epoch_end(self, run: Run) -> None:
         if self._is_examined:
@@ -49,10 +50,12 @@ class AccumulationCheck:
             return
         state = run.trainer.placement.to_storage(run.train_state).state.replica.opt_state
         if waiting := max(map(_on_host, _counters(state))):
+            last = f"{waiting} pieces" if self._in_pieces else f"{waiting} of {run.step} batches"
+            all_, parts = ("pieces", "pieces") if self._in_pieces else ("steps", "batches")
             warn(
-                f"The last {waiting} of {run.step} batches were dropped: the optimiser was still "
-                f"gathering them for its next update (as {_NAMES} do). Make the number of steps a "
-                "multiple of the batches in an update."
+                f"The last {last} were dropped: the optimiser was still gathering them for its "
+                f"next update (as {_NAMES} do). Make the number of {all_} a multiple of the "
+                f"{parts} in an update."
             )
 
 

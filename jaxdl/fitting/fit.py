@@ -74,6 +74,7 @@ def fit(
     loss_fn: LossFn | None = None,
     augment: Augment | None = None,
     sparse_optimizer: optax.GradientTransformation | None = None,
+    truncate: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | Checkpoints | None = None,
     shuffle: bool = True,
     progress: bool = True,
@@ -92,7 +93,7 @@ def fit(
       validation: data that is evaluated after each epoch, into the history's "val_" figures.
       listeners: objects that are told of the run's progress; see `jaxdl.listeners`.
       strategy: from `jaxdl.parallel`; None trains on one device.
-      loss_fn, augment, sparse_optimizer: as for `Trainer`.
+      loss_fn, augment, sparse_optimizer, truncate: as for `Trainer`.
       checkpoint_dir: a folder, or `Checkpoints` to say how often to save. If it holds a checkpoint
         of this run, the run goes on from there; `epochs` and `steps` count from its beginning.
       shuffle: False keeps the rows in order.
@@ -111,6 +112,7 @@ def fit(
         loss_fn=loss_fn,
         augment=augment,
         sparse_optimizer=sparse_optimizer,
+        truncate=truncate,
     )
     placement = trainer.placement
     process, count = placement.process, placement.processes
@@ -151,7 +153,7 @@ def fit(
         stack.enter_context(listener_group.closing())
         if strategy is not None and count > 1:
             stack.enter_context(processes.watchdog(strategy.timeout))
-            _join_processes(loop, strategy, settings, checkpoint_dir)
+            _join_processes(loop, strategy, settings | {"truncate": truncate}, checkpoint_dir)
         if checkpoint_dir is not None:
             saver = Saver(checkpoint_dir, listener_group, settings)
             stack.enter_context(saver.claimed())
@@ -160,6 +162,8 @@ def fit(
             )
         run = Run(trainer=trainer, sample=loop.first_batch(), is_chief=process == 0)
         run.train_state = trainer.init(jax.random.key(seed), run.sample, params=params, state=state)
+        if strategy is not None and batches.batch_size == 1 and not batches.is_iterable:
+            placement.pure.warn_of_one_row(run.sample)
         loop.prepare(run)
         if checkpoint_dir is not None:
             stack.enter_context(interruption.held())

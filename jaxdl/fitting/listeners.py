@@ -17,6 +17,7 @@ import numpy as np
 from jaxdl._util.files import local_path
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl.fitting.history import History
 from jaxdl.fitting.listener_group import until_multiple
 from jaxdl.fitting.progress import describe
 from jaxdl.fitting.run import Run
@@ -257,8 +258,8 @@ class EarlyStopping:
 class CSVLog:
     """Keeps the history in a CSV file, with a row `per` "epoch" or "step".
 
-    A resumed run continues the file without repeating a row. A new run first moves a file that is
-    there aside, to "name.1.csv" or the next free number.
+    A resumed run continues its own file without repeating a row. Any other file that is there is
+    first moved aside, to "name.1.csv" or the next free number.
     """
 
     _STEPS_BETWEEN_WRITES = 100
@@ -273,12 +274,27 @@ class CSVLog:
         self._written = 0
         if run.is_chief:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if run.step == 0 and self.path.exists():
+            if self.path.exists() and not (run.step and self._is_log_of(run.history)):
                 names = (
                     self.path.with_suffix(f".{n}{self.path.suffix}") for n in itertools.count(1)
                 )
                 self.path.rename(next(name for name in names if not name.exists()))
         self._run = run
+
+    def _is_log_of(self, history: History) -> bool:
+        """Whether the file's first row is one that this run wrote."""
+        try:
+            with self.path.open(newline="", encoding="utf-8") as file:
+                first = next(csv.DictReader(file))
+            step, loss = int(first["step"]), float(first["loss"])
+        except (StopIteration, LookupError, TypeError, ValueError, csv.Error):
+            return False
+        if ("epoch" in first) != (self.per == "epoch"):
+            return False
+        # The row may be of a part of an epoch, for which a resumed run has no entry.
+        so_far = {name: values[:step] for name, values in history.steps.items()}
+        written = [History.restore([], so_far).means(step), *history.epoch_rows[:1]]
+        return any(math.isclose(loss, row["loss"]) for row in written)
 
     def steps_until_needed(self, run: Run) -> float:
         return until_multiple(run.step, self._STEPS_BETWEEN_WRITES if self.per == "step" else None)

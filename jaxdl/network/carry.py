@@ -201,11 +201,12 @@ def forward(
     train: bool = False,
     key: jax.Array | None = None,
     axis_name: Hashable | None = None,
+    forward_mode: bool = False,
     keep_all: bool = False,
 ) -> tuple[ForwardPass, Carry]:
     """The pass over one piece, and the next carry."""
     values = feeding.entry_values(plan, batch, axis_name)
-    mode = Mode(train, axis_name, False, feeding.float_dtype(params, values), plan.warned)
+    mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, values), plan.warned)
     rows = values[plan.inputs[0]].rows
     carried = {s.path: own for s in plan.steps if (own := paths.get(carry, s.path))}
     values |= {path: Value(rows.ids, None, rows, own) for path, own in carried.items()}

@@ -96,7 +96,7 @@ class StatsListener:
             axis_name=axis_name,
             examples=examples,
             opt_state=trace.opt_state,
-            learning_rate=_rate_at(self._learning_rate, info.step - 1),
+            learning_rate=_rate_at(self._learning_rate, trace.schedule_count),
             sharing=sharing,
             conditional=self._watch_every_step,
         )

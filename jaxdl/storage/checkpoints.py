@@ -190,12 +190,13 @@ class Checkpoints:
     def _check_same_run(
         self, record: Record, current: dict[str, Any], template: TrainState
     ) -> None:
-        wanted = paths.flatten(template)
+        wanted = paths.flatten(dataclasses.replace(template, extras={}))
         with reading(record.folder):
             differences = identity.differences(record.meta, current)
             found = {
                 path: _one_device(record.leaf_shape(leaf), path, record.meta["per_device"])
                 for path, leaf in record.meta["trainer"].items()
+                if not _within(path, ["extras"])
             }
         self.refuse(differences)
         # A strategy fits its own memory to the new devices and batch.
@@ -247,6 +248,7 @@ def _read_state(
     arrays = record.arrays(record.shapes(skeleton), shardings)
     with reading(record.folder):
         leaves, extra = trees.unpack(skeleton, arrays)
+    leaves = paths.flatten({"extras": placement.pure.fresh_extras()}) | leaves
     for name in settings:
         leaves[name] = optimizer_identity.new_setting(name, np.asarray(leaves[name]), meta, current)
     return jax.tree.map_with_path(lambda keys, _: leaves[paths.path_of(keys)], template), extra

@@ -36,6 +36,7 @@ def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, An
             if isinstance(s.layer, Flax)
         },
         "strategy": pure.strategy.update_rule,
+        "truncate": pure.truncation and pure.truncation.size,
         **optimizer_identity.describe(pure.updater, replica, version),
     }
 
@@ -56,6 +57,8 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     found += config.differences(stored.get("modules", {}), current["modules"], "the Flax module")
     if stored["strategy"] != current["strategy"]:
         found.append(f"the strategy was {stored['strategy']} and is now {current['strategy']}")
+    if stored.get("truncate") != current["truncate"]:
+        found.append(f"truncate was {stored.get('truncate')} and is now {current['truncate']}")
     return found or optimizer_identity.differences(stored, current)
 
 

@@ -54,6 +54,12 @@ def _holds(state: Any, *kinds: type) -> bool:
     return next(states_of(state, kinds), None) is not None
 
 
+def schedule_count(state: Any, otherwise: jax.Array) -> jax.Array:
+    """The number that the next update gives the optimiser's schedule, if it has one."""
+    counts = (part.count for part in states_of(state, (optax.ScaleByScheduleState,)))
+    return next(counts, otherwise)
+
+
 def whole_model_name(state: Any) -> str | None:
     """That of an optimiser in `state` that cannot work on some rows, or on one device's share."""
     return next((name for kinds, name in _WHOLE_MODEL.items() if _holds(state, *kinds)), None)

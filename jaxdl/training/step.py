@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl._util import masking, paths, sparse_rows
-from jaxdl._util.meshes import varying_axes
-from jaxdl._util.sparse_rows import SparseRows, TouchedRows
+from jaxdl._util import paths, sparse_rows
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
-from jaxdl.network import objective, shapes
+from jaxdl.network import shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
-from jaxdl.parallel.strategy import Gradients, Replica, Strategy
+from jaxdl.parallel.strategy import Replica, Strategy
 from jaxdl.training import optimizers
+from jaxdl.training.task import Piece, Update, UpdateTask, per_device, real_rows, table_ids
+from jaxdl.training.truncation import Truncation
 from jaxdl.training.updater import Updater
 
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
@@ -37,6 +38,8 @@ class TrainState:
     frozen: Params
     key: jax.Array
     step: jax.Array
+    # What some options keep, by name. A checkpoint that lacks one starts it afresh.
+    extras: dict[str, Any]
     # Whether the optimiser takes its gradients at other params than it gives for use.
     evaluates_apart: bool = struct.field(pytree_node=False, default=False)
 
@@ -81,6 +84,9 @@ class StepTrace:
       activations, masks: of this device's rows, by layer; a mask is None or False for padding.
       axis_name: the axis over which the devices run, or None.
       local: whether `info`, `params` and `updates` are this device's alone.
+      schedule_count: the number at which this update read the optimiser's schedule.
+
+    With `truncate`, `info` is the whole step's, and the rest is of its last piece that has labels.
     """
 
     info: StepInfo
@@ -92,6 +98,7 @@ class StepTrace:
     masks: dict[str, Any]
     axis_name: Hashable | None
     local: bool
+    schedule_count: jax.Array | None = None
 
 
 class Observer(Protocol):
@@ -107,6 +114,7 @@ class PureStep:
     strategy: Strategy
     loss_fn: LossFn | None
     augment: Augment | None
+    truncation: Truncation | None = None
 
     def augmented(self, key: jax.Array, batch: MultiDataSet) -> MultiDataSet:
         changed = batch if self.augment is None else self.augment(key, batch)
@@ -127,6 +135,13 @@ class PureStep:
         if self.augment is None:
             return sample
         return jax.eval_shape(lambda rows: self.augmented(jax.random.key(0), rows), sample)
+
+    def warn_of_one_row(self, batch: MultiDataSet) -> None:
+        """Gives the layers' warnings for a batch of one row, which padding would hide from them."""
+        sample = self.sample(batch, rows=1)
+        found = shapes.infer(self.net.plan, sample)
+        apply = functools.partial(self.net.apply, train=True, key=jax.random.key(0))
+        jax.eval_shape(apply, found.params, found.state, sample)
 
     def starting_point(
         self, key: jax.Array, sample: MultiDataSet, params: Params | None, state: State | None
@@ -157,14 +172,24 @@ class PureStep:
             )
         return jax.jit(lambda key: self.net.init(key, sample)[1])(key) if expected else {}
 
-    def touched(self, sample: MultiDataSet) -> dict[str, jax.ShapeDtypeStruct]:
+    def _touched(self, sample: MultiDataSet) -> dict[str, jax.ShapeDtypeStruct]:
         """For one device's batch like `sample`, the shape of each sparse table's distinct ids."""
         if not self.updater.tables:
             return {}
         found = shapes.infer(self.net.plan, sample)
-        return jax.eval_shape(lambda p, v: _ids(self.updater, p, v), found.params, found.values)
+        return jax.eval_shape(
+            lambda p, v: table_ids(self.updater, p, v), found.params, found.values
+        )
 
-    def start(self, key: jax.Array, params: Params, state: State, touched: Any) -> TrainState:
+    def fresh_extras(self) -> dict[str, Any]:
+        """`TrainState.extras` before the first step."""
+        return {} if self.truncation is None else {"pieces": np.zeros((), np.int32)}
+
+    def start(
+        self, key: jax.Array, params: Params, state: State, sample: MultiDataSet
+    ) -> TrainState:
+        """`sample` has the shapes of one device's batch."""
+        touched = self._touched(self.truncation.first_piece(sample) if self.truncation else sample)
         trainable: Params = {}
         frozen: Params = {}
         for owner, step in self.net.plan.owners.items():
@@ -181,6 +206,7 @@ class PureStep:
             frozen,
             jax.random.key_data(key),
             jnp.zeros((), jnp.int32),
+            self.fresh_extras(),
             optimizers.evaluates_apart(opt_state) and not each_its_own,
         )
         # A weakly typed leaf would come out of the first step changed, and be compiled again.
@@ -193,155 +219,67 @@ class PureStep:
         axis_name: Hashable | None,
         observers: Sequence[Observer] = (),
     ) -> tuple[TrainState, StepInfo]:
-        key, augment_key = jax.random.split(jax.random.fold_in(_threefry_key(ts.key), ts.step))
-        batch = self.augmented(_per_device(augment_key, axis_name), batch)
-        task = _Task(
-            self, ts.frozen, ts.replica.state, batch, key, ts.step, axis_name, bool(observers)
+        batch = self.augmented(per_device(_keys(ts, ts.step)[1], axis_name), batch)
+        update = functools.partial(self._update, axis_name=axis_name, observed=bool(observers))
+        if self.truncation is None:
+            new, done = update(ts, batch, None)
+        else:
+            new, done = self.truncation.run(update, ts, batch, ts.replica.params, bool(observers))
+
+        local, rows = not self.strategy.synchronous, real_rows(batch)
+        examples = rows if local or axis_name is None else lax.psum(rows, axis_name)
+        info = StepInfo(done.loss, ts.step + 1, examples, done.bytes_sent, done.sharing)
+        for observer in observers:
+            tables = sparse_rows.split(new.replica.params, self.updater.tables)[1]
+            params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
+            seen = done.seen | {"params": params, "opt_state": new.replica.opt_state}
+            observer.observe(StepTrace(info, **seen, axis_name=axis_name, local=local))
+        return dataclasses.replace(new, step=info.step), info
+
+    def _update(
+        self,
+        ts: TrainState,
+        batch: MultiDataSet,
+        piece: Piece | None,
+        *,
+        axis_name: Hashable | None,
+        observed: bool,
+    ) -> tuple[TrainState, Update]:
+        extras = dict(ts.extras)
+        number = ts.step if piece is None else extras["pieces"]
+        task = UpdateTask(
+            plan=self.net.plan,
+            updater=self.updater,
+            loss_fn=self.loss_fn,
+            frozen=ts.frozen,
+            state=ts.replica.state,
+            batch=batch,
+            piece=piece,
+            key=_keys(ts, number)[0],
+            step=number,
+            axis_name=axis_name,
+            observed=observed,
         )
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
-
-        local = not self.strategy.synchronous
-        info = StepInfo(
-            loss=outcome.gradients.loss,
-            step=ts.step + 1,
-            examples=task.rows if local or axis_name is None else lax.psum(task.rows, axis_name),
-            bytes_sent=outcome.bytes_sent,
-            sharing=outcome.sharing,
-        )
-        dense = sparse_rows.without(ts.replica.params, task.tables)
-        tables = sparse_rows.split(replica.params, task.tables)[1]
-        for observer in observers:
-            observer.observe(
-                StepTrace(
-                    info,
-                    paths.merge(paths.merge(dense, tables), ts.frozen),
-                    outcome.gradients.grads,
-                    outcome.updates,
-                    replica.opt_state,
-                    activations=outcome.gradients.extra[0],
-                    masks=outcome.gradients.extra[1],
-                    axis_name=axis_name,
-                    local=local,
-                )
-            )
-        return dataclasses.replace(ts, replica=replica, step=info.step), info
-
-
-@dataclasses.dataclass(frozen=True)
-class _Task:
-    pure: PureStep
-    frozen: Params
-    state: State
-    batch: MultiDataSet
-    key: jax.Array
-    step: jax.Array
-    axis_name: Hashable | None
-    observed: bool
-
-    @property
-    def rows(self) -> jax.Array:
-        mask = self.batch.row_mask
-        return jnp.int32(len(self.batch)) if mask is None else mask.sum(dtype=jnp.int32)
-
-    @property
-    def tables(self) -> Collection[str]:
-        return self.pure.updater.tables
-
-    def gradients(self, params: Params, state: State, *, local: bool = False) -> Gradients:
-        plan, loss_fn = self.pure.net.plan, self.pure.loss_fn
-        # A device that trains alone numbers its rows from 0, so it needs a key of its own.
-        key = _per_device(self.key, self.axis_name) if local else self.key
-        mode: dict[str, Any] = {
-            "train": True,
-            "key": key,
-            "axis_name": None if local else self.axis_name,
+        found, extra = outcome.gradients, outcome.gradients.extra
+        if piece is not None:
+            extras["pieces"] = number + 1
+        seen = {
+            "params": sparse_rows.without(ts.replica.params, task.tables),
+            "grads": found.grads,
+            "updates": outcome.updates,
+            "activations": extra.activations,
+            "masks": extra.masks,
+            "schedule_count": optimizers.schedule_count(ts.replica.opt_state, number),
         }
-
-        touched: dict[str, SparseRows] = {}
-        if self.tables:  # XLA keeps only the part of this pass that leads to the ids
-            everything = paths.merge(params, self.frozen)
-            values = objective.forward(
-                plan, everything, state, self.batch, keep_all=True, **mode
-            ).values
-            for path, ids in _ids(self.pure.updater, params, values).items():
-                touched[path] = SparseRows.of(paths.get(params, path), ids)
-
-        def assemble(dense: Params, rows: dict[str, jax.Array], as_params: bool = False) -> Params:
-            for path, table in touched.items():
-                own = dataclasses.replace(table, rows=rows[path])
-                dense = paths.put(
-                    dense, path, TouchedRows.of(own.ids, own.rows) if as_params else own
-                )
-            return dense
-
-        def loss_of(trainable: Any) -> tuple[jax.Array, Any]:
-            full = paths.merge(assemble(trainable[0], trainable[1], as_params=True), self.frozen)
-            seen = None
-            if loss_fn is None or self.observed:
-                run = objective.forward(
-                    plan, full, state, self.batch, keep_all=self.observed, **mode
-                )
-            if self.observed:
-                values = {path: run.values[path] for path in plan.by_path}
-                seen = {p: v.y for p, v in values.items()}, {p: v.real for p, v in values.items()}
-            if loss_fn is not None:
-                loss, new_state = _checked(loss_fn(full, state, self.batch, **mode))
-                return loss, (new_state, seen)
-            loss = objective.total_loss(plan, full, run, self.batch, mode["axis_name"])
-            return loss, (run.state, seen)
-
-        trainable = sparse_rows.without(params, touched), {p: t.rows for p, t in touched.items()}
-        (loss, (new_state, seen)), grads = jax.value_and_grad(loss_of, has_aux=True)(trainable)
-        if (axis_name := mode["axis_name"]) is not None:
-            # In a default shard_map these are shares that add up; under pmap they average.
-            axes = varying_axes(lax.axis_index(axis_name))
-
-            def rescaled(grad: jax.Array) -> jax.Array:
-                shared = tuple(axes & varying_axes(grad))
-                return grad * lax.axis_size(shared) if shared else grad
-
-            grads = jax.tree.map(rescaled, grads)
-        if loss_fn is not None and mode["axis_name"] is not None:
-            loss = lax.pmean(loss, self.axis_name)  # in case it returned this device's own
-        return Gradients(loss, new_state, assemble(*grads), seen)
-
-    def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
-        loss_at = functools.partial(self._loss_at, sparse_rows.split(params, self.tables)[1])
-        return self.pure.updater.update(gradients.grads, opt_state, params, gradients.loss, loss_at)
-
-    def _loss_at(self, tables: Params, dense: Params, forward_mode: bool = False) -> jax.Array:
-        """The global batch's loss with the step's own noise, for optimisers that look around."""
-        plan, loss_fn, axis_name = self.pure.net.plan, self.pure.loss_fn, self.axis_name
-        if axis_name is not None:  # they are equal already, but this averages their gradients
-            dense = lax.pmean(dense, axis_name)
-        params = paths.merge(paths.merge(dense, tables), self.frozen)
-        mode: dict[str, Any] = {"train": True, "key": self.key, "axis_name": axis_name}
-        if loss_fn is not None:
-            loss = loss_fn(params, self.state, self.batch, **mode)[0]
-            return loss if axis_name is None else lax.pmean(loss, axis_name)
-        run = objective.forward(
-            plan, params, self.state, self.batch, forward_mode=forward_mode, **mode
-        )
-        return objective.total_loss(plan, params, run, self.batch, axis_name)
-
-    def apply(self, params: Params, updates: Params) -> Any:
-        return self.pure.updater.apply(params, updates)
+        figures = found.loss, outcome.bytes_sent, outcome.sharing
+        done = Update(*figures, extra.carry, extra.weight, seen if observed else {})
+        return dataclasses.replace(ts, replica=replica, extras=extras), done
 
 
-def _ids(updater: Updater, params: Params, values: Any) -> dict[str, jax.Array]:
-    """Each sparse table's distinct ids, masked ones left out."""
-
-    def unmasked(value: Any, size: int) -> jax.Array:
-        wide = value.y if value.y.dtype.itemsize >= 4 else value.y.astype(jnp.int32)
-        return masking.fill(wide, value.real, size).ravel()
-
-    sizes = {path: paths.get(params, path).shape[0] for path in updater.tables}
-    return {
-        path: sparse_rows.distinct(
-            jnp.concatenate([unmasked(values[s], sizes[path]) for s in sources]), sizes[path]
-        )
-        for path, sources in updater.tables.items()
-    }
+def _keys(ts: TrainState, number: jax.Array) -> jax.Array:
+    """For the network's noise and for `augment`."""
+    return jax.random.split(jax.random.fold_in(_threefry_key(ts.key), number))
 
 
 def _threefry_key(data: jax.Array) -> jax.Array:
@@ -351,13 +289,3 @@ def _threefry_key(data: jax.Array) -> jax.Array:
     """
     key = jax.random.wrap_key_data(data[:2], impl="threefry2x32")
     return functools.reduce(jax.random.fold_in, data[2:], key)
-
-
-def _per_device(key: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    return jax.random.fold_in(key, 0 if axis_name is None else lax.axis_index(axis_name))
-
-
-def _checked(returned: Any) -> tuple[jax.Array, State]:
-    if not isinstance(returned, tuple) or len(returned) != 2 or jnp.ndim(returned[0]):
-        raise TypeError("loss_fn must return (scalar loss, new state), as net.loss does.")
-    return returned

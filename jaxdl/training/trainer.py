@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxdl._util.options import check_counts
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
@@ -17,6 +18,7 @@ from jaxdl.parallel.replicas import AXIS
 from jaxdl.parallel.strategy import AllReduce, Strategy
 from jaxdl.training.placement import Placement, placement_for, step_uncompiled
 from jaxdl.training.step import Augment, Observer, PureStep, StepInfo
+from jaxdl.training.truncation import Truncation
 from jaxdl.training.updater import Updater
 
 
@@ -32,6 +34,9 @@ class Trainer:
         each device's rows with a key of that device's own.
       sparse_optimizer: for `Embedding(sparse=True)` tables, if not `optimizer`. It must be
         elementwise, as SGD, Adagrad, Adam and AdamW are.
+      truncate: truncated back-propagation. A step cuts its sequences into pieces of this many time
+        steps and updates after each, with the carry kept and its gradient stopped. The optimiser's
+        schedules count these updates; everything else counts steps, which are batches.
     """
 
     def __init__(
@@ -43,7 +48,14 @@ class Trainer:
         loss_fn: LossFn | None = None,
         augment: Augment | None = None,
         sparse_optimizer: optax.GradientTransformation | None = None,
+        truncate: int | None = None,
     ) -> None:
+        check_counts(truncate=truncate)
+        if truncate is not None and loss_fn is not None:
+            raise ValueError(
+                "truncate= cannot be used with loss_fn=, which has no way to pass a carry on. Give "
+                "the Output a loss of your own instead, as in Output(units, loss=f)."
+            )
         if not isinstance(net, Graph):
             raise TypeError(f"net must be a Graph or a Sequential, got {type(net).__name__}.")
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -52,7 +64,8 @@ class Trainer:
             raise TypeError(f"strategy must be one such as parallel.AllReduce(), got {strategy!r}.")
         self.net, self.optimizer, self.strategy, self.loss_fn = net, optimizer, strategy, loss_fn
         updater = Updater.of(net.plan, optimizer, sparse_optimizer)
-        self._pure = PureStep(net, updater, strategy or AllReduce(), loss_fn, augment)
+        truncation = None if truncate is None else Truncation(net.plan, int(truncate))
+        self._pure = PureStep(net, updater, strategy or AllReduce(), loss_fn, augment, truncation)
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -70,7 +83,7 @@ class Trainer:
         """`init` for one device, neither compiled nor copying."""
         sample = self._pure.sample(batch)
         start = self._pure.starting_point(key, sample, params, state)
-        return self._pure.start(*start, self._pure.touched(sample))
+        return self._pure.start(*start, sample)
 
     def pure_step(
         self, ts: Any, batch: Any, *, axis_name: Hashable | None = None

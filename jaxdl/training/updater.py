@@ -1,7 +1,7 @@
 """Applies the optimiser: to dense params whole, and to the touched rows of sparse tables."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jaxdl.layers import Embedding
 from jaxdl.layers.base import Params
 from jaxdl.network.plan import Plan
 from jaxdl.training import optimizers
+
+T = TypeVar("T")
 
 ACCUMULATING = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -61,17 +63,20 @@ class Updater:
         params: Params,
         loss: jax.Array,
         objective: optimizers.Objective,
+        skip: jax.Array | None = None,
     ) -> tuple[Any, Any]:
-        """`objective` takes the dense params."""
+        """`objective` takes the dense params. With `skip` true, nothing is to change."""
         dense_grads, dense_params = (sparse_rows.without(t, self.tables) for t in (grads, params))
         extra = optimizers.extra_arguments(loss, dense_grads, objective)
+        before = opt_state.dense if self.tables else opt_state
+        found = self.dense.update(dense_grads, before, dense_params, **extra)
+        updates, dense = _unless_skipped(skip, *found, before)
         if not self.tables:
-            return self.dense.update(grads, opt_state, params, **extra)
-        updates, dense = self.dense.update(dense_grads, opt_state.dense, dense_params, **extra)
+            return updates, dense
         own = {}
         for path, state in opt_state.tables.items():
             table, gradient = paths.get(params, path), paths.get(grads, path)
-            rows, own[path] = _update_rows(self.sparse, path, gradient, state, table, loss)
+            rows, own[path] = _update_rows(self.sparse, path, gradient, state, table, loss, skip)
             updates = paths.put(updates, path, rows)
         return updates, SplitState(dense, own)
 
@@ -88,11 +93,33 @@ def _alone(path: str, value: Any) -> Params:
     return paths.put({}, path, value)
 
 
+def unless(condition: jax.Array | None, new: T, old: T) -> T:
+    """`new`, or `old` if `condition` is given and true."""
+    if condition is None:
+        return new
+    return jax.tree.map(lambda a, b: jnp.where(condition, b, a), new, old)
+
+
+def _unless_skipped(
+    skip: jax.Array | None, updates: Params, state: T, old_state: T
+) -> tuple[Params, T]:
+    if skip is None:
+        return updates, state
+    return unless(skip, (updates, state), (optax.tree.zeros_like(updates), old_state))
+
+
 def _update_rows(
-    optimizer: Any, path: str, gradient: SparseRows, state: Any, table: jax.Array, loss: Any
+    optimizer: Any,
+    path: str,
+    gradient: SparseRows,
+    state: Any,
+    table: jax.Array,
+    loss: Any,
+    skip: jax.Array | None = None,
 ) -> tuple[SparseRows, Any]:
-    rows, moments = sparse_rows.gather((_alone(path, table), state), gradient.ids)
-    updates, moments = optimizer.update(_alone(path, gradient.rows), moments, rows, value=loss)
+    rows, before = sparse_rows.gather((_alone(path, table), state), gradient.ids)
+    found = optimizer.update(_alone(path, gradient.rows), before, rows, value=loss)
+    updates, moments = _unless_skipped(skip, *found, before)
     real = jnp.where((gradient.ids < gradient.size)[:, None], paths.get(updates, path), 0)
     return dataclasses.replace(gradient, rows=real), sparse_rows.scatter(
         state, gradient.ids, moments

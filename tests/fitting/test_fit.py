@@ -276,3 +276,9 @@ def test_batches_of_wide_rows_are_the_data_sets_own(order, size, row_mask):
     assert_identical(found, list(data.batches(size, seed=3, start=1)))
     second_half = Batches(data, size, lambda _: None, share=(1, 2), devices=4).epoch(3, 1)
     assert_identical(list(second_half), [batch.pad(8)[4:] for batch in found])
+
+
+def test_a_batch_of_one_row_is_warned_of_though_it_is_padded_to_the_devices():
+    net = jaxdl.Sequential([L.Dense(2), L.BatchNorm(), L.Output(1, loss="mse")])
+    with pytest.warns(UserWarning, match="nothing before it can learn"):
+        fit(net, batch_size=1, steps=1, strategy=jaxdl.parallel.AllReduce())

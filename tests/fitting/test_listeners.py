@@ -173,3 +173,19 @@ def test_csv_log_after_a_resume_and_beside_an_old_file(per, tmp_path, monkeypatc
     assert [float(row["loss"]) for row in rows(path)] == expected
     assert rows(path)[-1]["step"] == "9"
     assert (tmp_path / "log.1.csv").read_text() == "kept"
+    assert not (tmp_path / "log.2.csv").exists()
+
+
+def test_a_resumed_run_overwrites_no_file_but_its_own_csv_log(tmp_path):
+    others = [b"notes", b"\xff\x00", b"epoch,step,loss\n1,2,0.125\n", b"step,loss\n1,0.125\n"]
+    logs = [listeners.CSVLog(tmp_path / f"{n}.csv") for n in range(len(others))]
+    logs[-1].per = "step"
+    own = listeners.CSVLog(tmp_path / "own.csv")
+    options = {"batch_size": 4, "checkpoint_dir": tmp_path / "run"}
+    fit(steps=2, listeners=[own], **options)  # its only row is of a part of an epoch
+    for log, content in zip(logs, others, strict=True):
+        log.path.write_bytes(content)
+    fit(epochs=1, listeners=[own, *logs], **options)
+    assert [(tmp_path / f"{n}.1.csv").read_bytes() for n in range(len(others))] == others
+    assert [rows(log.path)[-1]["step"] for log in (own, *logs)] == ["3"] * 5
+    assert not (tmp_path / "own.1.csv").exists()

@@ -35,10 +35,9 @@ class Replicated(SharedPlacement):
         # makes its own optimiser state around them.
         start = jax.tree.map(on_key_data(jax.device_get), start)
         key, params, state = self._replicas.replicate(start)
-        touched = self.pure.touched(sample)
 
         def around(variables: tuple[Params, State], key: jax.Array) -> Any:
-            ts = self.pure.start(key, *variables, touched)
+            ts = self.pure.start(key, *variables, sample)
             return (ts,)
 
         return self._replicas.map(around, donate=True)((params, state), key)[0]

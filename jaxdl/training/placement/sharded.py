@@ -60,7 +60,7 @@ class Sharded(SharedPlacement):
 
         def start(key: jax.Array, params: Params | None, state: State | None) -> TrainState:
             first = pure.starting_point(key, sample, params, state)
-            return pure.start(*first, pure.touched(sample))
+            return pure.start(*first, sample)
 
         return start
 

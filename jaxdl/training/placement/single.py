@@ -47,7 +47,7 @@ class Single(Placement):
     ) -> Packed:
         sample = self.pure.sample(batch)
         start = self.pure.starting_point(key, sample, params, state)
-        begin = functools.partial(self.pure.start, touched=self.pure.touched(sample))
+        begin = functools.partial(self.pure.start, sample=sample)
         ts = _packed(begin, start, start[1])
         ts.steps = np.int32(0)
         return ts
