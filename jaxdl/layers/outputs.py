@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdl import losses
-from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
+from jaxdl.layers.base import BuiltIn, Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import Weighted, add_bias, affine
 
@@ -65,6 +65,10 @@ class Output(Scored, Weighted):
         if self.tied_to is None:
             return self.new_affine(key, (features, self.units), self.use_bias), {}
         return {"bias": jnp.zeros(self.units, jnp.float32)} if self.use_bias else {}, {}
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry | None:
+        # Its program depends on the number of entries, which would pass for reading the length.
+        return {} if len(xs[0].shape) > 2 else None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = ctx.cast(xs[0])

@@ -212,3 +212,9 @@ def test_mistakes_in_the_call():
     net = jaxdl.Graph(["x", "m"], {"it": (L.CrossAttention(1), "x", "m")}, ["it"])
     y, _ = jax.jit(net.step)(*variables_of(net, [X, X]), net.init_carry([X, X]), {"x": X})
     assert np.isnan(y).all()
+
+
+def test_a_tied_output_can_be_stepped_with_any_number_of_rows():
+    net = jaxdl.Sequential([L.Embedding(5, 2, name="table"), L.Output(5, tied_to="table")])
+    for rows in (1, 10, 100):
+        assert net.init_carry(np.zeros((rows, 1), np.int32)) == {}
