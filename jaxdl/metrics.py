@@ -170,7 +170,7 @@ def ranking(logits: Array, scores: Array, labels: Array) -> Ranking[Array]:
     return Ranking(true, scores.argmax(1), ahead.sum(1), log_loss)
 
 
-class Classes:
+class Multiclass:
     """One class out of several. Two classes are scored on class 1; more, by macro averages."""
 
     def __init__(self, units: int, top_k: int) -> None:

@@ -25,6 +25,6 @@ def test_a_unit_with_one_class_is_left_out_of_the_aucs():
 
 def test_scores_of_nan_do_not_pass_for_good_ones():
     assert np.isnan(binary(SCORES * [1, np.nan], [[1, 1, 0, 0]] * 2)["auc"])
-    metric, scores = metrics.Classes(3, top_k=2), np.full((2, 3), np.nan)
+    metric, scores = metrics.Multiclass(3, top_k=2), np.full((2, 3), np.nan)
     metric.add(scores, scores, np.array([1, 2]), np.ones(2))
     assert metric.result()["top_2_accuracy"] == 0

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl._util import sparse_rows
 from jaxdl._util.warning import warn
 from jaxdl.fitting.run import Run
 from jaxdl.training.optimizers import extra_arguments, states_of
@@ -75,7 +74,7 @@ def _update_ends(run: Run) -> np.ndarray:
     """Whether each step ends an update. Optax does not tell, so it is tried on tiny params."""
     placement = run.trainer.placement
     updater, shapes = placement.pure.updater, placement.template(run.train_state).replica.params
-    shapes = sparse_rows.without(shapes, updater.tables)
+    shapes = updater.split(shapes)[0]
 
     def ends() -> jax.Array:
         params = jax.tree.map(lambda a: jnp.full((1,) * a.ndim, 1e-3, a.dtype), shapes)

@@ -19,7 +19,7 @@ _MOST_SECONDS = 0.05  # a signal waits for about two chunks
 
 
 @dataclasses.dataclass(slots=True)
-class Chunk:
+class StepChunk:
     """The batches from `start` to `stop` of a stack, and the compiled loop over that stack."""
 
     stack: MultiDataSet
@@ -38,7 +38,7 @@ class Call:
     `losses[part]` and `examples[part]` have a value for each step, or are scalars for a lone one.
     """
 
-    work: MultiDataSet | Chunk
+    work: MultiDataSet | StepChunk
     count: int
     losses: Any
     examples: Any
@@ -46,17 +46,17 @@ class Call:
 
     def batch(self, offset: int) -> MultiDataSet:
         work = self.work
-        return work.batch(work.start + offset) if isinstance(work, Chunk) else work
+        return work.batch(work.start + offset) if isinstance(work, StepChunk) else work
 
 
-def take_steps(run: Run, work: MultiDataSet | Chunk, observers: Sequence[Observer]) -> Call:
+def take_steps(run: Run, work: MultiDataSet | StepChunk, observers: Sequence[Observer]) -> Call:
     """Updates the run's state and `info`. With observers, a chunk has one batch."""
-    if isinstance(work, Chunk) and not observers:
+    if isinstance(work, StepChunk) and not observers:
         run.train_state, run.info, *figures = work.steps(run.train_state, work.start, work.stop)
         if (count := work.stop - work.start) > 1:
             return Call(work, count, figures[0], figures[1], slice(work.start, work.stop))
     else:
-        batch = work.batch(work.start) if isinstance(work, Chunk) else work
+        batch = work.batch(work.start) if isinstance(work, StepChunk) else work
         run.train_state, run.info = run.trainer.placement.step(run.train_state, batch, observers)
     return Call(work, 1, run.info.loss, run.info.examples)
 
@@ -85,18 +85,18 @@ class Chunker:
 
     def epoch(
         self, seed: Any, position: int, allowed: Callable[[], float]
-    ) -> Generator[Chunk, None, None]:
+    ) -> Generator[StepChunk, None, None]:
         """`allowed()` is how many steps may pass before the host is needed."""
         for stack, count in self._batches.stacks(self._length, seed, position):
             yield from self._cut(stack, count, allowed)
 
     def _cut(
         self, stack: MultiDataSet, count: int, allowed: Callable[[], float]
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[StepChunk]:
         steps, start = self._placement.loop_over(stack), 0
         while start < count:
             size, began = int(max(1, min(count - start, self._pace, allowed()))), time.monotonic()
-            yield Chunk(stack, steps, start, start + size)
+            yield StepChunk(stack, steps, start, start + size)
             start += size
             if time.monotonic() - began > _MOST_SECONDS:
                 self._pace = max(1, size // 2)

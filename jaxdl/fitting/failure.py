@@ -15,7 +15,7 @@ _END: Any = object()
 _LEAST_PATIENCE = 20  # seconds
 
 
-class Failure:
+class HeldFailure:
     """`with failure:` notes what its block raises and goes on. The loop then stops, and saves.
 
     A save takes all processes, so one that has failed keeps up with the others until they know.

@@ -14,7 +14,7 @@ import optax
 from jaxdl._util.options import check_counts
 from jaxdl.data import batching
 from jaxdl.fitting.accumulation import AccumulationCheck
-from jaxdl.fitting.failure import Failure
+from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.history import History
 from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
@@ -143,7 +143,7 @@ def fit(
         listener_group=listener_group,
         validator=_validator(trainer, validation, batch_size),
         interruption=interruption,
-        failure=Failure(interruption, held=checkpoint_dir is not None, alone=count == 1),
+        failure=HeldFailure(interruption, held=checkpoint_dir is not None, alone=count == 1),
         epochs=epochs,
         steps=steps,
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
-from jaxdl.fitting.failure import Failure
+from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.listener_states import is_built_in
 from jaxdl.fitting.run import Run
 
@@ -47,7 +47,7 @@ class ListenerGroup:
     def methods(self, name: str) -> list[Callable[..., Any]]:
         return [getattr(each, name) for each in self.listeners if hasattr(each, name)]
 
-    def call(self, hook: str, run: Run, failure: Failure | None = None) -> None:
+    def call(self, hook: str, run: Run, failure: HeldFailure | None = None) -> None:
         """If `failure` holds an error back, the other listeners still hear of the step.
 
         An epoch's end will be done again, so it goes on only to keep up with other processes.

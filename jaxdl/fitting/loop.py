@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.fitting.chunks import Chunk, Chunker, take_steps
-from jaxdl.fitting.failure import Failure
+from jaxdl.fitting.chunks import Chunker, StepChunk, take_steps
+from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.process_group import ProcessGroup
@@ -28,7 +28,7 @@ class Loop:
     listener_group: ListenerGroup
     validator: Evaluator | None
     interruption: Interruption
-    failure: Failure
+    failure: HeldFailure
     epochs: int | None
     steps: int | None
     saving: NoSaving = dataclasses.field(default_factory=NoSaving)
@@ -133,7 +133,7 @@ class Loop:
         self._reports.drain()
         return not self.failure.anywhere()
 
-    def _step(self, work: MultiDataSet | Chunk) -> None:
+    def _step(self, work: MultiDataSet | StepChunk) -> None:
         run = self._run
         with self.failure.if_alone:  # other processes would be waiting inside the step
             run.call = take_steps(run, work, self.listener_group.observers(run.step + 1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
-from jaxdl.fitting.failure import Failure
+from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.listener_group import ListenerGroup, until_multiple
 from jaxdl.fitting.listener_states import Collected, ListenerStates
 from jaxdl.fitting.reading import Reader
@@ -64,7 +64,7 @@ class Saving(NoSaving):
         every_steps: int | None,
         listener_group: ListenerGroup,
         reader: Reader,
-        failure: Failure,
+        failure: HeldFailure,
     ) -> None:
         self._saver, self._every_steps, self._group = saver, every_steps, listener_group
         self._reader, self._failure = reader, failure

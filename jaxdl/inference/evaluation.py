@@ -190,7 +190,7 @@ class _Output:
         self.loss, self._bad_labels = _Mean(), loss.bad_labels
         self._metrics: Any = None
         self._make: Any = {
-            "classes": functools.partial(metrics.Classes, top_k=top_k),
+            "classes": functools.partial(metrics.Multiclass, top_k=top_k),
             "binary": functools.partial(metrics.Binary, probabilities=loss.link == "sigmoid"),
             "regression": metrics.Regression,
         }.get(loss.task)

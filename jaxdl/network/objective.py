@@ -37,7 +37,7 @@ class Target:
 
 
 @struct.dataclass
-class Entries:
+class ScoredEntries:
     """One output's outputs, labels, losses and weights; a masked entry has weight 0."""
 
     outputs: jax.Array
@@ -103,7 +103,7 @@ def has_labels(plan: Plan, batch: MultiDataSet) -> bool:
     return 0 < len(jax.tree.leaves(labels)) == len(plan.scored)
 
 
-def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, Entries]:
+def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, ScoredEntries]:
     found = {}
     for name, target in targets(plan, batch).items():
         layer = plan.scored[name]
@@ -119,7 +119,7 @@ def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, Entr
     return found
 
 
-def _entries(loss: losses.Loss, value: Value, target: Target) -> Entries:
+def _entries(loss: losses.Loss, value: Value, target: Target) -> ScoredEntries:
     if value.y.ndim == 2 and value.mask is not None and value.mask.ndim == 2:
         raise ValueError(
             f"its outputs {value.y.shape} have a time mask but no axis of units, so masked steps "
@@ -149,7 +149,7 @@ def _entries(loss: losses.Loss, value: Value, target: Target) -> Entries:
             raise ValueError("its loss function scores whole rows, so weights must be (batch,).")
         real = real.any(1)
     weights = masking.entry_weights(per_entry.shape, real, weights, per_entry.dtype)
-    return Entries(outputs, labels, per_entry, weights)
+    return ScoredEntries(outputs, labels, per_entry, weights)
 
 
 def penalties(plan: Plan, params: Params) -> Any:

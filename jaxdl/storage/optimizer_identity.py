@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl._util import paths, sparse_rows
+from jaxdl._util import paths
 from jaxdl._util.warning import warn
 from jaxdl.layers.base import Params
 from jaxdl.parallel.strategy import Replica
@@ -26,7 +26,7 @@ _UNFIT = (ValueError, TypeError, NameError, LookupError)  # it needs the real sh
 
 def describe(updater: Updater, replica: Replica, version: int) -> dict[str, Any]:
     """As that version of the checkpoint's format has it. `replica` holds shapes."""
-    dense, tables = sparse_rows.split(replica.params, updater.tables)
+    dense, tables = updater.split(replica.params)
     tiny = _at_most_two if version == 1 else _several
     return {
         "optimizer_states": _state_classes(replica.opt_state),

@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxdl._util import paths, sparse_rows
+from jaxdl._util import paths
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
@@ -230,7 +230,7 @@ class PureStep:
         examples = rows if local or axis_name is None else lax.psum(rows, axis_name)
         info = StepInfo(done.loss, ts.step + 1, examples, done.bytes_sent, done.sharing)
         for observer in observers:
-            tables = sparse_rows.split(new.replica.params, self.updater.tables)[1]
+            tables = self.updater.split(new.replica.params)[1]
             params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
             seen = done.seen | {"params": params, "opt_state": new.replica.opt_state}
             observer.observe(StepTrace(info, **seen, axis_name=axis_name, local=local))
@@ -265,7 +265,7 @@ class PureStep:
         if piece is not None:
             extras["pieces"] = number + 1
         seen = {
-            "params": sparse_rows.without(ts.replica.params, task.tables),
+            "params": self.updater.split(ts.replica.params)[0],
             "grads": found.grads,
             "updates": outcome.updates,
             "activations": extra.activations,

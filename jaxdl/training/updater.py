@@ -49,6 +49,10 @@ class Updater:
                 )
         return cls(dense, sparse, tables)
 
+    def split(self, params: Params) -> tuple[Params, Params]:
+        """What the dense optimiser updates, and the sparse tables."""
+        return sparse_rows.split(params, self.tables)
+
     def init(self, params: Params) -> Any:
         dense_params = sparse_rows.without(params, self.tables)
         dense = self.dense.init(dense_params)

@@ -8,7 +8,7 @@ from jaxdl.parallel.strategy import Strategy
 from jaxdl.training.placement.base import Placement
 from jaxdl.training.placement.packing import through
 from jaxdl.training.placement.replicated import Replicated
-from jaxdl.training.placement.sharded import Sharded
+from jaxdl.training.placement.sharded import OnMesh
 from jaxdl.training.placement.single import Single
 from jaxdl.training.step import PureStep, StepInfo
 
@@ -23,4 +23,4 @@ def step_uncompiled(
 def placement_for(pure: PureStep, strategy: Strategy | None) -> Placement:
     if strategy is None:
         return Single(pure)
-    return Replicated(pure) if strategy.replicated else Sharded(pure)
+    return Replicated(pure) if strategy.replicated else OnMesh(pure)

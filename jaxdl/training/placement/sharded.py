@@ -22,7 +22,7 @@ from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 _TOLERATED_UNSPLIT = 0.05  # of the params' values
 
 
-class Sharded(SharedPlacement):
+class OnMesh(SharedPlacement):
     """`ts` is a `TrainState` of arrays that span the mesh. The step sees the global batch."""
 
     def __init__(self, pure: PureStep) -> None:
