@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxdl
-from experiments.benchmarks import isolation, kernels, timing
+from experiments.benchmarks import attention, isolation, kernels, sharded_memory, timing
 from experiments.benchmarks.grid.cases import CASES, BatchNorm, Conv, Pool, depthwise
 from experiments.benchmarks.grid.peaks import Peaks
 from experiments.benchmarks.steps import __main__ as steps
@@ -237,3 +237,30 @@ def test_each_way_to_train_reports_every_epoch(rival):
     ends = []
     rival(models.Model("MLP", models.mlp, (256, 3)).problem()).train(2, lambda *_: ends.append(1))
     assert len(ends) == 2
+
+
+@pytest.mark.parametrize("peer", ["stock", "formula", "torch"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_attentions_rivals_agree(peer, causal):
+    case = attention.Attention("", (2, 12, 3, 4), causal)
+    rivals = {name: rival_class(attention.RIVALS, name) for name in (peer, "jaxdl")}
+    results = {name: rival(case, "float32").results() for name, rival in rivals.items()}
+    kernels.check_results(case, results, "float32")
+
+
+def test_the_whole_head_is_the_chunked_one_with_more_memory():
+    case = attention.Head("", (4, 1024, 8), 8192)
+    kernels.check_results(case, kernel_results(case, "stock", "jaxdl"), "float32")
+    chunked, whole = (
+        attention.compiled(case, f, "float32").memory_analysis().temp_size_in_bytes
+        for f in (case.ours, case.stock)
+    )
+    assert chunked < 4 * 4 * 1024 * 8192 <= whole  # the logits' bytes
+
+
+def test_sharded_memory_counts_one_devices_share(capsys):
+    found = sharded_memory.measure(blocks=1, width=128, vocabulary=256, tokens=4)
+    params = int(capsys.readouterr().out.split()[0].replace(",", ""))
+    assert found["AllReduce()"][0] == pytest.approx(3 * 4 * params, rel=0.01)  # with two moments
+    for name in ("Sharded()", "Sharded(mesh, rules)"):
+        assert found[name][0] == pytest.approx(3 * 4 * params / jax.device_count(), rel=0.05)
