@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 
 from jaxdl._util import paths
+from jaxdl._util.searching import searchsorted
 
 
 @struct.dataclass
@@ -29,9 +31,13 @@ class SparseRows:
 
     @classmethod
     def summed(cls, ids: jax.Array, rows: jax.Array, size: int) -> "SparseRows":
-        """From ids in any order; the rows of a repeated one add up."""
-        unique = distinct(ids, size)
-        sums = jax.ops.segment_sum(rows, jnp.searchsorted(unique, ids), len(unique))
+        """From a stack of several workers' `ids` and `rows`. Every device gets the same bits."""
+        workers, unique = len(ids), distinct(ids, size)
+        ids, rows = ids.ravel(), lax.collapse(rows, 0, 2)
+        sums = lax.platform_dependent(
+            cpu=lambda: jax.ops.segment_sum(rows, searchsorted(unique, ids), len(unique)),
+            default=lambda: _summed_in_order(ids, rows, unique, workers),
+        )
         return cls(unique, jnp.where((unique < size)[:, None], sums, 0), size)
 
     def added_to(self, table: jax.Array) -> jax.Array:
@@ -70,7 +76,34 @@ def distinct(ids: jax.Array, size: int) -> jax.Array:
     """The sorted, distinct ids that lie in a table of `size` rows, padded with `size`."""
     ids = ids.ravel()
     inside = jnp.where((ids >= 0) & (ids < size), ids, size).astype(jnp.int32)
-    return jnp.unique(inside, size=min(ids.size, size), fill_value=size)
+    count = min(ids.size, size)
+
+    def by_sorting_twice(ids: jax.Array) -> jax.Array:
+        """`jnp.unique` scatters, and takes a GPU three times as many kernels."""
+        ordered = lax.sort(ids, is_stable=False)
+        repeated = ordered == jnp.pad(ordered, (1, 0), constant_values=-1)[:-1]
+        return lax.sort(jnp.where(repeated, size, ordered), is_stable=False)[:count]
+
+    return lax.platform_dependent(
+        inside,
+        cpu=lambda ids: jnp.unique(ids, size=count, fill_value=size),
+        default=by_sorting_twice,
+    )
+
+
+def _summed_in_order(ids: jax.Array, rows: jax.Array, unique: jax.Array, most: int) -> jax.Array:
+    """The sum of the rows of each id in `unique`, which comes at `most` so many times.
+
+    A GPU's scatter adds repeated indices in any order, so replicas would round differently and
+    drift apart. Here equal ids are put side by side, and each row takes in the 1, 2, 4, ... next.
+    """
+    order = jnp.argsort(ids, stable=True)
+    ids, rows = ids[order], rows[order]
+    for doubling in range((most - 1).bit_length()):
+        reach = 1 << doubling
+        same = ids == jnp.pad(ids, (0, reach), constant_values=-1)[reach:]
+        rows += jnp.where(same[:, None], jnp.pad(rows, ((0, reach), (0, 0)))[reach:], 0)
+    return jnp.take(rows, searchsorted(ids, unique), axis=0, mode="clip")
 
 
 def is_sparse(node: Any) -> bool:

@@ -126,6 +126,8 @@ def _algorithm_on(platform: str, op: str, algorithm: str) -> str:
     """An algorithm that is meant for one platform gives way to another elsewhere."""
     if "conv2d" in op and platform != "cpu":
         return "vendor"
+    if "|" in algorithm:  # the CPU's, then the others'
+        return algorithm.split("|")[platform != "cpu"]
     return "blocked" if algorithm == "cudnn" and platform != "gpu" else algorithm
 
 

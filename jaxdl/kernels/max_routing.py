@@ -2,8 +2,12 @@
 
 The winner is the first maximum in row-major order. A NaN beats every number, and padding never
 wins. Knowing it spares the backward pass XLA's serial select-and-scatter. Images are NHWC.
+
+GPUs take the unrolled forms too. XLA fuses each pass into one kernel, and makes four or five of its
+own `reduce_window` and its gradient, which move two to four times the bytes.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,20 +19,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdl._util.meshes import vary_like
 from jaxdl.kernels.geometry import Pair, Window, pad_image
 
 _MAX_UNROLLED_TAPS = 25
+_MAX_SIDE = np.iinfo(np.int8).max
+
+Winner = jax.Array | tuple["Winner", ...]
+Carrier = Callable[..., jax.Array]
 
 
 class Routing(NamedTuple):
-    find: Callable[[Window, jax.Array], jax.Array]
-    gather: Callable[[Window, jax.Array, jax.Array], jax.Array]
-    scatter: Callable[[Window, jax.Array, jax.Array], jax.Array]
+    """`find(window, x)` gives what `gather(window, winner, x)` and `scatter` take as `winner`."""
+
+    find: Callable[[Window, jax.Array], Winner]
+    gather: Carrier
+    scatter: Carrier
 
 
 def choose(window: Window) -> str:
     """The key in `ALGORITHMS` for this window; unrolling a large one is slow to compile."""
-    return "unrolled" if window.taps <= _MAX_UNROLLED_TAPS else "indexed"
+    if window.taps <= _MAX_UNROLLED_TAPS:
+        return "unrolled"
+    return "indexed|separable" if max(window.size) <= _MAX_SIDE else "indexed"
 
 
 def _views(window: Window, x: jax.Array) -> list[jax.Array]:
@@ -126,7 +139,59 @@ def _scatter_cell(window: Window, winner: jax.Array, dout: jax.Array) -> jax.Arr
     return dx.at[cells].add(_flat(dout)).reshape(batch, *window.image, channels)
 
 
+def _by_axis(window: Window) -> tuple[Window, Window]:
+    """Along each row, and then down the rows' results: the same winner from h + w taps."""
+    (height, width), (down, across), (rows, columns) = window.size, window.stride, window.padding
+    first = dataclasses.replace(
+        window, size=(1, width), stride=(1, across), padding=((0, 0), columns)
+    )
+    return first, Window(first.out, (height, 1), (down, 1), (1, 1), (rows, (0, 0)))
+
+
+def _find_by_axis(window: Window, x: jax.Array) -> Winner:
+    across, down = _by_axis(window)
+    column = _find_tap(across, x)
+    return column, _find_tap(down, _gather_tap(across, column, x))
+
+
+def _gather_by_axis(window: Window, winner: tuple[jax.Array, jax.Array], x: jax.Array) -> jax.Array:
+    across, down = _by_axis(window)
+    return _gather_tap(down, winner[1], _gather_tap(across, winner[0], x))
+
+
+def _scatter_by_axis(
+    window: Window, winner: tuple[jax.Array, jax.Array], dout: jax.Array
+) -> jax.Array:
+    across, down = _by_axis(window)
+    return _scatter_tap(across, winner[0], _scatter_tap(down, winner[1], dout))
+
+
+def _by_platform(cpu: Routing, default: Routing) -> Routing:
+    """The winner comes in both forms, of which the other platform's is zeros."""
+
+    def find(window: Window, x: jax.Array) -> Winner:
+        finders = [functools.partial(routing.find, window, x) for routing in (cpu, default)]
+        shapes = [jax.eval_shape(finder) for finder in finders]
+        blank = vary_like(jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), x)
+        return lax.platform_dependent(
+            cpu=lambda: (finders[0](), blank[1]), default=lambda: (blank[0], finders[1]())
+        )
+
+    def either(on_cpu: Carrier, elsewhere: Carrier) -> Carrier:
+        return lambda window, winner, values: lax.platform_dependent(
+            cpu=lambda: on_cpu(window, winner[0], values),
+            default=lambda: elsewhere(window, winner[1], values),
+        )
+
+    return Routing(find, either(cpu.gather, default.gather), either(cpu.scatter, default.scatter))
+
+
+_INDEXED = Routing(_find_cell, _gather_cell, _scatter_cell)
+_SEPARABLE = Routing(_find_by_axis, _gather_by_axis, _scatter_by_axis)
 ALGORITHMS = {
     "unrolled": Routing(_find_tap, _gather_tap, _scatter_tap),
-    "indexed": Routing(_find_cell, _gather_cell, _scatter_cell),
+    "indexed": _INDEXED,
+    "separable": _SEPARABLE,
+    # A scatter is slow on a TPU, and on a GPU adds in no fixed order.
+    "indexed|separable": _by_platform(_INDEXED, _SEPARABLE),
 }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,9 +11,11 @@ from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdl._util import masking
 from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
+from jaxdl.kernels.moments import Channels, moments, summed_over
 from jaxdl.kernels.reverse_mode import reverse_only
 
 
@@ -30,8 +31,7 @@ class BatchNormResult:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm:
-    axis: int
+class _Norm(Channels):
     train: bool
     axis_name: Hashable | None
     own_statistics: bool  # whether mean and variance are those of the values being normalised
@@ -39,42 +39,6 @@ class _Norm:
     @property
     def phase(self) -> str:
         return "batch_statistics" if self.train else "running_statistics"
-
-    def spread(self, vector: jax.Array, x: jax.Array) -> jax.Array:
-        return operands.per_channel(vector, x, self.axis)
-
-    def centre_afresh(self, x: jax.Array, mean: jax.Array, tag: jax.Array) -> jax.Array:
-        """`x - mean`, disguised by `tag` from its twins, which XLA would merge and then store."""
-        return x - self.spread(lax.optimization_barrier((mean, tag))[0], x)
-
-    def keep(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """`x` with zeros, not products that a NaN would survive, in masked places."""
-        if mask is None:
-            return x
-        masked_axes = self._entry_axes(x)[: mask.ndim]
-        others = [a for a in range(x.ndim) if a not in masked_axes]
-        return jnp.where(lax.expand_dims(mask, others), x, 0)
-
-    def local_sum(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """Per channel, over unmasked entries. Masking partial sums saves a pass over `x`."""
-        masked_rank = 1 if mask is None else mask.ndim
-        partial = x.sum(self._entry_axes(x)[masked_rank:], keepdims=True)
-        return self.keep(partial, mask).sum(self._entry_axes(x))
-
-    def count(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """How many values of one channel are unmasked, on all devices."""
-        sizes = [x.shape[a] for a in self._entry_axes(x)]
-        if mask is None:
-            local = jnp.full_like(x, math.prod(sizes), shape=())
-        else:
-            local = mask.sum(dtype=x.dtype) * math.prod(sizes[mask.ndim :])
-        return self.everywhere(local)
-
-    def everywhere(self, local: Any) -> Any:
-        return local if self.axis_name is None else lax.psum(local, self.axis_name)
-
-    def _entry_axes(self, x: jax.Array) -> tuple[int, ...]:
-        return tuple(a for a in range(x.ndim) if a != self.axis)
 
 
 def batch_norm(
@@ -224,33 +188,12 @@ def _statistics(
     if not norm.train:
         inv_std = lax.rsqrt(old_var.astype(x.dtype) + epsilon)
         return old_mean, old_var, old_mean.astype(x.dtype), inv_std
-    count = norm.count(x, mask)
-    mean, var = _moments(norm, x, mask, jnp.maximum(count, 1))
+    count, mean, var = moments(norm, norm.axis_name, x, mask)
 
     def blend(old: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.where(count > 1, momentum * old + (1 - momentum) * new, old).astype(old.dtype)
 
     return blend(old_mean, mean), blend(old_var, var), mean, lax.rsqrt(var + epsilon)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _moments(
-    norm: _Norm, x: jax.Array, mask: jax.Array | None, count: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    mean = norm.everywhere(norm.local_sum(x, mask)) / count
-    # Two passes: E[x^2] - mean^2 cancels to nothing when the mean is large.
-    centred = norm.centre_afresh(x, mean, count)
-    return mean, norm.everywhere(norm.local_sum(centred * centred, mask)) / count
-
-
-@_moments.defjvp
-def _moments_jvp(norm: _Norm, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Leaves out the variance's path through the mean, which is zero but would cost a pass."""
-    (x, mask, count), dx = primals, tangents[0]
-    mean, var = _moments(norm, x, mask, count)
-    centred = norm.keep(x - norm.spread(mean, x), mask)
-    sums = norm.everywhere((norm.local_sum(dx, mask), norm.local_sum(centred * dx, mask)))
-    return (mean, var), (sums[0] / count, 2 * sums[1] / count)
 
 
 def _affine(
@@ -281,14 +224,39 @@ def _gradients(
     The last two terms are the paths through the statistics, absent unless these are x's own.
     """
     dout = dout.astype(mean.dtype)
-    dbias = norm.local_sum(dout, mask)
-    dscale = norm.local_sum(dout * norm.centre_afresh(x, mean, dbias), mask) * inv_std
+    cpu, default = (functools.partial(f, norm) for f in (_sums, _sums_in_parts))
+    dbias, dscale = lax.platform_dependent(mask, x, mean, dout, cpu=cpu, default=default)
+    dscale = dscale * inv_std
     if norm.own_statistics:
-        count = jnp.maximum(norm.count(dout, mask), 1)
-        shift, slope = norm.everywhere((dbias, dscale * inv_std))
-        centred = norm.centre_afresh(x, mean, slope)
+        own = dbias, dscale * inv_std, norm.count(dout, mask)
+        shift, slope, count = summed_over(norm.axis_name, *own)
+        count = jnp.maximum(count, 1)
+        centred = lax.platform_dependent(
+            x, mean, slope, cpu=norm.centre_afresh, default=lambda x, m, _: x - norm.spread(m, x)
+        )
         dout = dout - norm.spread(shift / count, x) - centred * norm.spread(slope / count, x)
     return norm.keep(dout * norm.spread(scale * inv_std, x), mask).astype(x.dtype), dscale, dbias
+
+
+def _sums(
+    norm: _Norm, mask: jax.Array | None, x: jax.Array, mean: jax.Array, dout: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Of `dout`, and of `dout * (x - mean)`."""
+    total = norm.sum(dout, mask)
+    return total, norm.sum(dout * norm.centre_afresh(x, mean, total), mask)
+
+
+def _sums_in_parts(
+    norm: _Norm, mask: jax.Array | None, x: jax.Array, mean: jax.Array, dout: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    terms = dout, dout * (x - norm.spread(mean, x))
+    parts = [part for term in terms if (part := norm.in_parts(term, mask)) is not None]
+    if not parts:
+        return norm.sum(terms[0], mask), norm.sum(terms[1], mask)
+    # Without the barrier XLA would make one sum of the two stages.
+    partial = lax.optimization_barrier([part.sum(2) for part in parts])
+    first, second = (masking.fill(sums, mask).sum((0, 1)) for sums in partial)
+    return first, second
 
 
 def _run_backward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, jax.Array, jax.Array]:

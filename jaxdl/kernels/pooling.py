@@ -15,6 +15,7 @@ from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import max_routing, operands
 from jaxdl.kernels.geometry import Padding, Pair, Size, Window, pad_image, place_window
 from jaxdl.kernels.inspection import program
+from jaxdl.kernels.max_routing import Winner
 from jaxdl.kernels.operands import from_nhwc, to_nhwc
 from jaxdl.kernels.reverse_mode import reverse_only
 
@@ -28,10 +29,10 @@ class _Pool:
     algorithm: str
     count_padding: bool = True
 
-    def forward(self, op: str, function: Any, *arrays: jax.Array) -> Any:
+    def forward(self, op: str, function: Any, *arrays: Winner) -> Any:
         return program(function, op, self.algorithm, self.window.taps)(self, *arrays)
 
-    def backward(self, op: str, function: Any, *arrays: jax.Array) -> Any:
+    def backward(self, op: str, function: Any, *arrays: Winner) -> Any:
         per_cell = self.window.taps * math.prod(self.window.out) / math.prod(self.window.image)
         return program(function, op, self.algorithm, per_cell)(self, *arrays)
 
@@ -131,7 +132,7 @@ def _place(
     return window
 
 
-def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, Winner]:
     routing = max_routing.ALGORITHMS[pool.algorithm]
     x = to_nhwc(x, pool.layout)
     winner = routing.find(pool.window, lax.stop_gradient(x))
@@ -139,7 +140,7 @@ def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return from_nhwc(routing.gather(pool.window, winner, x), pool.layout), winner
 
 
-def _route_back(pool: _Pool, winner: jax.Array, dout: jax.Array) -> jax.Array:
+def _route_back(pool: _Pool, winner: Winner, dout: jax.Array) -> jax.Array:
     scatter = max_routing.ALGORITHMS[pool.algorithm].scatter
     dx = scatter(pool.window, winner, at_least_float32(to_nhwc(dout, pool.layout)))
     return from_nhwc(dx.astype(dout.dtype), pool.layout)
@@ -150,11 +151,11 @@ def _max_pool(pool: _Pool, x: jax.Array) -> jax.Array:
     return _max_forward(pool, x)[0]
 
 
-def _max_forward(pool: _Pool, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _max_forward(pool: _Pool, x: jax.Array) -> tuple[jax.Array, Winner]:
     return pool.forward("max_pool", _max_and_winner, x)
 
 
-def _max_backward(pool: _Pool, winner: jax.Array, dout: jax.Array) -> tuple[jax.Array]:
+def _max_backward(pool: _Pool, winner: Winner, dout: jax.Array) -> tuple[jax.Array]:
     return (pool.backward("max_pool_backward", _route_back, winner, dout),)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdl._util import masking
+from jaxdl._util.searching import searchsorted
 from jaxdl._util.sparse_rows import TouchedRows
 from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, refuse_where
@@ -65,7 +66,7 @@ class Embedding(Weighted):
         valid = (ids >= 0) & (ids < self.size)
         table = params["embedding"]
         if isinstance(table, TouchedRows):
-            places = jnp.searchsorted(table.ids, ids.astype(jnp.int32))
+            places = searchsorted(table.ids, ids.astype(jnp.int32))
             found = jnp.take(table.ids, places, mode="clip") == ids
             valid &= found if ctx.mask is None else found | ~masking.along(ctx.mask, ids.ndim)
             table, ids = table.rows, places

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdl import kernels
-from jaxdl._util import masking
+from jaxdl._util import masking, meshes
+from jaxdl.kernels.moments import summed_over
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import add_bias, trailing
@@ -21,7 +22,8 @@ _ONE_VALUE = (
 )
 ONE_ROW = _ONE_VALUE.format(
     "since it sees one row at a time",
-    "Use a larger batch_size (under ParameterAveraging, at least 2 rows a device), or LayerNorm",
+    "Use a larger batch_size (under ParameterAveraging or with synchronized=False, at least 2 rows "
+    "a device), or LayerNorm",
 )
 ONE_FEATURE = _ONE_VALUE.format("since its input has one feature", "Remove it, or use BatchNorm")
 
@@ -49,9 +51,15 @@ class BatchNorm(_Norm):
     """Normalises each channel over the unmasked entries of the global batch.
 
     The state holds the running `mean` and `var`; `momentum` weights their old values.
+
+    Attributes:
+      synchronized: with False each device normalises by its own rows, so no layer waits for the
+        other devices, and the result depends on their number. The running statistics follow the
+        mean of the devices'.
     """
 
     momentum: float = 0.9
+    synchronized: bool = True
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         params, _ = super().init(key, *xs)
@@ -61,7 +69,11 @@ class BatchNorm(_Norm):
         }
 
     def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
-        return ONE_ROW if ctx.train and sees_one_row(ctx, xs[0]) else None
+        x, rows = xs[0], meshes.row_sharding()
+        # A sharded step is traced for all devices at once.
+        devices = 1 if rows is None or ctx.axis_name else meshes.parts(rows.mesh, rows.spec[0])
+        alone = not self.synchronized and math.prod(x.shape[:-1]) == devices
+        return ONE_ROW if ctx.train and (alone or sees_one_row(ctx, x)) else None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         return self._normalize(kernels.batch_norm, params, state, ctx, ctx.cast(xs[0]))
@@ -79,10 +91,24 @@ class BatchNorm(_Norm):
             epsilon=self.epsilon,
             momentum=self.momentum,
             mask=ctx.mask,
-            axis_name=ctx.axis_name,
+            axis_name=ctx.axis_name if self.synchronized else None,
             forward_mode=ctx.forward_mode,
         )
-        return Result(result.out, state={"mean": result.running_mean, "var": result.running_var})
+        new = {"mean": result.running_mean, "var": result.running_var}
+        if ctx.train and not self.synchronized and ctx.axis_name is not None:
+            new = _mean_of_devices(ctx, x, state, new)
+        return Result(result.out, state=new)
+
+
+def _mean_of_devices(ctx: Context, x: jax.Array, old: State, new: State) -> State:
+    """Of running statistics, by each device's entries. No layer waits for this collective."""
+    count = masking.entry_weights(x.shape[:-1], ctx.mask, None, jnp.float32).sum()
+    count = jnp.where(count > 1, count, 0)  # or its statistics have not moved
+    total, *moves = summed_over(ctx.axis_name, count, *(count * (new[n] - old[n]) for n in new))
+    return {
+        name: (old[name] + move / jnp.maximum(total, 1)).astype(new[name].dtype)
+        for name, move in zip(new, moves, strict=True)
+    }
 
 
 @dataclasses.dataclass(frozen=True)

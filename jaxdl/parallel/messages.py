@@ -15,6 +15,7 @@ from flax import struct
 from jax import lax
 
 from jaxdl._util.masking import at_least_float32
+from jaxdl._util.searching import searchsorted
 
 HEADER = 4
 FORMATS = ("indices", "bitmap")
@@ -152,7 +153,7 @@ def _places(
     ends = jnp.cumsum(counts, dtype=jnp.uint32)
     total, slots = ends[-1], jnp.arange(capacity, dtype=jnp.uint32)
     rank = (slots + jnp.where(total > capacity, offset % total, 0)) % jnp.maximum(total, 1)
-    word = jnp.minimum(jnp.searchsorted(ends, rank, side="right"), len(ends) - 1)
+    word = jnp.minimum(searchsorted(ends, rank, side="right"), len(ends) - 1)
     bits, rank, place = flags[word], rank - (ends[word] - counts[word]), 32 * word.astype(jnp.int32)
     for width in (16, 8, 4, 2, 1):  # bisects for the set bit of that rank
         below = lax.population_count(bits & np.uint32(2**width - 1))

@@ -166,7 +166,7 @@ def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
     def mean(leaf: Any) -> Any:
         if not is_sparse(leaf):
             return lax.pmean(leaf, axis_name)
-        ids, rows = all_gather((leaf.ids, leaf.rows), axis_name, tiled=True)
+        ids, rows = all_gather((leaf.ids, leaf.rows), axis_name)
         return SparseRows.summed(ids, rows / lax.axis_size(axis_name), leaf.size)
 
     return jax.tree.map(mean, grads, is_leaf=is_sparse)

@@ -17,7 +17,7 @@ def small_blocks(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.fixture(params=["unrolled", "indexed"])
+@pytest.fixture(params=["unrolled", "indexed", "separable"])
 def routing(request, monkeypatch):
     monkeypatch.setattr(max_routing, "choose", lambda window: request.param)
 

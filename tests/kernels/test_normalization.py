@@ -146,3 +146,14 @@ def test_bad_arguments(changes, message):
     named = dict(zip(("scale", "bias", "running_mean", "running_var"), vectors(3), strict=True))
     with pytest.raises((ValueError, TypeError), match=message):
         K.batch_norm(**{"x": np.ones((2, 3)), "train": True, **named, **changes})
+
+
+def test_devices_merge_their_moments_without_cancelling():
+    x = 1e4 + normal(4, 64, 1) + column([[0], [1], [2], [3]])
+    mask = np.arange(64) < np.array([[64], [0], [7], [64]])
+
+    def on_shard(x, mask):
+        return K.batch_norm(x, *PLAIN, train=True, mask=mask, axis_name="d", momentum=0.0)
+
+    found = jax.pmap(on_shard, "d")(x, mask).running_var
+    assert_close(found, np.full((4, 1), x[mask].astype("f8").var()), 1e-3)

@@ -1,0 +1,1 @@
+"""Compares what jaxdl computes on a GPU or a TPU with what it computes on the CPU."""

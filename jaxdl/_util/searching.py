@@ -1,0 +1,16 @@
+"""Binary search that suits the platform."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def searchsorted(ordered: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
+    """`jnp.searchsorted`. Its loop would cost a GPU four launches a turn; unrolled, it is one."""
+    cpu, default = (
+        functools.partial(jnp.searchsorted, side=side, method=method)
+        for method in ("scan", "scan_unrolled")
+    )
+    return lax.platform_dependent(ordered, values, cpu=cpu, default=default)
