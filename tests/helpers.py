@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-from hypothesis import settings
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -9,6 +8,8 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 def sweep(examples):
     """For costly examples: a third of them, and all under `--hypothesis-profile=full`, as in CI."""
+    from hypothesis import settings  # `make check-accelerator` uses this module without it
+
     full = settings.get_current_profile_name() == "full"
     return settings(max_examples=examples if full else examples // 3)
 

@@ -1,4 +1,7 @@
-"""One list of all layers, each with inputs to try it on. Shared tests run through it."""
+"""One list of all layers, each with inputs to try it on. Shared tests run through it.
+
+So does `make check-accelerator`, which has only the core dependencies: see full_catalog.py.
+"""
 
 import dataclasses
 
@@ -6,8 +9,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from flax import nnx
 
 import jaxdl
 from jaxdl import layers as L
@@ -24,18 +25,6 @@ class LinenBlock(nn.Module):
     def __call__(self, x, train):
         x = nn.BatchNorm(use_running_average=not train)(nn.Dense(3, use_bias=False)(x))
         return nn.Dropout(0.3, deterministic=not train)(jnp.tanh(x))
-
-
-class NnxBlock(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.layers = nnx.List(
-            [nnx.Linear(3, 3, use_bias=False, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)]
-        )
-        self.dropout = nnx.Dropout(0.3, rngs=rngs)
-
-    def __call__(self, x):
-        return self.dropout(jnp.tanh(self.layers[1](self.layers[0](x))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +104,6 @@ CATALOG = [
     entry(L.FirstTimeStep(), "sequence"),
     entry(L.Flatten(), "sequence", fixed_length=True),
     entry(L.Flax(LinenBlock()), "sequence"),
-    entry(L.Flax(NnxBlock()), "vector"),
     entry(L.GRU(3, reverse=True), "sequence", "vector"),
     entry(L.GlobalAvgPool(), "sequence"),
     entry(L.GlobalMaxPool(), "sequence"),
@@ -148,7 +136,3 @@ CATALOG = [
     entry(L.VariationalAutoencoder(2, encoder=[3], decoder=[3]), "vector"),
     entry(L.ZeroPadding2D(((1, 0), (0, 2))), "image"),
 ]
-
-every_layer = pytest.mark.parametrize(
-    "entry", CATALOG, ids=lambda entry: f"{type(entry.layer).__name__}-{entry.kinds[0]}"
-)

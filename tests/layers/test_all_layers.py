@@ -7,7 +7,8 @@ import numpy as np
 import jaxdl
 from jaxdl import layers as L
 from tests.helpers import assert_close, normal
-from tests.layers.catalog import CATALOG, ROWS, every_layer, floor_for
+from tests.layers.catalog import ROWS, floor_for
+from tests.layers.full_catalog import CATALOG, every_layer
 
 KEY = jax.random.key(1)
 

@@ -12,7 +12,8 @@ from flax import nnx
 import jaxdl
 from jaxdl import layers as L
 from tests.helpers import assert_close, assert_identical, normal, out_and_gradients
-from tests.layers.catalog import LinenBlock, NnxBlock
+from tests.layers.catalog import LinenBlock
+from tests.layers.full_catalog import NnxBlock
 
 KEY = jax.random.key(0)
 A, B = np.array([[3.0, -4.0]]), np.array([[0.0, 2.0]])

@@ -5,7 +5,7 @@ import pytest
 from jaxdl import gradcheck
 from jaxdl import layers as L
 from tests.helpers import normal
-from tests.layers.catalog import every_layer
+from tests.layers.full_catalog import every_layer
 
 KEY = jax.random.key(2)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxdl
 from jaxdl import layers as L
 from tests.helpers import assert_close, normal
-from tests.layers.catalog import CATALOG
+from tests.layers.full_catalog import CATALOG
 
 KEY = jax.random.key(0)
 ROWS, STEPS = 3, 12

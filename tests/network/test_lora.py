@@ -12,7 +12,8 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl._util import paths
 from tests.helpers import assert_close, assert_identical, normal
-from tests.layers.catalog import LinenBlock, NnxBlock
+from tests.layers.catalog import LinenBlock
+from tests.layers.full_catalog import NnxBlock
 
 KEY = jax.random.key(0)
 X, Y = normal(8, 5, 6), np.arange(8) % 3

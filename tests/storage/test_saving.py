@@ -12,7 +12,7 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl import losses
 from tests.helpers import assert_close, assert_identical, normal
-from tests.layers.catalog import every_layer
+from tests.layers.full_catalog import every_layer
 from tests.network.test_graph import KEY, X, siamese, two_heads
 
 STORED = Path(__file__).parents[1] / "stored"
