@@ -3,7 +3,6 @@
 import contextlib
 import math
 import operator
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -41,7 +40,7 @@ class Saver:
             try:
                 stack.enter_context(self._checkpoints.claimed())
             except OSError as error:
-                if not (os.path.isdir(self._checkpoints.directory) and self._checkpoints.steps):
+                if not self._checkpoints.steps:
                     raise
                 self._unwritable = error
             yield

@@ -1,10 +1,13 @@
 """Flax modules, Linen or NNX, as layers."""
 
 import dataclasses
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 from flax import linen
@@ -51,8 +54,7 @@ class Flax(Layer):
     def __post_init__(self) -> None:
         if isinstance(self.module, linen.Module):
             return
-        from flax import nnx  # slow to import
-
+        nnx = _import_nnx(self.module)
         if not isinstance(self.module, nnx.Module):
             raise TypeError(f"Flax takes a Linen or NNX module instance, got {self.module!r}.")
         if self.variables is not None:
@@ -103,6 +105,19 @@ class Flax(Layer):
             for name, in_training in _MODE_ARGUMENTS.items()
             if name in arguments and not (is_linen and getattr(self.module, name, None) is not None)
         }
+
+
+def _import_nnx(module: object) -> ModuleType:
+    """Only when it is needed: it is slow, and uses private names that a newer JAX may lack."""
+    try:
+        return importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{type(module).__name__} is not an instance of a Linen module, and flax.nnx of Flax "
+            f"{flax.__version__} cannot be imported beside JAX {jax.__version__} ({error}). For "
+            "NNX, upgrade Flax or install an older JAX: up to Flax 0.12.12 that is "
+            'pip install "jax<0.12.2" "jaxlib<0.12.2". Linen and the rest of jaxdl need neither.'
+        ) from error
 
 
 def _plain(tree: Any) -> Any:

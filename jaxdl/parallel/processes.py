@@ -3,21 +3,26 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import ArrayLike, DTypeLike
 
+T = TypeVar("T")
+
 _HEARTBEAT_SECONDS = 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+_ERRORS = {"system": OSError, "value": ValueError}
 
 _last_heartbeat = _longest_silence = 0.0
 
@@ -86,6 +91,26 @@ def gather_text(text: str) -> list[str]:
     lengths = gather([len(own)])[:, 0]
     rows = gather(own + [0] * (1 + lengths.max() - len(own)), np.uint8)
     return [bytes(row[:length]).decode() for row, length in zip(rows, lengths, strict=True)]
+
+
+def together(action: Callable[[], T]) -> T:
+    """Runs `action` on every process, and gives all the first one's result, which must be JSON.
+
+    If it fails anywhere it fails everywhere, so that no process is left waiting for another.
+    """
+    if jax.process_count() == 1:
+        return action()
+    try:
+        own = json.dumps([None, action()])
+    except Exception as error:
+        kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "other")
+        gather_text(json.dumps([kind, str(error)]))
+        raise
+    outcomes = [json.loads(text) for text in gather_text(own)]
+    for number, (failure, message) in enumerate(outcomes):
+        if failure:
+            raise _ERRORS.get(failure, RuntimeError)(f"On process {number}: {message}")
+    return outcomes[0][1]
 
 
 def check_same(text: str, what: str, fix: str) -> None:

@@ -1,11 +1,12 @@
 """A checkpoint's arrays, to and from Orbax. Each process handles only its own devices' shards."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from jaxdl._util import trees
+from jaxdl._util import files, trees
 from jaxdl.parallel import processes
 
 Array = np.ndarray | jax.Array
@@ -24,6 +25,8 @@ _BASE, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 _WORDS_AT_ONCE = 1 << 18
 # A shard is read by decoding every chunk that it overlaps.
 _CHUNK_BYTES = 16 << 20
+# Orbax takes the local folder /gs/a for gs://a, and so on.
+_TAKEN_FOR_BUCKETS = ("/gs/", "/s3/", "/az/", "/hf/")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,22 +75,65 @@ def describe(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
     ]
 
 
-def write(folder: Path, arrays: Mapping[str, Array], metrics: dict[str, Any]) -> None:
-    """Makes `folder`, with the items "arrays" and "metrics". All processes must call it."""
+def write(folder: files.Place, arrays: Mapping[str, Array], *, in_place: bool) -> None:
+    """Makes "arrays" within `folder`. All processes must call it.
+
+    Orbax needs files that can be locked, synced and renamed. Unless `in_place` says that these
+    can, it writes to each process's own disk, and the files are copied from there.
+    """
     import orbax.checkpoint as ocp  # takes seconds
+    from etils import epath
 
     # Orbax refuses empty arrays.
     numbered = {f"a{n}": array for n, array in enumerate(arrays.values()) if array.size}
     chunks = dict.fromkeys(numbered, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    items = ocp.args.Composite(
-        arrays=ocp.args.PyTreeSave(numbered, chunks), metrics=ocp.args.JsonSave(metrics)
-    )
-    handlers = ocp.handlers.create_default_handler_registry(
-        arrays=_handler(), metrics=ocp.JsonCheckpointHandler(filename="metrics")
-    )
+    # A Checkpointer would commit by renaming a folder, and hang if one process failed.
+    handler, target, is_first = _handler(), folder / "arrays", jax.process_index() == 0
+    direct = _for_orbax(target) if in_place else None
+
+    def write_shards() -> Path:
+        local = direct or stack.enter_context(files.scratch())
+        local.mkdir(exist_ok=True)
+        with _os_errors(local):
+            handler.save(epath.Path(local), args=ocp.args.PyTreeSave(numbered, chunks))
+        if not direct and not is_first:
+            files.copy(files.files_in(local), local, target)
+        return local
+
+    def join_shards(local: Path) -> None:
+        of_others = [] if direct else files.files_in(target)
+        files.copy(of_others, target, local)
+        with _os_errors(local):
+            handler.finalize(epath.Path(local))
+        if not direct:
+            files.copy(sorted({*files.files_in(local)} - {*of_others}), local, target)
+
+    with contextlib.ExitStack() as stack:
+        written: list[Path] = []
+        processes.together(lambda: written.append(write_shards()))
+        processes.together(lambda: join_shards(*written) if is_first else None)
+
+
+@contextlib.contextmanager
+def fetched(folder: files.Place) -> Iterator[Path]:
+    """A folder with the same "arrays" that `read` can take: itself, or a copy on this machine."""
+    if direct := _for_orbax(folder):
+        yield direct
+        return
+    with files.scratch() as local:
+        files.copy(files.files_in(folder / "arrays"), folder / "arrays", local / "arrays")
+        yield local
+
+
+def _for_orbax(folder: files.Place) -> Path | None:
+    is_plain = isinstance(folder, Path) and not str(folder).startswith(_TAKEN_FOR_BUCKETS)
+    return Path(str(folder)) if is_plain else None
+
+
+@contextlib.contextmanager
+def _os_errors(folder: Path) -> Iterator[None]:
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers)) as writer:
-            writer.save(folder, args=items)
+        yield
     except Exception as error:
         if failure := os_error(error, folder):
             raise failure from error
@@ -114,7 +160,7 @@ def read(
     return arrays
 
 
-def os_error(error: BaseException, folder: Path) -> OSError | None:
+def os_error(error: BaseException, folder: files.Place) -> OSError | None:
     """The system's error behind one of TensorStore's, which are all ValueErrors."""
     found = re.search(r"os_error_code='(\d+)'", str(error))
     return found and OSError(int(found[1]), os.strerror(int(found[1])), str(folder))

@@ -1,7 +1,8 @@
 """A run's folder: which of its entries are checkpoints, who may write, and which are kept.
 
-It may hold anything else besides, which is never touched. A checkpoint appears by one rename and
-disappears by one, so readers need no lock.
+It may hold anything else besides, which is never touched. Nothing is renamed, since a bucket cannot
+do that. Instead a checkpoint's folder holds a marker while it is being written or deleted, and does
+not count meanwhile. So it appears and disappears in one step, and readers need no lock.
 """
 
 import contextlib
@@ -9,28 +10,32 @@ import json
 import math
 import os
 import re
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 
 from jaxdl._util import files, formats
+from jaxdl._util.files import Place
 from jaxdl._util.warning import warn
 from jaxdl.parallel import processes
-from jaxdl.storage import checkpoint_arrays
+from jaxdl.storage import checkpoint_arrays, checkpoint_record
 from jaxdl.storage.checkpoint_arrays import Array
-from jaxdl.storage.checkpoint_record import RECORD, SCORE, Record, write_record
+from jaxdl.storage.checkpoint_record import RECORD, SCORE, Record
 
 T = TypeVar("T")
 
-_ASIDE = ".jaxdl"  # ends a checkpoint's name where something else has its plain number
-_STEP = re.compile(rf"(0|[1-9][0-9]*)(?:{re.escape(_ASIDE)})?")
-_DRAFT = ".jaxdl-checkpoint.tmp"
-_DROPPED = ".jaxdl-dropped"  # the record of a checkpoint whose files are being deleted
+# Where a step's name is taken come 7.jaxdl, 7.jaxdl2 and so on. The last of them counts.
+_NAME = re.compile(r"(0|[1-9][0-9]*)(\.jaxdl([2-9]|[1-9][0-9]+)?)?")
+_MARKER = ".jaxdl-unfinished"
+
+
+class _Numbered(NamedTuple):
+    step: int
+    rank: int  # among the names of that step
+    folder: Place
 
 
 class CheckpointFolder:
@@ -40,22 +45,23 @@ class CheckpointFolder:
     """
 
     def __init__(self, directory: str | os.PathLike[str], keep_last: int | None) -> None:
-        self.directory = files.local_path(directory)
+        self.directory = files.place(directory)
         self._keep_last = keep_last
         self._claimant: int | None = None  # the thread
 
     def steps(self) -> list[int]:
         return list(self._checkpoints())
 
-    def _numbered(self) -> list[tuple[int, Path]]:
-        names = os.listdir(self.directory) if self.directory.exists() else []
-        matches = filter(None, map(_STEP.fullmatch, names))
-        return sorted((int(match[1]), self.directory / match[0]) for match in matches)
+    def _numbered(self) -> list[_Numbered]:
+        matches = filter(None, map(_NAME.fullmatch, files.names_in(self.directory)))
+        return sorted(
+            _Numbered(int(m[1]), int(m[3] or bool(m[2])), self.directory / m[0]) for m in matches
+        )
 
-    def _checkpoints(self) -> dict[int, Path]:
+    def _checkpoints(self) -> dict[int, Place]:
         while True:
             numbered = self._numbered()
-            found = {step: folder for step, folder in numbered if _is_checkpoint(folder)}
+            found = {step: folder for step, _, folder in numbered if _is_checkpoint(folder)}
             if numbered == self._numbered():  # or a writer has replaced one meanwhile
                 return found
 
@@ -74,7 +80,7 @@ class CheckpointFolder:
                 record = Record.read(found[chosen])
                 record.check_files("arrays/")
                 result = use(record)
-            except formats.FormatError:
+            except (formats.FormatError, OSError):
                 if _is_checkpoint(found[chosen]):
                     raise
                 continue  # a writer has dropped it, so there is a later one
@@ -82,9 +88,9 @@ class CheckpointFolder:
                 _warn_of_damage([folder for other, folder in found.items() if other != chosen])
             return result
 
-    def _refuse_other_programs(self, found: Mapping[int, Path]) -> None:
+    def _refuse_other_programs(self, found: Mapping[int, Place]) -> None:
         """Whoever points at another program's checkpoints means to go on from the latest."""
-        for step, folder in self._numbered():
+        for step, _, folder in self._numbered():
             if step > max(found, default=-1) and _is_of_another_program(folder):
                 why = "another program wrote it with Orbax. Choose another folder"
                 raise formats.foreign("checkpoint", folder, why)
@@ -94,7 +100,7 @@ class CheckpointFolder:
             found = self._checkpoints()
             try:
                 return _best({step: _score(folder) for step, folder in found.items()})
-            except formats.FormatError:
+            except (formats.FormatError, OSError):
                 if found == self._checkpoints():
                     raise
 
@@ -106,13 +112,13 @@ class CheckpointFolder:
             try:
                 stack.enter_context(files.locked(self.directory, "checkpoints", timeout=0))
             except TimeoutError:
-                raise ValueError(
-                    f"Another run is writing its checkpoints to {self.directory}. Wait for it to "
-                    "end, or choose another folder."
-                ) from None
+                raise self._another_run() from None
             self._remove_leftovers()
-            with tempfile.TemporaryFile(dir=self.directory, buffering=0) as trial:
-                trial.write(b"\0")
+            trial = self.directory / ".jaxdl-trial"
+            try:
+                trial.write_bytes(b"\0")
+            finally:
+                trial.unlink(missing_ok=True)
 
         with contextlib.ExitStack() as stack:
             self._on_first_process(claim)
@@ -131,71 +137,82 @@ class CheckpointFolder:
         check: Callable[[int], None],
     ) -> None:
         """`check` gets the latest step, if there is one, at a time when nobody else can write."""
-        draft = self.directory / _DRAFT / "step"
         listed = checkpoint_arrays.describe(arrays)
         record = {**meta, "step": step, "score": score, "arrays": listed}
+        stamp = json.dumps(files.stamp()).encode()
 
-        def prepare() -> None:
-            if steps := self.steps():
-                check(steps[-1])
-            self._place_for(step)
-            draft.parent.mkdir()
+        def check_latest() -> None:
+            found = (each for each in reversed(self._numbered()) if _is_checkpoint(each.folder))
+            if latest := next(found, None):
+                check(latest.step)
 
-        def commit() -> None:
-            write_record(draft, record)
-            replaced = self._checkpoints().get(step)  # if `check` allows that
-            draft.rename(self._place_for(step))
-            if replaced is not None:
-                old = Record.read(replaced)
-                (replaced / RECORD).rename(replaced / _DROPPED)
-                _delete(old)
-            self._drop_old()
+        def prepare() -> tuple[str, bool]:
+            check_latest()
+            new = self._place_for(step)
+            new.mkdir(parents=True, exist_ok=True)
+            _mark(new, stamp)
+            return new.name, isinstance(new, Path) and files.is_ordinary(new)
+
+        def commit(new: Place) -> None:
+            checkpoint_record.write_record(new, record)
+            check_latest()  # again, for a run on a machine that the lock does not reach
+            if _marker(new) != stamp:
+                raise self._another_run()
+            (new / _MARKER).unlink()
+            files.sync(new)
+            files.sync(self.directory)
 
         with (
             contextlib.nullcontext() if self._claimant == threading.get_ident() else self.claimed()
         ):
             try:
-                self._on_first_process(prepare)
+                name, is_ordinary = self._on_first_process(prepare)
                 with self._noting():
-                    checkpoint_arrays.write(draft, arrays, {"score": score})
-                self._on_first_process(commit)
-            finally:
+                    checkpoint_arrays.write(self.directory / name, arrays, in_place=is_ordinary)
+                self._on_first_process(lambda: commit(self.directory / name))
+            except BaseException:
                 if jax.process_index() == 0:
-                    shutil.rmtree(draft.parent, ignore_errors=True)
+                    with contextlib.suppress(OSError):
+                        self._remove_leftovers()
+                raise
+            self._on_first_process(lambda: self._drop_old(step))
 
-    def _place_for(self, step: int) -> Path:
-        for name in (str(step), f"{step}{_ASIDE}"):
-            if not os.path.lexists(self.directory / name):
-                return self.directory / name
-        raise FileExistsError(f"{self.directory / name} is in the way. Move it elsewhere.")
+    def _another_run(self) -> ValueError:
+        return ValueError(
+            f"Another run is writing its checkpoints to {self.directory}. Wait for it to end, or "
+            "choose another folder."
+        )
 
-    def _drop_old(self) -> None:
+    def _place_for(self, step: int) -> Place:
+        rank = 1 + max((each.rank for each in self._numbered() if each.step == step), default=-1)
+        return self.directory / f"{step}{'.jaxdl' if rank else ''}{rank if rank > 1 else ''}"
+
+    def _drop_old(self, saved: int) -> None:
         """What cannot be read cannot be shown to be ours, so it stays, and does not count."""
-        if self._keep_last is None:
-            return
-        records = {}
-        for step, folder in self._checkpoints().items():
-            with contextlib.suppress(formats.FormatError, OSError):
-                records[step] = Record.read(folder)
-        best = _best({step: record.score for step, record in records.items()})
-        for step, record in list(records.items())[: -self._keep_last]:
-            folder = record.folder
-            copied = record.meta.get("step", step) != step
-            if step == best or copied or _has_links(folder):
-                continue
-            try:
-                (folder / RECORD).rename(folder / _DROPPED)
-                _delete(record)
-            except OSError as error:  # no reason to end a run that has been saved
-                warn(f"The old checkpoint {folder} could not be deleted: {error}.")
+        try:
+            records = []
+            for step, _, folder in self._numbered():
+                if (self._keep_last or step == saved) and _is_checkpoint(folder):
+                    with contextlib.suppress(formats.FormatError, PermissionError):
+                        records.append((step, Record.read(folder)))
+            current = dict(records)  # without those that a later one of their step has replaced
+            best = _best({step: record.score for step, record in current.items()})
+            kept = {*list(current)[-(self._keep_last or 1) :], best}
+            for step, record in records:
+                if step not in kept or record is not current[step]:
+                    _drop(record, step)
+            if self._keep_last:
+                self._remove_leftovers()
+        except OSError as error:  # no reason to end a run that has been saved
+            warn(f"The old checkpoints in {self.directory} could not be deleted: {error}.")
 
     def _remove_leftovers(self) -> None:
-        """Of a writer that was killed."""
-        shutil.rmtree(self.directory / _DRAFT, ignore_errors=True)
-        for _, folder in self._numbered():
-            if os.path.isfile(folder / _DROPPED) and not folder.is_symlink():
-                with contextlib.suppress(formats.FormatError, OSError):
-                    _delete(Record.read(folder, _DROPPED))
+        """Of a writer that failed or was killed."""
+        for *_, folder in self._numbered():
+            with contextlib.suppress(OSError):
+                marker = _marker(folder)
+                if marker is not None and files.is_abandoned(marker) and not _has_links(folder):
+                    _delete(folder)
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -208,45 +225,55 @@ class CheckpointFolder:
             )
             raise
 
-    def _on_first_process(self, action: Callable[[], None]) -> None:
-        """The others wait for it, and fail if it does."""
-        failure: OSError | ValueError | None = None
-        try:
-            with self._noting():
-                if jax.process_index() == 0:
-                    action()
-        except (OSError, ValueError) as error:
-            failure = error
-        if jax.process_count() > 1:
-            told = json.dumps(failure and [isinstance(failure, OSError), str(failure)])
-            if (first := json.loads(processes.gather_text(told)[0])) and failure is None:
-                failure = (OSError if first[0] else ValueError)(first[1])
-        if failure is not None:
-            raise failure
+    def _on_first_process(self, action: Callable[[], T]) -> T:
+        """The others wait for its result, and fail if it does."""
+        is_first = jax.process_index() == 0
+        with self._noting():
+            return processes.together(lambda: action() if is_first else cast(T, None))
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def _mark(folder: Place, stamp: bytes) -> None:
+    (folder / _MARKER).write_bytes(stamp)
+    files.sync(folder)
+
+
+def _marker(folder: Place) -> bytes | None:
+    return (folder / _MARKER).read_bytes() if (folder / _MARKER).exists() else None
+
+
+def _is_checkpoint(folder: Place) -> bool:
     """Whether it was written as one, though it may be damaged now."""
-    if os.path.isfile(folder / RECORD):
-        if os.path.isdir(folder / "arrays"):
-            return True
-        with contextlib.suppress(OSError), open(folder / RECORD, "rb") as record:
-            return b'"jaxdl.checkpoint"' in record.read(100)
-    return not os.path.exists(folder / _DROPPED) and os.path.isfile(folder / "arrays/_METADATA")
+    try:  # twice, since the marker is absent before a writer begins and after it has deleted all
+        return _has_parts(folder) and not (folder / _MARKER).exists() and _has_parts(folder)
+    except PermissionError:
+        if isinstance(folder, Path):  # somebody else's
+            return False
+        raise
 
 
-def _is_of_another_program(folder: Path) -> bool:
-    """By the names that Orbax gives. In this order the tests hold while a writer deletes ours."""
-    if _is_checkpoint(folder) or os.path.exists(folder / _DROPPED):
+def _has_parts(folder: Place) -> bool:
+    if (folder / "arrays/_METADATA").is_file():
+        return True
+    if not (folder / RECORD).is_file():
         return False
-    return os.path.isdir(folder / "default") or os.path.isfile(folder / "_CHECKPOINT_METADATA")
+    with contextlib.suppress(FileNotFoundError), (folder / RECORD).open("rb") as record:
+        return b'"jaxdl.checkpoint"' in record.read(100) or (folder / "arrays").is_dir()
+    return False
 
 
-def _has_links(folder: Path) -> bool:
+def _is_of_another_program(folder: Place) -> bool:
+    """By the names that Orbax gives. In this order the tests hold while a writer deletes ours."""
+    with contextlib.suppress(PermissionError):
+        if not (_is_checkpoint(folder) or (folder / _MARKER).exists()):
+            return (folder / "default").is_dir() or (folder / "_CHECKPOINT_METADATA").is_file()
+    return False
+
+
+def _has_links(folder: Place) -> bool:
     return any((folder / part).is_symlink() for part in ("", "meta", RECORD, "arrays"))
 
 
-def _score(folder: Path) -> float | None:
+def _score(folder: Place) -> float | None:
     """From its copy, if the record is damaged."""
     try:
         return Record.read(folder).score
@@ -263,7 +290,7 @@ def _best(scores: Mapping[int, float | None]) -> int | None:
     return max(ranked, key=ranked.__getitem__, default=None)
 
 
-def _warn_of_damage(folders: list[Path]) -> None:
+def _warn_of_damage(folders: list[Place]) -> None:
     for folder in folders:
         try:
             Record.read(folder).check_files()
@@ -272,16 +299,31 @@ def _warn_of_damage(folders: list[Path]) -> None:
                 warn(f"The latest checkpoint was opened, but an older one is unsound. {error}")
 
 
-def _delete(record: Record) -> None:
-    """Its own files, and the folders that this leaves empty. Its record goes last."""
-    names = record.own_files()
-    for name in names:
-        (record.folder / name).unlink()
-    parents = {parent for name in (*names, RECORD) for parent in Path(name).parents}
-    # A killed writer may have emptied these, and then they are no longer among the parents.
-    parents |= {parent for name in record.meta.get("files", ()) for parent in Path(name).parents}
-    for parent in sorted(parents, reverse=True):
-        if parent == Path():
-            (record.folder / _DROPPED).unlink()
+def _drop(record: Record, step: int) -> None:
+    """Unless it is somebody's copy of another step, or lies elsewhere."""
+    if record.meta.get("step", step) == step and not _has_links(record.folder):
+        try:
+            _mark(record.folder, b"")  # with no stamp, so that anybody may finish the work
+            _delete(record.folder)
+        except OSError as error:
+            warn(f"The old checkpoint {record.folder} could not be deleted: {error}.")
+
+
+def _delete(folder: Place) -> None:
+    """A marked checkpoint's own files, and the folders that this leaves empty."""
+    try:
+        names = Record.read(folder).own_files()
+    except formats.FormatError:
+        names = checkpoint_record.usual_files(folder)
+    files.remove_drafts(folder, "trial")
+    for name in (*names, RECORD):
+        (folder / name).unlink(missing_ok=True)
+    # A killed writer may have left folders that are on the way to no file.
+    stores = [f"arrays/{name}" for name in files.names_in(folder / "arrays") if "ocdbt." in name]
+    usual = [RECORD, SCORE, *(f"{store}/d/data" for store in ("arrays", *stores))]
+    for name in checkpoint_record.folders_of([*names, *usual]):
         with contextlib.suppress(OSError):
-            (record.folder / parent).rmdir()
+            (folder / name).rmdir()
+    (folder / _MARKER).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 import jax
@@ -19,27 +18,28 @@ from jaxdl.storage.checkpoint_arrays import Array, Entry
 VERSION = 2
 RECORD, SCORE = "meta/metadata", "metrics/metrics"
 
-# Version 1 does not list its files. These are the names that Orbax gave them.
-_FILES_OF_VERSION_1 = re.compile(
+# For version 1, which does not list its files, and for a checkpoint that never got its record.
+_USUAL_FILES = re.compile(
     r"_CHECKPOINT_METADATA|metrics/metrics|arrays/_METADATA"
     r"|((meta|metrics|arrays)/)?commit_success\.txt"
-    r"|arrays/(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+    r"|arrays/(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})(\.\w*__lock)?"
 )
 _ADVICE = ". Delete that folder to go on with the other checkpoints"
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
     """A checkpoint whose record has been read and checked. `meta` is that record."""
 
-    folder: Path
+    folder: files.Place
     meta: dict[str, Any]
     entries: dict[str, Entry]
 
     @classmethod
-    def read(cls, folder: Path, name: str = RECORD) -> "Record":
+    def read(cls, folder: files.Place) -> "Record":
         with reading(folder):
-            meta = json.loads((folder / name).read_bytes())
+            meta = json.loads((folder / RECORD).read_bytes())
             formats.check_header(meta, "checkpoint", VERSION, folder)
             rest = {key: value for key, value in meta.items() if key != formats.CHECKSUM}
             checked = meta["version"] != 1 or formats.CHECKSUM in meta
@@ -87,13 +87,14 @@ class Record:
 
     def arrays(self, paths: Iterable[str], shardings: Mapping[str, Sharding]) -> dict[str, Array]:
         entries = [self.entries[path] for path in paths]
-        with reading(self.folder):
-            return checkpoint_arrays.read(self.folder, entries, shardings, self.meta["version"])
+        with reading(self.folder), checkpoint_arrays.fetched(self.folder) as local:
+            return checkpoint_arrays.read(local, entries, shardings, self.meta["version"])
 
     def own_files(self) -> list[str]:
         """Those in its folder that were written with it, other than the record."""
-        listed = self.meta["files"].__contains__ if self.meta["version"] > 1 else None
-        return [*filter(listed or _FILES_OF_VERSION_1.fullmatch, _files_in(self.folder))]
+        if self.meta["version"] == 1:
+            return usual_files(self.folder)
+        return [name for name in files.files_in(self.folder) if name in self.meta["files"]]
 
     def check_files(self, within: str = "") -> None:
         """Finds the damage that shows without reading the arrays, in files whose names so begin."""
@@ -106,47 +107,59 @@ class Record:
             for name in sizes:
                 if not name.startswith(within) or name.endswith("commit_success.txt"):  # never read
                     continue
-                size = (self.folder / name).stat().st_size
+                size = files.size(self.folder / name)
                 if not size or sizes[name] not in (None, size):
                     raise ValueError(f"{name} has {size} bytes, which is not what was written")
                 if name == SCORE or name.endswith("_METADATA"):
                     json.loads((self.folder / name).read_bytes())
 
 
-def write_record(folder: Path, meta: Mapping[str, Any]) -> None:
-    """Completes a checkpoint whose other files are in `folder`, and forces all to disk."""
-    sizes = {name: (folder / name).stat().st_size for name in _files_in(folder)}
+def write_record(folder: files.Place, meta: Mapping[str, Any]) -> None:
+    """Completes a checkpoint whose arrays are in `folder`, and forces all to disk."""
+    _write_json(folder / SCORE, {"score": meta["score"]})
+    # Not whatever else is there: the user may have put a file beside them meanwhile.
+    names = [SCORE, *(f"arrays/{name}" for name in files.files_in(folder / "arrays"))]
+    sizes = {name: files.size(folder / name) for name in names}
     # Through JSON first, so that the checksum is of what a reader will get.
     record = json.loads(
         json.dumps({**formats.header("checkpoint", VERSION), **meta, "files": sizes})
     )
-    (folder / RECORD).parent.mkdir()
-    (folder / RECORD).write_text(json.dumps(formats.with_checksum(record)))
-    for name in (*sizes, RECORD):
+    _write_json(folder / RECORD, formats.with_checksum(record))
+    for name in (*names, RECORD, *folders_of([*names, RECORD])):
         files.sync(folder / name)
 
 
-def _files_in(folder: Path) -> list[str]:
-    """Relative to it. Links are neither listed nor followed."""
-    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return sorted(file.relative_to(folder).as_posix() for file in found if not file.is_symlink())
+def _write_json(file: files.Place, document: Mapping[str, Any]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(json.dumps(document).encode())
+
+
+def usual_files(folder: files.Place) -> list[str]:
+    """Those that have the names of a checkpoint's files, other than its record."""
+    return [*filter(_USUAL_FILES.fullmatch, files.files_in(folder))]
+
+
+def folders_of(names: Iterable[str]) -> list[str]:
+    """Those on the way to these files, the innermost first."""
+    parents = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+    return sorted(parents - {"."}, reverse=True)
 
 
 @contextlib.contextmanager
-def reading(folder: Path) -> Iterator[None]:
+def reading(folder: files.Place) -> Iterator[None]:
     """Blames the checkpoint in `folder` for whatever goes wrong, unless the machine is at fault."""
     with formats.decoding("checkpoint", folder, _ADVICE):
         try:
             yield
         except formats.FormatError:
             raise
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        except _MISSING as error:
             raise ValueError(f"a file is missing ({error})") from error
         except (KeyError, RecursionError, MemoryError, OSError):
             raise
         except Exception as error:  # Orbax and TensorStore raise all kinds, and at length
             cause = error.__cause__ or error
             failure = checkpoint_arrays.os_error(cause, folder)
-            if isinstance(failure, PermissionError):
+            if failure and not isinstance(failure, _MISSING):
                 raise failure from error
             raise ValueError(str(error)[:300].rstrip(". ")) from error

@@ -5,13 +5,12 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdl._util import paths, trees
+from jaxdl._util import files, paths, trees
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
@@ -25,7 +24,7 @@ from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
 
 # For each Checkpoints and each Trainer, the latest step that it knows of in each folder.
-_SEEN: weakref.WeakKeyDictionary[object, dict[Path, int]] = weakref.WeakKeyDictionary()
+_SEEN: weakref.WeakKeyDictionary[object, dict[files.Place, int]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Checkpoints:
     With several processes, all make the same calls and must see the same folder.
 
     Args:
-      directory: holds one run.
+      directory: holds one run. It may be a URL that `etils.epath` knows, such as a bucket's.
       every_steps, every_epochs: when `fit` saves; by default after each epoch. It also saves when
         it ends, on SIGTERM and Ctrl-C, and after an epoch that is the best so far.
       keep_last: how many of the latest to keep; None keeps all. The best is kept besides.
@@ -75,7 +74,7 @@ class Checkpoints:
 
     @property
     def directory(self) -> os.PathLike[str]:
-        return self._folder.directory
+        return files.pathlike(self._folder.directory)
 
     @property
     def steps(self) -> list[int]:

@@ -4,6 +4,7 @@ The parts of one save share a random token in their names. A name proves nothing
 looks like a token. So a part is deleted only on the word of a record: a file `model-<token>.json`
 that has jaxdl's header and names that same token. The record is written before a save's parts
 appear, or before the manifest stops naming them, and is deleted last, so a kill strands nothing.
+While a save is under way its record is stamped, for writers on machines that the lock cannot reach.
 """
 
 import contextlib
@@ -18,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from jaxdl._util import files, formats
+from jaxdl._util.files import Place
 from jaxdl.data import Vectorizer
 from jaxdl.data.vectorizing import storage as vectorizer_storage
-from jaxdl.network.weights import write_safetensors
+from jaxdl.network.weights import read_safetensors, write_safetensors
 
 VERSION = 1
 MANIFEST = "model.json"
@@ -31,14 +33,14 @@ _TOKEN = re.compile(rb'"weights"\s*:\s*"weights-([0-9a-f]{12})\.safetensors"')
 
 
 def write(
-    folder: Path,
+    folder: Place,
     contents: Mapping[str, Any],
     arrays: dict[str, np.ndarray],
     vectorizer: Vectorizer | None,
 ) -> None:
-    """The new parts are written beside the old, and one rename of the manifest switches over."""
+    """The new parts are written beside the old, and replacing the manifest switches over."""
     token = secrets.token_hex(6)
-    record, scratch, weights, vectorizer_folder = _names(folder, token)
+    _, scratch, weights, vectorizer_folder = _names(folder, token)
     manifest = {
         **formats.header("model", VERSION),
         "weights": weights.name,
@@ -47,23 +49,47 @@ def write(
     }
     text = json.dumps(formats.with_checksum(manifest), indent=1, ensure_ascii=False)
     with files.locked(folder, "model"), _swept(folder):
-        if old := _current_token(folder):
-            proof = {**formats.header("model", VERSION), "weights": _names(folder, old)[2].name}
-            files.write_atomically(_names(folder, old)[0], json.dumps(proof))
-        files.write_atomically(record, text)
-        # safetensors writes to a file of a random name first, which here is known to be ours.
-        scratch.mkdir()
-        write_safetensors(scratch / weights.name, arrays)
-        (scratch / weights.name).replace(weights)
-        scratch.rmdir()
-        shutil.copymode(record, weights)  # safetensors leaves it owner-only
-        files.sync(weights)
+        _write_record(folder, token, files.stamp())
+        _write_weights(weights, scratch, arrays)
         if vectorizer is not None:
-            vectorizer.save(vectorizer_folder)
-        record.replace(folder / MANIFEST)
+            vectorizer.save(files.pathlike(vectorizer_folder))
+        if old := _current_token(folder):
+            _write_record(folder, old, {})
+        files.write_atomically(folder / MANIFEST, text)
 
 
-def _names(folder: Path, token: str) -> tuple[Path, Path, Path, Path]:
+def _write_record(folder: Place, token: str, stamp: Mapping[str, Any]) -> None:
+    record, _, weights, _ = _names(folder, token)
+    proof = {**formats.header("model", VERSION), "weights": weights.name, **stamp}
+    files.write_atomically(record, json.dumps(proof))
+
+
+def _write_weights(file: Place, scratch: Place, arrays: dict[str, np.ndarray]) -> None:
+    """safetensors first writes a file of a random name, which in `scratch` is known to be ours."""
+    if isinstance(file, Path) and isinstance(scratch, Path):
+        scratch.mkdir()
+        if files.is_ordinary(scratch):
+            (scratch / "mode").touch()
+            write_safetensors(scratch / file.name, arrays)
+            with contextlib.suppress(OSError):  # not every file system has modes
+                shutil.copymode(scratch / "mode", scratch / file.name)  # it was owner-only
+            (scratch / file.name).replace(file)
+            return files.sync(file)
+    with files.scratch() as local:
+        write_safetensors(local / file.name, arrays)
+        files.copy([file.name], local, file.parent)
+    files.sync(file)
+
+
+def read_weights(file: Place) -> dict[str, np.ndarray]:
+    if isinstance(file, Path):
+        return read_safetensors(file)
+    with files.scratch() as local:
+        files.copy([file.name], file.parent, local)
+        return read_safetensors(local / file.name)
+
+
+def _names(folder: Place, token: str) -> tuple[Place, Place, Place, Place]:
     """A save's record, its scratch folder, its weights and its vectorizer."""
     return (
         folder / f"model-{token}.json",
@@ -74,7 +100,7 @@ def _names(folder: Path, token: str) -> tuple[Path, Path, Path, Path]:
 
 
 @contextlib.contextmanager
-def _swept(folder: Path) -> Iterator[None]:
+def _swept(folder: Place) -> Iterator[None]:
     _sweep(folder)  # what a killed save left may take the room that this one needs
     try:
         yield
@@ -82,36 +108,41 @@ def _swept(folder: Path) -> Iterator[None]:
         _sweep(folder)
 
 
-def _sweep(folder: Path) -> None:
-    """Deletes the parts of every save that has a record, except those of the current model."""
-    current = _current_token(folder)
-    files.remove_drafts(folder, "model-*.json")
-    for token in _recorded_tokens(folder):
+def _sweep(folder: Place) -> None:
+    """Deletes the parts of every save that has a record and is over, except the current model's."""
+    records = _records(folder)
+    current = _current_token(folder)  # second, so that no save that is over can yet become it
+    over = [token for token, text in records.items() if files.is_abandoned(text)]
+    for names in (MANIFEST, "model-*.json") if len(over) == len(records) else ():
+        files.remove_drafts(folder, names)
+    for token in over:
         record, scratch, weights, vectorizer_folder = _names(folder, token)
-        shutil.rmtree(scratch, ignore_errors=True)
+        if isinstance(scratch, Path):
+            shutil.rmtree(scratch, ignore_errors=True)
         if token != current:
             weights.unlink(missing_ok=True)
             vectorizer_storage.remove(vectorizer_folder)
-        record.unlink()
+        if token == current and len(over) < len(records):
+            _write_record(folder, token, {})  # for the save under way, which will replace this one
+        else:
+            record.unlink(missing_ok=True)
 
 
-def _recorded_tokens(folder: Path) -> list[str]:
-    """A copy of a manifest under a name of the user's does not name that as its token."""
-    tokens = []
-    for file in folder.iterdir():
-        if match := _RECORD.fullmatch(file.name):
-            with contextlib.suppress(OSError):
-                text = file.read_bytes()
-                if _is_ours(text) and _token_in(text) == match[1]:
-                    tokens.append(match[1])
-    return tokens
+def _records(folder: Place) -> dict[str, bytes]:
+    """By token. A copy of a manifest under a name of the user's does not name that as its token."""
+    records = {}
+    for match in filter(None, map(_RECORD.fullmatch, files.names_in(folder))):
+        with contextlib.suppress(OSError):
+            text = (folder / match[0]).read_bytes()
+            if _is_ours(text) and _token_in(text) == match[1]:
+                records[match[1]] = text
+    return records
 
 
-def _current_token(folder: Path) -> str | None:
+def _current_token(folder: Place) -> str | None:
     """Raises if the manifest's name is taken by something that jaxdl must not replace."""
     text = read_manifest(folder)
-    is_free = text == b"" or not (folder / MANIFEST).exists()
-    if not (is_free or (text and _is_ours(text))):
+    if (folder / MANIFEST).is_dir() or (text and not _is_ours(text)):
         raise formats.foreign(
             "model",
             folder,
@@ -134,17 +165,17 @@ def _token_in(text: bytes) -> str | None:
     return match[1].decode() if match else None
 
 
-def read_manifest(folder: Path) -> bytes | None:
+def read_manifest(folder: Place) -> bytes | None:
     return (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else None
 
 
-def parse_manifest(folder: Path, text: bytes | None) -> dict[str, Any]:
+def parse_manifest(folder: Place, text: bytes | None) -> dict[str, Any]:
     """What `read_manifest` gave as a document, or an error that says what is there instead."""
     if not folder.exists():
         raise FileNotFoundError(f"There is no model at {folder}: the folder does not exist.")
     if text is None or not _is_ours(text):
-        has_parts = folder.is_dir() and any(_PART.fullmatch(f.name) for f in folder.iterdir())
-        if text is None and has_parts and _recorded_tokens(folder):
+        has_parts = any(map(_PART.fullmatch, files.names_in(folder)))
+        if text is None and has_parts and _records(folder):
             raise formats.foreign("model", folder, "its first save is under way, or was killed")
         if text is None and has_parts:
             raise formats.damaged("model", folder, f"{MANIFEST} is missing")
@@ -157,7 +188,7 @@ def parse_manifest(folder: Path, text: bytes | None) -> dict[str, Any]:
     return manifest
 
 
-def part(folder: Path, name: str) -> Path:
+def part(folder: Place, name: str) -> Place:
     """Raises FileNotFoundError for a name that is no part's, too."""
     if not _PART.fullmatch(name) or not (folder / name).exists():
         raise FileNotFoundError(f"its part {name!r} is missing")

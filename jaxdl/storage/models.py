@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,13 +11,12 @@ import numpy as np
 from jaxdl import data
 from jaxdl._util import formats, trees
 from jaxdl._util.arrays import to_host
-from jaxdl._util.files import local_path
+from jaxdl._util.files import Place, pathlike, place
 from jaxdl.data.vectorizing.raw_columns import table_in
 from jaxdl.inference.prediction import predict
 from jaxdl.layers.base import Params, State
 from jaxdl.network import config, lora
 from jaxdl.network.graph import Graph
-from jaxdl.network.weights import read_safetensors
 from jaxdl.storage import consistency, model_folder
 
 Custom = Mapping[str, Any] | Iterable[Any] | None
@@ -74,7 +72,7 @@ def save(
     *,
     vectorizer: data.Vectorizer | None = None,
 ) -> None:
-    """Writes a model to the folder `path`, replacing one that is there.
+    """Writes a model to the folder or the `etils.epath` URL `path`, replacing one that is there.
 
     At every moment the folder holds the whole old model or the whole new one, however many threads
     and processes save to it. Files that jaxdl did not write are left alone. Where params
@@ -84,7 +82,7 @@ def save(
       ValueError: the params, the state or the vectorizer do not fit the network.
       FormatError: the folder has a model.json that something else wrote.
     """
-    folder = local_path(path)
+    folder = place(path)
     consistency.check(net, params, state, vectorizer)
     variables, arrays = _packed(params, state)
     contents = {
@@ -105,7 +103,7 @@ def load(path: str | os.PathLike[str], *, custom: Custom = None) -> Model:
     Raises:
       FormatError: the folder is foreign, damaged or of a newer format, as its `reason` says.
     """
-    folder = local_path(path)
+    folder = place(path)
     if custom is not None and not isinstance(custom, Mapping):
         custom = list(custom)  # it may be needed twice
     # Without the lock, which a read-only folder could not hold: if a save has replaced the model
@@ -114,13 +112,13 @@ def load(path: str | os.PathLike[str], *, custom: Custom = None) -> Model:
     while True:
         try:
             return _read(folder, model_folder.parse_manifest(folder, text), custom)
-        except formats.FormatError:
+        except (formats.FormatError, OSError):
             tried, text = text, model_folder.read_manifest(folder)
             if text == tried:
                 raise
 
 
-def _read(folder: Path, manifest: dict[str, Any], custom: Custom) -> Model:
+def _read(folder: Place, manifest: dict[str, Any], custom: Custom) -> Model:
     with formats.decoding("model", folder):
         arrays, vectorizer = _read_parts(folder, manifest)
         if arrays.keys() != manifest["checksums"].keys():
@@ -148,13 +146,14 @@ def _read(folder: Path, manifest: dict[str, Any], custom: Custom) -> Model:
 
 
 def _read_parts(
-    folder: Path, manifest: dict[str, Any]
+    folder: Place, manifest: dict[str, Any]
 ) -> tuple[dict[str, np.ndarray], data.Vectorizer | None]:
     try:
-        arrays = read_safetensors(model_folder.part(folder, manifest["weights"]))
+        arrays = model_folder.read_weights(model_folder.part(folder, manifest["weights"]))
         if manifest["vectorizer"] is None:
             return arrays, None
-        return arrays, data.Vectorizer.load(model_folder.part(folder, manifest["vectorizer"]))
+        vectorizer_folder = model_folder.part(folder, manifest["vectorizer"])
+        return arrays, data.Vectorizer.load(pathlike(vectorizer_folder))
     except FileNotFoundError as error:
         raise formats.damaged("model", folder, error) from error
 

@@ -93,15 +93,15 @@ def test_of_version_1_too_only_our_own_files_are_deleted(states, tmp_path):
 
 
 def test_a_writer_that_died_while_deleting_is_finished_by_the_next(folder, states, monkeypatch):
-    def die(record):
-        (record.folder / record.own_files()[0]).unlink()
+    def die(dropped):
+        (dropped / "arrays/_METADATA").unlink()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_folder, "_delete", die)
         with pytest.raises(KeyboardInterrupt):
             jaxdl.Checkpoints(folder).save(TRAINER, states[4])
-    put(folder, ".jaxdl-checkpoint.tmp/step/half")
+    put(folder, "5/.jaxdl-unfinished", "5/arrays/_METADATA", "5/meta/metadata")
     assert jaxdl.Checkpoints(folder).steps == [2, 3, 4]
     jaxdl.Checkpoints(folder).save(TRAINER, states[5])
     assert sorted(os.listdir(folder)) == ["2", "3", "4", "5"]
@@ -166,7 +166,7 @@ def test_readers_beside_a_writer_get_whole_checkpoints(states, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics/metrics", "meta/metadata", "_CHECKPOINT_METADATA", "arrays/manifest.ocdbt"]
+    "name", ["metrics/metrics", "meta/metadata", "arrays/_METADATA", "arrays/manifest.ocdbt"]
 )
 def test_damage_to_an_older_one_is_a_warning_about_that_one(name, folder, states):
     (folder / "1" / name).write_text("")

@@ -18,7 +18,7 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl._util import files
 from jaxdl.data import Index, Vectorizer
-from jaxdl.storage import models
+from jaxdl.storage import model_folder
 
 NET = jaxdl.Sequential([L.Embedding(4, 1)])
 
@@ -146,7 +146,7 @@ def test_threads_that_save_vectorizers_at_once_leave_a_whole_one(tmp_path):
 @pytest.mark.parametrize("before", [True, False], ids=["before_the_weights", "after_them"])
 def test_a_load_that_a_save_overtakes_gives_the_new_model(before, tmp_path, monkeypatch):
     save(tmp_path, 1)
-    read = models.read_safetensors
+    read = model_folder.read_weights
 
     def overtaken(file):
         monkeypatch.undo()
@@ -154,7 +154,7 @@ def test_a_load_that_a_save_overtakes_gives_the_new_model(before, tmp_path, monk
         save(tmp_path, 2)
         return arrays or read(file)
 
-    monkeypatch.setattr(models, "read_safetensors", overtaken)
+    monkeypatch.setattr(model_folder, "read_weights", overtaken)
     assert loaded(tmp_path) == 2
 
 

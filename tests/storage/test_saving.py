@@ -188,7 +188,7 @@ def test_saving_refuses_to_lose_anything(tmp_path):
     with pytest.raises(ValueError, match="batch_norm_0 are missing"):
         jaxdl.save(tmp_path, NET, params, {})
     with pytest.raises(ValueError, match="is a URL"):
-        jaxdl.save("gs://bucket/model", NET, params, state)
+        jaxdl.save("nowhere://bucket/model", NET, params, state)
     (tmp_path / "model.json").write_text("{}")
     with pytest.raises(jaxdl.FormatError, match="something else wrote it"):
         jaxdl.save(tmp_path, NET, params, state)

@@ -18,7 +18,7 @@ from jaxdl import listeners, parallel
 from jaxdl.storage import checkpoint_arrays
 from tests.helpers import assert_close, assert_identical, normal
 from tests.parallel import launcher
-from tests.storage import samples
+from tests.storage import samples, stand_ins
 
 NET = jaxdl.Sequential([L.Dense(128), L.Output(64, loss="mse")])
 BATCH = normal(8, 64), normal(8, 64, seed=1)
@@ -111,7 +111,7 @@ def moved(monkeypatch):
         found.append((host, max((held_bytes() - before).values())))
         return arrays
 
-    monkeypatch.setattr(checkpoint_arrays, "write", lambda f, a, m: write(f, note(a), m))
+    monkeypatch.setattr(checkpoint_arrays, "write", lambda f, a, **o: write(f, note(a), **o))
     monkeypatch.setattr(checkpoint_arrays, "read", lambda *args: note(read(*args)))
     return found
 
@@ -185,7 +185,7 @@ def test_the_sample_of_each_version_resumes(name, strategy, unbroken, tmp_path, 
 
 
 def two_processes(rank, folder):
-    def run(strategy, epochs, name=None):
+    def run(strategy, epochs, where=None):
         return jaxdl.fit(
             NET,
             optax.adam(1e-3),
@@ -193,22 +193,25 @@ def two_processes(rank, folder):
             epochs=epochs,
             strategy=strategy,
             listeners=[listeners.EarlyStopping("loss")],
-            checkpoint_dir=name and jaxdl.Checkpoints(folder / name, keep_last=1),
+            checkpoint_dir=where and jaxdl.Checkpoints(where, keep_last=1),
             progress=False,
         )
 
     def own(result):
         return jax.tree.map(lambda a: np.array(a.addressable_shards[0].data), result.params)
 
-    for name, strategy in [("split", parallel.Sharded()), ("stacks", parallel.ThresholdSharing())]:
-        run(strategy, 1, name)
-        assert_identical(own(run(strategy, 3, name)), own(run(strategy, 3)))
+    for where, strategy in [
+        (folder / "split", parallel.Sharded()),
+        (stand_ins.bucket(folder / "stacks"), parallel.ThresholdSharing()),
+    ]:
+        run(strategy, 1, where)
+        assert_identical(own(run(strategy, 3, where)), own(run(strategy, 3)))
     if rank == 1:  # one may read alone
         assert math.isfinite(
             jaxdl.Checkpoints(folder / "split").variables()[0]["dense_0"]["kernel"].sum()
         )
     with pytest.raises(ValueError, match="Another run is writing"):
-        run(parallel.Sharded(), 1, "taken")
+        run(parallel.Sharded(), 1, folder / "taken")
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from jaxdl._util import files, formats
@@ -24,7 +23,7 @@ _SECTIONS = ("inputs", "labels", "weights")
 _OUR_START = re.compile(rb'\{"version": \d+, "missing_labels": ')
 
 
-def write(folder: Path, schema: Schema, learnt: Learnt) -> None:
+def write(folder: files.Place, schema: Schema, learnt: Learnt) -> None:
     numbers = {encoder: number for number, encoder in enumerate(schema.encoders)}
 
     def references(group: Group) -> int | list[int]:
@@ -55,7 +54,7 @@ def _is_replaceable(text: bytes) -> bool:
     return {"version", "missing_labels", "encoders"} <= keys
 
 
-def remove(folder: Path) -> None:
+def remove(folder: files.Place) -> None:
     """Deletes what `write` wrote, even if it was killed, and the folder if that was all in it."""
     if folder.is_dir():
         files.remove_drafts(folder, FILE_NAME)
@@ -76,7 +75,7 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def read(folder: Path) -> tuple[Schema, Learnt]:
+def read(folder: files.Place) -> tuple[Schema, Learnt]:
     path = folder / FILE_NAME
     if not path.is_file():
         raise FileNotFoundError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdl._util.files import local_path
+from jaxdl._util.files import place
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.tables import as_table, is_spark
@@ -160,13 +160,13 @@ class Vectorizer:
 
         A file of that name that jaxdl did not write is refused with a `FormatError`.
         """
-        storage.write(local_path(folder), self._schema, self.learnt)
+        storage.write(place(folder), self._schema, self.learnt)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
         """What `save` wrote."""
         loaded = cls.__new__(cls)
-        loaded._schema, loaded._fitted = storage.read(local_path(folder))
+        loaded._schema, loaded._fitted = storage.read(place(folder))
         return loaded
 
     @property
