@@ -61,11 +61,8 @@ def ngram_bits(train: list[str], held_out: list[str], order: int, characters: in
     return sum(map(bits, grams)) / len(grams)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300, help="batches")
-    steps = parser.parse_args().steps
-    text = "\n".join(kjv.verses())
+def main(text: str, steps: int) -> dict[str, float]:
+    """Each model's bits per character."""
     alphabet = sorted(set(text))
     ids = {character: n for n, character in enumerate(alphabet)}
     train, held_out = kjv.rows([ids[c] for c in text], LENGTH).split(0.95, seed=0)
@@ -78,11 +75,11 @@ def main() -> None:
         [spelt([x[0], *y]) for x, y in zip(part.features, part.labels.tolist(), strict=True)]
         for part in (train, held_out)
     ]
-    for order in (3, 5):
-        began, bits = time.process_time(), ngram_bits(*texts, order, len(alphabet))
-        print(
-            f"{order}-grams: {bits:.3f} bits a character, {time.process_time() - began:.0f} CPU s"
-        )
+    found = {}
+    for order in (3, 5, 7):
+        began, name = time.process_time(), f"{order}-grams"
+        found[name] = bits = ngram_bits(*texts, order, len(alphabet))
+        print(f"{name}: {bits:.3f} bits a character, {time.process_time() - began:.0f} CPU s")
 
     updates = steps * LENGTH // TRUNCATE  # which is what a schedule counts
     schedule = optax.warmup_cosine_decay_schedule(0, 5e-3, updates // 30, updates)
@@ -94,13 +91,17 @@ def main() -> None:
         )
         seconds, model = time.process_time() - began, (net, result.params, result.state)
         bits = jaxdl.evaluate(*model, held_out, batch_size=BATCH_SIZE)["loss"] / math.log(2)
+        found[make.__name__] = bits
         prompt = [ids[c] for c in PROMPT]
         (new,) = jaxdl.generate(*model, [prompt], max_new_tokens=160, temperature=0.6)
         print(
             f"{make.__name__}, {net.summary(train[:1]).total_params:,} params: {bits:.3f} bits a "
             f"character, {seconds:.0f} CPU s\n{spelt(prompt + new)!r}"
         )
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=480, help="batches; by default about an epoch")
+    main("\n".join(kjv.verses()), parser.parse_args().steps)
