@@ -35,14 +35,13 @@ class StepChunk:
 class Call:
     """The steps of one call to the device. Reading their figures waits for it.
 
-    `losses[part]` and `examples[part]` have a value for each step, or are scalars for a lone one.
+    For several steps, the `part` of each of the `figures` has a value for each step.
     """
 
     work: MultiDataSet | StepChunk
-    count: int
-    losses: Any
-    examples: Any
-    part: Any = ...
+    count: int = 1
+    figures: dict[str, Any] | None = None
+    part: slice | None = None
 
     def batch(self, offset: int) -> MultiDataSet:
         work = self.work
@@ -52,13 +51,13 @@ class Call:
 def take_steps(run: Run, work: MultiDataSet | StepChunk, observers: Sequence[Observer]) -> Call:
     """Updates the run's state and `info`. With observers, a chunk has one batch."""
     if isinstance(work, StepChunk) and not observers:
-        run.train_state, run.info, *figures = work.steps(run.train_state, work.start, work.stop)
+        run.train_state, run.info, figures = work.steps(run.train_state, work.start, work.stop)
         if (count := work.stop - work.start) > 1:
-            return Call(work, count, figures[0], figures[1], slice(work.start, work.stop))
+            return Call(work, count, figures, slice(work.start, work.stop))
     else:
         batch = work.batch(work.start) if isinstance(work, StepChunk) else work
         run.train_state, run.info = run.trainer.placement.step(run.train_state, batch, observers)
-    return Call(work, 1, run.info.loss, run.info.examples)
+    return Call(work)
 
 
 class Chunker:

@@ -19,6 +19,7 @@ from jaxdl.fitting.history import History
 from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.loop import Loop
+from jaxdl.fitting.overflow import OverflowCheck
 from jaxdl.fitting.process_group import ProcessGroup, sync_interval
 from jaxdl.fitting.progress import ProgressDisplay
 from jaxdl.fitting.reading import Reader
@@ -131,7 +132,7 @@ def fit(
     if batches.single_pass and epochs not in (None, 1):
         raise ValueError(batching.READ_ONCE)
     display = [ProgressDisplay()] if progress and process == 0 else []
-    listener_group = ListenerGroup(listeners, [*display, AccumulationCheck()])
+    listener_group = ListenerGroup(listeners, [*display, AccumulationCheck(), OverflowCheck()])
     compared = checkpoint_dir is not None or count > 1
     settings = identity.of_data(data, batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):

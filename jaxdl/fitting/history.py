@@ -21,7 +21,7 @@ class History(Mapping[str, list[float]]):
 
     @property
     def steps(self) -> dict[str, np.ndarray]:
-        """A value per step: "loss", "examples", and a strategy's "bytes_sent" and other figures."""
+        """A value per step: "loss", "examples", float16's "skipped", and a strategy's figures."""
         return {name: np.array(values) for name, values in self._steps.items()}
 
     def __getitem__(self, name: str) -> list[float]:
@@ -50,13 +50,12 @@ class History(Mapping[str, list[float]]):
         for name, values in self._steps.items():
             values.append(figures.get(name, math.nan))
 
-    def add_steps(self, losses: np.ndarray, examples: np.ndarray) -> None:
-        if len(losses):
-            self.add_step({"loss": losses[0], "examples": examples[0]})
-            rest = {"loss": losses[1:], "examples": examples[1:]}
+    def add_steps(self, figures: Mapping[str, np.ndarray]) -> None:
+        if count := len(figures["loss"]):
+            self.add_step({name: column[0] for name, column in figures.items()})
             for name, values in self._steps.items():
-                column = rest.get(name, np.full(len(losses) - 1, math.nan))
-                values.frombytes(column.astype(np.float64).tobytes())
+                column = figures.get(name, np.full(count, math.nan))
+                values.frombytes(column[1:].astype(np.float64).tobytes())
 
     def add_epoch(self, figures: Mapping[str, float]) -> None:
         self.epoch_rows.append(dict(figures))

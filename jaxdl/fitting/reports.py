@@ -13,6 +13,7 @@ from jaxdl.fitting.chunks import Call
 from jaxdl.fitting.run import Run
 from jaxdl.network import feeding
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT
+from jaxdl.training.loss_scaling import uses_float16
 from jaxdl.training.step import StepInfo
 
 
@@ -72,9 +73,11 @@ class Reports:
         self._read_until = step
 
     def _read_several(self, first_step: int, call: Call) -> None:
-        losses, examples = np.asarray(call.losses)[call.part], np.asarray(call.examples)[call.part]
+        assert call.figures is not None
+        figures = {name: np.asarray(values)[call.part] for name, values in call.figures.items()}
+        losses = figures["loss"]
         good = int(np.append(np.isfinite(losses), False).argmin())
-        self._run.history.add_steps(losses[:good], examples[:good])
+        self._run.history.add_steps({name: values[:good] for name, values in figures.items()})
         if good < call.count:
             raise self._bad_loss(float(losses[good]), first_step + good, call.batch(good))
 
@@ -86,6 +89,8 @@ class Reports:
         if not math.isfinite(loss):
             raise self._bad_loss(loss, step, call.batch(0))
         figures = {"loss": loss, "examples": _number(info.examples)}
+        if info.skipped is not None:
+            figures["skipped"] = _number(info.skipped)
         if info.sharing is not None:
             figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
             if count := figures.pop("non_finite"):
@@ -106,6 +111,8 @@ class Reports:
         trainer = self._run.trainer
         if trainer.loss_fn is not None and trainer.placement.pure.updater.tables:
             return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
+        if uses_float16(trainer.net.plan):
+            return f"{_ADVICE} Activations overflow float16 at 65,504; bfloat16 has far more range."
         return _ADVICE
 
 

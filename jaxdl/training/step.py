@@ -20,9 +20,10 @@ from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.parallel.strategy import Replica, Strategy
 from jaxdl.training import optimizers
+from jaxdl.training.loss_scaling import LossScale, uses_float16, without_overflow
 from jaxdl.training.task import Piece, Update, UpdateTask, per_device, real_rows, table_ids
 from jaxdl.training.truncation import Truncation
-from jaxdl.training.updater import Updater
+from jaxdl.training.updater import Updater, unless
 
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 
@@ -62,6 +63,8 @@ class StepInfo:
       bytes_sent: the size of the message that this device handed to the collective. None under
         `Sharded`, where the compiler places the collectives.
       sharing: under `ThresholdSharing`, its figures; otherwise None.
+      skipped: in float16, 1 if the gradients overflowed and so nothing was updated, and else 0;
+        of several pieces or of devices that train alone, the share. In other dtypes None.
     """
 
     loss: jax.Array
@@ -69,6 +72,7 @@ class StepInfo:
     examples: Any
     bytes_sent: Any
     sharing: Any = None
+    skipped: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +83,8 @@ class StepTrace:
       info: what the step will report.
       params: all of them, before the update; but a sparse table is as the step leaves it, since
         to read it as it was XLA would have to copy it.
-      grads, updates: for the params that are not frozen.
+      grads, updates: for the params that are not frozen. They are free of any loss scale, and
+        a gradient has zeros where that overflowed.
       opt_state: the optimiser's state after the update.
       activations, masks: of this device's rows, by layer; a mask is None or False for padding.
       axis_name: the axis over which the devices run, or None.
@@ -183,7 +188,12 @@ class PureStep:
 
     def fresh_extras(self) -> dict[str, Any]:
         """`TrainState.extras` before the first step."""
-        return {} if self.truncation is None else {"pieces": np.zeros((), np.int32)}
+        extras: dict[str, Any] = {}
+        if self.truncation is not None:
+            extras["pieces"] = np.zeros((), np.int32)
+        if uses_float16(self.net.plan):
+            extras["loss_scale"] = LossScale.first()
+        return extras
 
     def start(
         self, key: jax.Array, params: Params, state: State, sample: MultiDataSet
@@ -228,7 +238,9 @@ class PureStep:
 
         local, rows = not self.strategy.synchronous, real_rows(batch)
         examples = rows if local or axis_name is None else lax.psum(rows, axis_name)
-        info = StepInfo(done.loss, ts.step + 1, examples, done.bytes_sent, done.sharing)
+        info = StepInfo(
+            done.loss, ts.step + 1, examples, done.bytes_sent, done.sharing, done.skipped
+        )
         for observer in observers:
             tables = self.updater.split(new.replica.params)[1]
             params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
@@ -259,20 +271,28 @@ class PureStep:
             step=number,
             axis_name=axis_name,
             observed=observed,
+            scale=extras.get("loss_scale"),
         )
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
         found, extra = outcome.gradients, outcome.gradients.extra
         if piece is not None:
             extras["pieces"] = number + 1
+        grads, skipped = found.grads, None
+        if task.scale is not None:
+            has_no_labels = None if piece is None else extra.weight == 0
+            scale = task.scale.after(extra.overflowed)
+            extras["loss_scale"] = unless(has_no_labels, scale, task.scale)
+            grads = without_overflow(grads, extra.overflowed, found.loss) if observed else grads
+            skipped = extra.overflowed.astype(jnp.float32)
         seen = {
             "params": self.updater.split(ts.replica.params)[0],
-            "grads": found.grads,
+            "grads": grads,
             "updates": outcome.updates,
             "activations": extra.activations,
             "masks": extra.masks,
             "schedule_count": optimizers.schedule_count(ts.replica.opt_state, number),
         }
-        figures = found.loss, outcome.bytes_sent, outcome.sharing
+        figures = found.loss, outcome.bytes_sent, outcome.sharing, skipped
         done = Update(*figures, extra.carry, extra.weight, seen if observed else {})
         return dataclasses.replace(ts, replica=replica, extras=extras), done
 

@@ -23,7 +23,11 @@ from jaxdl.network.objective import LossFn
 from jaxdl.network.plan import Plan
 from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.strategy import Gradients
+from jaxdl.training.loss_scaling import LossScale
 from jaxdl.training.updater import Updater, unless
+
+# An optimiser's own gradients are not checked for overflow, so they are scaled this much less.
+_OPTIMIZERS_HEADROOM = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Update:
     """What an update reports.
 
     Attributes:
-      loss, bytes_sent, sharing: as in `StepInfo`.
+      loss, bytes_sent, sharing, skipped: as in `StepInfo`.
       carry, weight: as in `Byproducts`.
       seen: if it is observed, its fields of a `StepTrace`.
     """
@@ -76,6 +80,7 @@ class Update:
     loss: jax.Array
     bytes_sent: jax.Array | None
     sharing: SharingFigures | None
+    skipped: jax.Array | None
     carry: Carry | None
     weight: jax.Array | None
     seen: dict[str, Any]
@@ -89,6 +94,7 @@ class Byproducts:
       activations, masks: by layer, for observers.
       carry, weight: of a piece, the next one's carry and the total weight of its labels.
       skip: whether the update is to leave the params, the state and the optimiser as they are.
+      overflowed: under a loss scale, whether that is because of the gradients.
     """
 
     activations: dict[str, jax.Array] | None = None
@@ -96,6 +102,7 @@ class Byproducts:
     carry: Carry | None = None
     weight: jax.Array | None = None
     skip: jax.Array | None = None
+    overflowed: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,6 +120,7 @@ class UpdateTask:
     step: jax.Array
     axis_name: Hashable | None
     observed: bool
+    scale: LossScale | None
 
     @property
     def rows(self) -> jax.Array:
@@ -147,7 +155,12 @@ class UpdateTask:
             return self._loss(full, state, self.observed, **mode)
 
         trainable = sparse_rows.without(params, touched), {p: t.rows for p, t in touched.items()}
-        (loss, (new_state, extra)), grads = jax.value_and_grad(loss_of, has_aux=True)(trainable)
+        scaled = loss_of if self.scale is None else self.scale.around(loss_of)
+        (loss, (new_state, extra)), grads = jax.value_and_grad(scaled, has_aux=True)(trainable)
+        if self.scale is not None:
+            overflowed = self.scale.overflowed(grads, axis_name)
+            skip = overflowed if extra.skip is None else extra.skip | overflowed
+            extra = dataclasses.replace(extra, skip=skip, overflowed=overflowed)
         if axis_name is not None:
             grads = _as_terms_of_a_mean(grads, axis_name)
             if self.loss_fn is not None:
@@ -193,9 +206,14 @@ class UpdateTask:
         axis_name = self.axis_name
         if axis_name is not None:  # they are equal already, but this averages their gradients
             dense = lax.pmean(dense, axis_name)
-        params = paths.merge(paths.merge(dense, tables), self.frozen)
         mode = {"train": True, "key": self.key, "axis_name": axis_name}
-        loss = self._loss(params, self.state, False, forward_mode, **mode)[0]
+
+        def loss_of(dense: Params) -> tuple[jax.Array, tuple[State, Byproducts]]:
+            params = paths.merge(paths.merge(dense, tables), self.frozen)
+            return self._loss(params, self.state, False, forward_mode, **mode)
+
+        scaled = loss_of if self.scale is None else self.scale.around(loss_of, _OPTIMIZERS_HEADROOM)
+        loss = scaled(dense)[0]
         return loss if self.loss_fn is None or axis_name is None else lax.pmean(loss, axis_name)
 
     def apply(self, params: Params, updates: Params) -> Params:

@@ -132,11 +132,13 @@ def _joined(each: Update) -> Update:
     """From stacks with a row for each piece. The loss is the mean over all their labels."""
     assert each.weight is not None
     last = jax.tree.map(lambda stack: stack[-1], each)
+    has_labels = (each.weight > 0).astype(jnp.float32)
     return dataclasses.replace(
         last,
         loss=masking.weighted_mean(each.loss, each.weight),
         bytes_sent=None if each.bytes_sent is None else each.bytes_sent.sum(),
         sharing=each.sharing and last.sharing.replace(non_finite=each.sharing.non_finite.sum()),
+        skipped=None if each.skipped is None else masking.weighted_mean(each.skipped, has_labels),
     )
 
 

@@ -21,9 +21,9 @@ from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.updater import ACCUMULATING
 
 CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
-# From `(ts, start, stop)`: the new state, the last step's report, and the losses and examples of
-# the steps, at their batches' places in the stack.
-LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, Any, Any]]
+# From `(ts, start, stop)`: the new state, the last step's report, and by name the figures of the
+# steps, at their batches' places in the stack.
+LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, dict[str, Any]]]
 
 
 @dataclasses.dataclass(frozen=True)

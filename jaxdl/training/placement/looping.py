@@ -13,7 +13,7 @@ from jaxdl.training.placement.workspace import unless_jax_has_changed
 # A step that computes more values takes so many milliseconds that its call no longer counts.
 _MOST_VALUES = 1 << 23
 
-Step = Callable[[Any, Any], tuple[Any, jax.Array, jax.Array | None]]
+Step = Callable[[Any, Any], tuple[Any, jax.Array, jax.Array | None, jax.Array | None]]
 
 
 def is_worth_looping(traced: jax.stages.Traced, state: Any) -> bool:
@@ -30,11 +30,11 @@ def is_worth_looping(traced: jax.stages.Traced, state: Any) -> bool:
 
 
 def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
-    """From `step(state, batch) -> (state, loss, examples)`, a function of `(state, stack, span)`.
+    """From `step(state, batch) -> (state, *figures)`, a function of `(state, stack, span)`.
 
     It steps through `stack[span[0]:span[1]]`. The span is an argument, so one program serves
     however many steps are wanted, and their bits cannot depend on where a call begins. It gives
-    the state, the last step's two figures, and all steps' at their places in the stack.
+    the state, the last step's figures, and all steps' at their places in the stack.
     """
 
     def train_steps(state: Any, stack: Any, span: jax.Array) -> Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
-from jaxdl._util import paths
+from jaxdl._util import masking, paths
 from jaxdl._util.arrays import on_key_data
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
@@ -81,7 +82,13 @@ class Replicated(SharedPlacement):
         state = _with(replicas.first_on_host(_with(ts, dict.fromkeys(own))), stacks)
         apart = "params" in own
         variables = replicas.first_on_host(self._joint_variables(ts)) if apart else state.variables
-        return Storable(state, variables, self._per_device)
+        extras = {name: replicas.to_global(ts.extras[name]) for name in self._own_extras(ts)}
+        per_device = *self._per_device, *(f"extras/{name}" for name in extras)
+        return Storable(_with_extras(state, extras), variables, per_device)
+
+    def _own_extras(self, ts: TrainState) -> list[str]:
+        """A device that trains alone also overflows alone."""
+        return [] if self._strategy.synchronous else [n for n in ts.extras if n == "loss_scale"]
 
     @property
     def _per_device(self) -> tuple[str, ...]:
@@ -107,11 +114,21 @@ class Replicated(SharedPlacement):
         replicas, strategy = self._replicas, self._strategy
         replica = strategy.regroup(stored.replica, len(replicas.devices), template.replica)
         stacks = {n: replicas.from_global(getattr(replica, n)) for n in strategy.per_device}
-        return _with(replicas.replicate(_with(stored, dict.fromkeys(stacks))), stacks)
+        # Each device takes over from an old one in turn, or all from a fresh start.
+        extras = jax.tree.map(
+            lambda leaf: replicas.from_global(np.resize(leaf, len(replicas.devices))),
+            {name: stored.extras[name] for name in self._own_extras(stored)},
+        )
+        shared = replicas.replicate(_with(stored, dict.fromkeys(stacks)))
+        return _with_extras(_with(shared, stacks), extras)
 
 
 def _with(ts: TrainState, fields: Mapping[str, Any]) -> TrainState:
     return dataclasses.replace(ts, replica=dataclasses.replace(ts.replica, **fields))
+
+
+def _with_extras(ts: TrainState, extras: dict[str, Any]) -> TrainState:
+    return dataclasses.replace(ts, extras=ts.extras | extras)
 
 
 @jax.jit
@@ -120,4 +137,7 @@ def _merge_local(info: StepInfo) -> StepInfo:
     examples = info.examples.sum()
     loss = (info.loss * info.examples).sum() / jnp.maximum(examples, 1)
     first = jax.tree.map(lambda leaf: leaf[0], info)
-    return dataclasses.replace(first, loss=loss, examples=examples)
+    skipped = info.skipped
+    if skipped is not None:
+        skipped = masking.weighted_mean(skipped, (info.examples > 0).astype(skipped.dtype))
+    return dataclasses.replace(first, loss=loss, examples=examples, skipped=skipped)

@@ -63,7 +63,7 @@ class Single(Placement):
         def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
             batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
             new, info = through(lambda ts: pure.step(ts, batch, None, observers), ts)
-            return new, info.loss, info.examples if counts_rows else None
+            return new, info.loss, info.examples if counts_rows else None, info.skipped
 
         return ReusingJit(train_step, self.workspace)
 
@@ -75,11 +75,11 @@ class Single(Placement):
             fields = _fields(batch)
             mask = fields[_ROW_MASK]
             known = pure.augment is not None or mask is None or type(mask) is np.ndarray
-            new, loss, examples = (usual if known else counting)(ts, fields)
+            new, loss, examples, skipped = (usual if known else counting)(ts, fields)
             if examples is None:
                 rows = len(tree_leaves(fields[0])[0]) if mask is None else np.count_nonzero(mask)
                 examples = np.int32(rows)
-            return new, _report(ts, new, 1, loss, examples)
+            return new, _report(ts, new, 1, loss, examples, skipped)
 
         return step
 
@@ -94,11 +94,16 @@ class Single(Placement):
         mask, shape = stack.row_mask, tree_leaves(stack)[0].shape[:2]
         rows = (np.ones(shape, bool) if mask is None else mask).sum(1, np.int32)
 
-        def steps(ts: Packed, start: int, stop: int) -> tuple[Packed, StepInfo, Any, Any]:
-            new, last, (losses, examples) = loop(ts, fields, np.array((start, stop), np.int32))
+        def steps(ts: Packed, start: int, stop: int) -> tuple[Packed, StepInfo, dict[str, Any]]:
+            new, last, (losses, examples, skipped) = loop(
+                ts, fields, np.array((start, stop), np.int32)
+            )
             if examples is None:
-                last, examples = (last[0], rows[stop - 1]), rows
-            return new, _report(ts, new, stop - start, *last), losses, examples
+                last[1], examples = rows[stop - 1], rows
+            figures = {"loss": losses, "examples": examples}
+            if skipped is not None:
+                figures["skipped"] = skipped
+            return new, _report(ts, new, stop - start, *last), figures
 
         return steps
 
@@ -151,11 +156,13 @@ def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: P
     return pack(jax.jit(make, out_shardings=shardings)(*arguments), apart=True)
 
 
-def _report(old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any) -> StepInfo:
+def _report(
+    old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any, skipped: jax.Array | None
+) -> StepInfo:
     """It also moves the host's count of steps on to the new state."""
     new.steps = _steps(new) if old.steps is None else old.steps + count
     old.steps = None
-    return StepInfo(loss, new.steps, examples, _NO_BYTES)
+    return StepInfo(loss, new.steps, examples, _NO_BYTES, None, skipped)
 
 
 def _fields(batch: Any) -> tuple[Any, ...]:
