@@ -67,6 +67,7 @@ class Batches:
         in-memory data, its part of a stream, and all of an iterable.
       devices: of this process; the rows that it gets are padded to a multiple of this.
       shrink: make the batch no larger than an in-memory set.
+      keep_on_device: leave an iterable's JAX arrays where they are, but for its masks.
     """
 
     def __init__(
@@ -78,12 +79,14 @@ class Batches:
         share: tuple[int, int] = (0, 1),
         devices: int = 1,
         shrink: bool = False,
+        keep_on_device: bool = False,
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive int, got {batch_size!r}.")
         self.dataset = in_memory(data)
         self._data, self._check, self._share, self._devices = data, check, share, devices
         self.batch_size = int(batch_size)
+        self._keep_on_device = keep_on_device
         self._rows = 0
         self._passes = 0
         if self.dataset is not None:
@@ -181,12 +184,36 @@ class Batches:
         for number, batch in enumerate(filter(len, map(as_dataset, batches))):
             self._rows = round_up(max(self._rows, len(batch)), self._devices)
             if number >= start:
-                batch = jax.tree.map(np.array, batch)  # a copy: the source may reuse its buffer
+                batch = self._owned(batch)
                 try:
                     self._check(batch)
                 except ValueError as error:
                     raise ValueError(f"In batch {number + 1} of this pass: {error}") from error
-                yield batch.pad(self._rows)
+                yield padded(batch, self._rows)
+
+    def _owned(self, batch: MultiDataSet) -> MultiDataSet:
+        """NumPy's arrays are copied, since the source may fill them again. JAX's cannot change."""
+
+        def owned(path: jax.tree_util.KeyPath, array: Any) -> Any:
+            is_data = self._keep_on_device and not path[0].name.endswith(("mask", "masks"))
+            return array if is_data and isinstance(array, jax.Array) else np.array(array)
+
+        return jax.tree.map_with_path(owned, batch)
+
+
+def is_on_device(batch: MultiDataSet) -> bool:
+    """Whether any of its arrays is."""
+    return any(isinstance(array, jax.Array) for array in jax.tree.leaves(batch))
+
+
+def padded(batch: MultiDataSet, rows: int) -> MultiDataSet:
+    """`batch.pad(rows)`. Rows that lie on several devices are regrouped by way of the host."""
+
+    def whole(array: Any) -> Any:
+        is_spread = isinstance(array, jax.Array) and len(array.devices()) > 1
+        return np.asarray(array) if is_spread else array
+
+    return (batch if len(batch) == rows else jax.tree.map(whole, batch)).pad(rows)
 
 
 def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:

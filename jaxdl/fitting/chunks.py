@@ -10,7 +10,7 @@ import jax
 from jaxdl.data.batching import Batches
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.run import Run
-from jaxdl.training.placement.base import LoopedSteps
+from jaxdl.training.placement.base import LoopedSteps, Placed
 from jaxdl.training.step import Observer
 
 _MOST_STEPS = 256
@@ -31,6 +31,9 @@ class StepChunk:
         return jax.tree.map(lambda array: array[index], self.stack)
 
 
+Work = MultiDataSet | Placed | StepChunk
+
+
 @dataclasses.dataclass(slots=True)
 class Call:
     """The steps of one call to the device. Reading their figures waits for it.
@@ -48,7 +51,7 @@ class Call:
         return work.batch(work.start + offset) if isinstance(work, StepChunk) else work
 
 
-def take_steps(run: Run, work: MultiDataSet | StepChunk, observers: Sequence[Observer]) -> Call:
+def take_steps(run: Run, work: Work, observers: Sequence[Observer]) -> Call:
     """Updates the run's state and `info`. With observers, a chunk has one batch."""
     if isinstance(work, StepChunk) and not observers:
         run.train_state, run.info, figures = work.steps(run.train_state, work.start, work.stop)
@@ -57,7 +60,7 @@ def take_steps(run: Run, work: MultiDataSet | StepChunk, observers: Sequence[Obs
     else:
         batch = work.batch(work.start) if isinstance(work, StepChunk) else work
         run.train_state, run.info = run.trainer.placement.step(run.train_state, batch, observers)
-    return Call(work)
+    return Call(work.batch if isinstance(work, Placed) else work)
 
 
 class Chunker:

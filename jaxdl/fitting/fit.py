@@ -20,7 +20,7 @@ from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.loop import Loop
 from jaxdl.fitting.overflow import OverflowCheck
-from jaxdl.fitting.process_group import ProcessGroup, sync_interval
+from jaxdl.fitting.process_group import ProcessGroup
 from jaxdl.fitting.progress import ProgressDisplay
 from jaxdl.fitting.reading import Reader
 from jaxdl.fitting.resuming import Saver
@@ -33,7 +33,6 @@ from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
 from jaxdl.parallel import processes
-from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.storage import identity
 from jaxdl.storage.checkpoints import Checkpoints
@@ -126,6 +125,7 @@ def fit(
         share=(process, count),
         devices=placement.local_devices,
         shrink=True,
+        keep_on_device=True,
     )
     if epochs is None and steps is None:
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
@@ -137,10 +137,9 @@ def fit(
     settings = identity.of_data(data, batches, seed, shuffle, count) if compared else {}
     if checkpoint_dir is not None and not isinstance(checkpoint_dir, Checkpoints):
         checkpoint_dir = Checkpoints(checkpoint_dir)
-    ahead = STEPS_IN_FLIGHT if count == 1 else sync_interval(placement.pure.strategy.period)
     interruption = Interruption()
     loop = Loop(
-        reader=Reader(batches, seed if shuffle else None, ahead, checkpoint_dir is not None),
+        reader=Reader(batches, seed if shuffle else None, checkpoint_dir is not None),
         listener_group=listener_group,
         validator=_validator(trainer, validation, batch_size),
         interruption=interruption,
@@ -186,9 +185,7 @@ def _join_processes(
     stored = None if checkpoints is None else checkpoints.steps[-1:]
     call = {**settings, "epochs": loop.epochs, "steps": loop.steps, "checkpoint": stored}
     processes.check_same(str(call), "their call of fit", _SAME_CALL)
-    loop.process_group = ProcessGroup(
-        strategy.period, loop.drained_flags, asks_before_reading=loop.reader.batches.dataset is None
-    )
+    loop.process_group = ProcessGroup(strategy.period, loop.drained_flags)
 
 
 def _validator(trainer: Trainer, data: Any, batch_size: int) -> Evaluator | None:

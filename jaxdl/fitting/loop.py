@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Generator
 
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.fitting.chunks import Chunker, StepChunk, take_steps
+from jaxdl.fitting.chunks import Chunker, Work, take_steps
 from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.interruption import Interruption
 from jaxdl.fitting.listener_group import ListenerGroup
+from jaxdl.fitting.prefetching import Prefetcher
 from jaxdl.fitting.process_group import ProcessGroup
 from jaxdl.fitting.reading import Reader
 from jaxdl.fitting.reports import Reports
@@ -18,6 +19,7 @@ from jaxdl.fitting.run import Run
 from jaxdl.fitting.saving import NoSaving
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.parallel import processes
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -50,7 +52,7 @@ class Loop:
             self.validator.check_shapes(run.trainer.placement.pure.sample(run.sample))
         self.epoch, self.position = self.saving.restore(run)
         run.epoch = self.epoch
-        self._reports = Reports(run)
+        self._reports, self._prefetcher = Reports(run), Prefetcher(run, self.reader.batches)
         limits = [] if self.steps is None else [self.steps]
         if (per_epoch := self.reader.batches.per_epoch) is not None and self.epochs is not None:
             limits.append(run.step + (self.epochs - self.epoch + 1) * per_epoch - self.position)
@@ -108,11 +110,38 @@ class Loop:
     def _chunker(self) -> Chunker | None:
         return Chunker.of(self._run, self.reader.batches)
 
-    def _own_work(self) -> Any:
+    def _work(self) -> Generator[Work | None, None, None]:
+        """The rest of the epoch. None stands for what could not be read, or was left unread."""
         if self._chunker is not None:
             seed = self.reader.seed(self.epoch)
-            return self._chunker.epoch(seed, self.position, self._steps_unattended)
-        return self.reader.epoch(self.epoch, self.position, self._will_train_on)
+            chunks = self._chunker.epoch(seed, self.position, self._steps_unattended)
+            yield from self.failure.guarding(chunks)
+        elif self.process_group is None:
+            yield from self._work_alone()
+        else:
+            yield from self._work_together(self.process_group)
+
+    def _work_alone(self) -> Generator[Work | None, None, None]:
+        batches = self.reader.batches
+        with (
+            self._reading(STEPS_IN_FLIGHT if batches.dataset is None else 0) as own,
+            contextlib.closing(
+                self._prefetcher.placed(own, ahead=not batches.is_iterable)
+            ) as ready,
+        ):
+            yield from self.failure.guarding(ready)
+
+    def _work_together(self, group: ProcessGroup) -> Generator[Work | None, None, None]:
+        in_thread = self.reader.batches.dataset is None or self._prefetcher.uses_thread
+        with self._reading(group.most_steps if in_thread else 0) as own:
+            for batches in group.rounds(self.failure.guarding(group.checked(own)), self._run.step):
+                yield from self._prefetcher.placed(batches, ahead=True)
+
+    def _reading(
+        self, ahead: int
+    ) -> contextlib.closing[Generator[MultiDataSet | None, None, None]]:
+        own = self.reader.epoch(self.epoch, self.position, self._will_train_on, ahead)
+        return contextlib.closing(own)
 
     def _will_train_on(self, number: int) -> bool:
         """The batch of that number in this epoch."""
@@ -120,10 +149,9 @@ class Loop:
 
     def _train_epoch(self) -> bool:
         """Whether it reached the epoch's end."""
-        run, group = self._run, self.process_group
-        with contextlib.closing(self._own_work()) as own:
-            works = self.failure.guarding(own if group is None else group.checked(own))
-            for work in works if group is None else group.batches(works, run.step):
+        run = self._run
+        with contextlib.closing(self._work()) as works:
+            for work in works:
                 # Only now is it known that the step before did not end the epoch.
                 if not self._done() and self.saving.due(run):
                     self._save()
@@ -133,7 +161,7 @@ class Loop:
         self._reports.drain()
         return not self.failure.anywhere()
 
-    def _step(self, work: MultiDataSet | StepChunk) -> None:
+    def _step(self, work: Work) -> None:
         run = self._run
         with self.failure.if_alone:  # other processes would be waiting inside the step
             run.call = take_steps(run, work, self.listener_group.observers(run.step + 1))

@@ -2,32 +2,36 @@
 
 import itertools
 import json
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdl.data.batching import round_up
+from jaxdl.data.batching import padded, round_up
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.parallel import processes
 
-_STEPS_BETWEEN_SYNCS = 10
+# A round's steps are queued without a pause. Then the devices drain, and the processes confer.
+_ROUND_SECONDS = 2.0
+_FIRST_STEPS, _MOST_STEPS = 10, 1000
+_MOST_BYTES = 512 << 20  # of a round's batches, which are read before it begins
 
 
 class ProcessGroup:
     """`own_flags()` gives this process's flags, and `agreed` holds the greatest of each.
 
     Args:
-      period: it synchronises at multiples of this, where the strategy communicates anyway.
-      asks_before_reading: whether the run goes on, where batches that are read in vain are lost.
+      period: rounds end at multiples of this, where the strategy communicates anyway.
+
+    Attributes:
+      most_steps: of a round, once `sample` has told how large a batch is.
     """
 
-    def __init__(
-        self, period: int, own_flags: Callable[[], tuple[int, ...]], *, asks_before_reading: bool
-    ) -> None:
-        self.interval = sync_interval(period)
-        self._own_flags, self._asks_before_reading = own_flags, asks_before_reading
+    def __init__(self, period: int, own_flags: Callable[[], tuple[int, ...]]) -> None:
+        self._period, self._own_flags = period, own_flags
+        self._round_steps = self.most_steps = round_up(_FIRST_STEPS, period)
         self.agreed: tuple[int, ...] = (0, 0, 0)
 
     def sample(self, own: MultiDataSet | None) -> MultiDataSet | None:
@@ -39,7 +43,10 @@ class ProcessGroup:
             return None
         self._layout = layouts[0]
         rows = int(processes.gather([0 if own is None else len(own)]).max())
-        return self._blank(rows) if own is None else _padded(own, rows)
+        blank = self._blank(rows)
+        fitting = _MOST_BYTES // sum(array.nbytes for array in jax.tree.leaves(blank))
+        self.most_steps = round_up(min(max(fitting, _FIRST_STEPS), _MOST_STEPS), self._period)
+        return blank if own is None else _padded(own, rows)
 
     def synchronize(self, *counts: int) -> list[int]:
         """The greatest of each count. It also updates `agreed`."""
@@ -53,23 +60,46 @@ class ProcessGroup:
                 raise ValueError(f"{_SAME_SHAPES} Got {_describe(batch)} after {self._layout}.")
             yield batch
 
-    def batches(self, own: Iterator[MultiDataSet | None], step: int) -> Iterator[MultiDataSet]:
+    def rounds(
+        self, own: Iterator[MultiDataSet | None], step: int
+    ) -> Iterator[Iterator[MultiDataSet]]:
         """This process's batches, then masked ones for as long as another process has any.
 
         None stands for a batch that the run will stop before, and keeps the epoch from ending.
+        A round is read only when all are known to go on, so that no batch is read in vain.
         """
-        wanted = self.interval - step % self.interval
         while True:
-            if self._asks_before_reading:
-                self.synchronize()
+            began = time.monotonic()
+            wanted = 1 if any(self.agreed) else self._round_steps - step % self._period
             read = list(itertools.islice(own, wanted))
-            chunk = [batch for batch in read if batch is not None]
-            count, rows = self.synchronize(len(read), max(map(len, chunk), default=1))
-            yield from (_padded(batch, rows) for batch in chunk)
-            yield from (self._blank(rows) for _ in range(count - len(chunk)))
-            if count < wanted:
+            rows = self._agree_on_rows([0 if batch is None else len(batch) for batch in read])
+            if rows:
+                yield itertools.starmap(self._filled, itertools.zip_longest(read, rows))
+                self._agree_on_pace(began, len(rows))
+            if len(rows) < wanted:
                 return
-            wanted = self.interval
+            step += wanted
+
+    def _agree_on_rows(self, own: list[int]) -> list[int]:
+        """For each step the most that any process has, whichever round the step falls in."""
+        sizes = [rows for rows in own if rows]
+        count, most, least = self.synchronize(
+            len(own), max(sizes, default=1), -min(sizes, default=2**31 - 1)
+        )
+        if most <= -least:
+            return [most] * count
+        return processes.gather(own + [0] * (count - len(own))).max(0).clip(1).tolist()
+
+    def _agree_on_pace(self, began: float, steps: int) -> None:
+        """The slowest clock sets the next round's length for all."""
+        self._own_flags()  # which waits for the steps
+        seconds = max(time.monotonic() - began, 1e-9)
+        own = int(min(steps * _ROUND_SECONDS / seconds, self.most_steps))
+        (negated,) = self.synchronize(-own)
+        self._round_steps = round_up(max(-negated, 1), self._period)
+
+    def _filled(self, batch: MultiDataSet | None, rows: int) -> MultiDataSet:
+        return self._blank(rows) if batch is None else _padded(batch, rows)
 
     def mean_loss(self, loss: float, examples: float) -> float:
         losses, counts = processes.gather([loss, examples], np.float32).T
@@ -87,10 +117,6 @@ class ProcessGroup:
         return MultiDataSet(**zeros(json.loads(self._layout)), row_mask=np.zeros(rows, bool))
 
 
-def sync_interval(period: int) -> int:
-    return round_up(_STEPS_BETWEEN_SYNCS, period)
-
-
 _SAME_SHAPES = (
     "With several processes all batches must agree in everything but their number of rows; "
     "pad sequences to one length."
@@ -98,7 +124,7 @@ _SAME_SHAPES = (
 
 
 def _padded(batch: MultiDataSet, rows: int) -> MultiDataSet:
-    return batch if len(batch) == rows else batch.pad(rows)
+    return batch if len(batch) == rows else padded(batch, rows)
 
 
 def _describe(batch: MultiDataSet) -> str:

@@ -1,6 +1,5 @@
 """Reads a run's batches: none that it will not train on, and after a resume the right ones."""
 
-import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -27,14 +26,13 @@ class Reader:
     That still overlaps with the steps, which the device runs in the background.
 
     Args:
-      ahead: how many batches of a `Stream`, which starts afresh each time, a thread prepares.
       tracks_order: whether `order` will be asked for.
     """
 
     def __init__(
-        self, batches: batching.Batches, shuffle_seed: int | None, ahead: int, tracks_order: bool
+        self, batches: batching.Batches, shuffle_seed: int | None, tracks_order: bool
     ) -> None:
-        self.batches, self._shuffle_seed, self._ahead = batches, shuffle_seed, ahead
+        self.batches, self._shuffle_seed = batches, shuffle_seed
         self._tracks_order = tracks_order and batches.is_iterable
         self._length = batches.stated_length
         self._opened: Iterator[MultiDataSet] | None = None
@@ -80,9 +78,12 @@ class Reader:
         return {"start": self._start} | ({"first": done[0], "all": done[-1]} if done else {})
 
     def epoch(
-        self, epoch: int, position: int, is_wanted: Callable[[int], bool]
+        self, epoch: int, position: int, is_wanted: Callable[[int], bool], ahead: int
     ) -> Generator[MultiDataSet | None, None, None]:
-        """The batches after `position`. A last None stands for one that was left unread."""
+        """The batches after `position`. A last None stands for one that was left unread.
+
+        A thread prepares up to `ahead` of them, unless they are the user's own.
+        """
         opened, self._opened = self._opened, None
         if self.batches.is_iterable:
             if opened or not self.batches.single_pass:
@@ -91,11 +92,7 @@ class Reader:
                 )
             return
         opened = opened or self.batches.epoch(self.seed(epoch), position)
-        if self.batches.dataset is None:
-            with contextlib.closing(batching.prefetch(opened, self._ahead)) as ready:
-                yield from ready
-        else:
-            yield from opened
+        yield from batching.prefetch(opened, ahead) if ahead else opened
 
     def _on_demand(
         self,
@@ -133,6 +130,6 @@ def _checksum(batch: MultiDataSet, earlier: int = 0) -> int:
     """Of some values from each row that is not padding."""
     for array in jax.tree.leaves((batch.features, batch.labels)):
         rows = array.reshape(len(array), array.size // len(array))
-        sample = rows[:, :: rows.shape[1] // _SAMPLED_VALUES + 1][np.asarray(batch.row_mask)]
-        earlier = zlib.crc32(sample.tobytes(), earlier)
+        sample = np.asarray(rows[:, :: rows.shape[1] // _SAMPLED_VALUES + 1])
+        earlier = zlib.crc32(sample[np.asarray(batch.row_mask)].tobytes(), earlier)
     return earlier

@@ -25,13 +25,16 @@ def check_values(plan: Plan, data: MultiDataSet, *, labels: bool, augment: Any =
         changed = jax.eval_shape(augment, jax.random.key(0), sample)
         if not isinstance(changed, MultiDataSet) or _shapes_of(changed) != _shapes_of(sample):
             return
-    data = jax.tree.map(np.asarray, data)
+    # Of the features only ids are read, so the others may stay on their device.
+    data = jax.tree.map_with_path(
+        lambda path, array: array if path[0].name == "features" else np.asarray(array), data
+    )
     inputs = feeding.features(plan, data)
     for name, (array, mask) in inputs.items():
         real = masking.combine(mask, data.row_mask)
         for step in plan.steps:
             if isinstance(step.layer, Embedding) and step.inputs == (name,):
-                _check_ids(step, [name], array, real)
+                _check_ids(step, [name], np.asarray(array), real)
         feeding.check_integers(array, f"The input {name!r}", real)
     for step in plan.steps:
         if isinstance(step.layer, Embedding) and step.inputs[0] not in inputs:

@@ -61,6 +61,15 @@ class Replicas(DeviceGroup):
         count = len(self.local)
         return jax.tree.map(lambda a: a.reshape(count, a.shape[0] // count, *a.shape[1:]), batch)
 
+    def scatter(self, batch: Any) -> Any:
+        """`split`, with each device's rows on that device."""
+
+        def spread(array: Any) -> Any:  # first, so that the reshape moves nothing
+            is_on_host = isinstance(array, np.ndarray)
+            return array if is_on_host else jax.device_put(array, self._local_stack)
+
+        return jax.device_put(self.split(jax.tree.map(spread, batch)), self._local_stack)
+
     def first(self, stacked: Any) -> Any:
         """A copy of the first local replica. Indexing would communicate."""
         return jax.tree.map(lambda leaf: leaf.addressable_shards[0].data[0], stacked)

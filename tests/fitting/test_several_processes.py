@@ -4,13 +4,16 @@ import os
 import signal
 import time
 
+import jax
 import optax
 import pytest
 
 import jaxdl
 from jaxdl import parallel
+from jaxdl.fitting import prefetching, process_group
 from tests.fitting.test_fit import X, Y, fit
 from tests.fitting.test_reading import numbered
+from tests.helpers import assert_identical
 from tests.parallel import launcher
 from tests.storage.test_checkpoints import At, assert_same_run, fail
 
@@ -45,6 +48,7 @@ class Failing:
 
 
 def failing_and_reading(rank, folder):
+    process_group._ROUND_SECONDS = 1e9  # so that the clock ends no round
     options = {"strategy": parallel.AllReduce(), "validation": (X, Y), "epochs": 4}
     unbroken = fit(data=Failing(None), **options)
     for where, culprit in (("on_step", 1), ("on_epoch_end", 0), ("data", 1), ("flush", 0)):
@@ -68,6 +72,32 @@ def failing_and_reading(rank, folder):
 
 def test_a_failure_on_one_process_is_saved_by_all_and_no_batch_is_lost(tmp_path):
     statuses, logs = launcher.run(failing_and_reading, tmp_path)
+    assert statuses == [0, 0], logs
+
+
+def pacing_and_placing(rank, folder):
+    def uneven():
+        return ((X[: 1 + n // 11 + rank], Y[: 1 + n // 11 + rank]) for n in range(14 - rank))
+
+    for strategy in (parallel.AllReduce(), parallel.Sharded()):
+        process_group._ROUND_SECONDS, prefetching._has_memory_of_its_own = 1e9, lambda: False
+        expected = fit(data=uneven(), strategy=strategy)
+        in_memory = fit(strategy=strategy, batch_size=4)
+        # One process's clock is enough to end a round after every step.
+        process_group._ROUND_SECONDS = 1e9 * rank
+        prefetching._has_memory_of_its_own = lambda: True
+        on_device = jax.device_put(list(uneven()), jax.local_devices()[0])
+        assert_identical(fit(data=iter(on_device), strategy=strategy).params, expected.params)
+        assert_identical(fit(strategy=strategy, batch_size=4).params, in_memory.params)
+
+    source, stop = numbered(), At(12, lambda run: rank and run.stop())
+    options = {"strategy": parallel.AllReduce(), "optimizer": optax.sgd(0.0)}
+    assert fit(data=source, listeners=[stop], **options).steps == 12
+    assert next(source)[1] == 12
+
+
+def test_the_slowest_clock_sets_the_rounds_and_changes_no_result(tmp_path):
+    statuses, logs = launcher.run(pacing_and_placing, tmp_path, devices=2)
     assert statuses == [0, 0], logs
 
 

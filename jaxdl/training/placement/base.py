@@ -26,6 +26,14 @@ CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
 LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, dict[str, Any]]]
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Placed:
+    """A batch, and what a placement's `placer` made of it. `step` takes it for the batch."""
+
+    batch: MultiDataSet
+    on_devices: MultiDataSet
+
+
 @dataclasses.dataclass(frozen=True)
 class Storable:
     """A run's state as checkpoints keep it, whatever the placement.
@@ -72,6 +80,13 @@ class Placement(abc.ABC):
 
     @abc.abstractmethod
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep: ...
+
+    @abc.abstractmethod
+    def placer(self, ts: Any) -> Callable[[MultiDataSet], MultiDataSet]:
+        """A function, for any thread, that starts to move a batch to where steps on `ts` read it.
+
+        Its rows must be padded already. An array that is there already is not copied.
+        """
 
     def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
         """Whether steps on batches like this one are better taken by `loop_over`."""
@@ -140,11 +155,17 @@ class SharedPlacement(Placement):
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
-        ts, info = super().step(ts, self._padded(batch), observers)
+        is_placed = isinstance(batch, Placed)
+        divided = batch.on_devices if is_placed else self._divided(self._padded(batch))
+        ts, info = super().step(ts, divided, observers)
         self._in_flight.append(info.loss)
         if len(self._in_flight) > STEPS_IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
         return ts, info
+
+    @abc.abstractmethod
+    def _divided(self, batch: MultiDataSet) -> MultiDataSet:
+        """This process's rows as the compiled step takes them."""
 
     def _padded(self, batch: Any) -> MultiDataSet:
         batch = as_dataset(batch)

@@ -52,10 +52,16 @@ class Replicated(SharedPlacement):
         mapped = replicas.map(train_step, same=(False, pure.strategy.synchronous), donate=True)
 
         def step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            ts, info = mapped(ts, replicas.split(batch))
+            ts, info = mapped(ts, batch)
             return ts, info if pure.strategy.synchronous else _merge_local(info)
 
         return step
+
+    def _divided(self, batch: MultiDataSet) -> MultiDataSet:
+        return self._replicas.split(batch)
+
+    def placer(self, ts: TrainState) -> Callable[[MultiDataSet], MultiDataSet]:
+        return self._replicas.scatter
 
     def variables(self, ts: TrainState, *, borrow: bool = False) -> tuple[Params, State]:
         if ts.step.ndim == 0:  # from `pure_init`

@@ -1,11 +1,11 @@
 """One state, split over a mesh, stepped under `jit`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdl._util import paths
 from jaxdl._util.arrays import on_key_data
@@ -34,6 +34,8 @@ class OnMesh(SharedPlacement):
         self._fed = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         if self.processes == 1:
             self._fed = self._split.rows
+        own = [d for d in mesh.devices.flat if d.process_index == jax.process_index()]
+        self._own_blocks = NamedSharding(Mesh(np.array(own), "blocks"), PartitionSpec("blocks"))
         self._block_order = np.argsort([d.process_index for d in mesh.devices.flat], kind="stable")
 
     def init(
@@ -120,15 +122,22 @@ class OnMesh(SharedPlacement):
             if sizes not in by_shapes:
                 by_shapes[sizes] = self._jitted(ts, observers)
             with self._split.active():
-                return by_shapes[sizes](ts, jax.tree.map(self._feed, batch))
+                return by_shapes[sizes](ts, batch)
 
         return step
+
+    def _divided(self, batch: MultiDataSet) -> MultiDataSet:
+        return jax.tree.map(self._feed, batch)
+
+    def placer(self, ts: TrainState) -> Callable[[MultiDataSet], MultiDataSet]:
+        return self._divided
 
     def _feed(self, rows: Any) -> jax.Array:
         if self.processes == 1:
             return jax.device_put(rows, self._fed)
         shape = (len(rows) * self.processes, *rows.shape[1:])
-        return jax.make_array_from_process_local_data(self._fed, np.asarray(rows), shape)
+        blocks = [shard.data for shard in jax.device_put(rows, self._own_blocks).addressable_shards]
+        return jax.make_array_from_single_device_arrays(shape, self._fed, blocks)
 
     def lower(self, batch: MultiDataSet, observers: Sequence[Observer] = ()) -> jax.stages.Lowered:
         """The step for batches of these shapes, with no array made."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from jax.tree_util import tree_leaves
 
 from jaxdl._util import paths
@@ -20,7 +20,7 @@ from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel.partitioning import mesh_sharding, shardings_like
 from jaxdl.training.placement import base
-from jaxdl.training.placement.base import CompiledStep, LoopedSteps, Placement, Storable
+from jaxdl.training.placement.base import CompiledStep, LoopedSteps, Placed, Placement, Storable
 from jaxdl.training.placement.looping import is_worth_looping, looped
 from jaxdl.training.placement.packing import Packed, pack, through, unpack
 from jaxdl.training.placement.workspace import ReusingJit, Workspace, is_debugging
@@ -82,6 +82,25 @@ class Single(Placement):
             return new, _report(ts, new, 1, loss, examples, skipped)
 
         return step
+
+    def placer(self, ts: Any) -> Callable[[MultiDataSet], MultiDataSet]:
+        on_mesh = next(filter(None, map(mesh_sharding, tree_leaves(ts))), None)
+        device = next(iter(tree_leaves(ts)[0].devices()))
+        whole = on_mesh and NamedSharding(on_mesh.mesh, PartitionSpec())
+        target = whole or SingleDeviceSharding(device)
+
+        def put(array: Any) -> Any:
+            if isinstance(array, jax.Array):
+                return array if array.sharding == target else jax.device_put(array, target)
+            # To name the device would commit the state to it, and compile the step a second time.
+            with jax.default_device(device):
+                return jax.device_put(array)
+
+        def place(batch: MultiDataSet) -> MultiDataSet:
+            mask = batch.row_mask  # the host counts its rows
+            return jax.tree.map(lambda array: array if array is mask else put(array), batch)
+
+        return place
 
     def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
         if is_debugging() or any(map(mesh_sharding, tree_leaves(ts))):
@@ -169,7 +188,7 @@ def _fields(batch: Any) -> tuple[Any, ...]:
     """A pair of arrays is checked once, when it is traced."""
     if type(batch) is tuple and len(batch) == 2 and all(map(_is_array, tree_leaves(batch))):
         return batch + _ABSENT
-    return _fields_of(as_dataset(batch))
+    return _fields_of(batch.on_devices if type(batch) is Placed else as_dataset(batch))
 
 
 def _is_array(leaf: Any) -> bool:
