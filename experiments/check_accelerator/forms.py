@@ -7,6 +7,11 @@ from unittest import mock
 import jax
 
 
+def as_on_a_gpu() -> contextlib.AbstractContextManager[object]:
+    """For the layers that choose their form by the default backend, as they are traced."""
+    return mock.patch.object(jax, "default_backend", return_value="gpu")
+
+
 @contextlib.contextmanager
 def accelerator_forms() -> Iterator[None]:
     """What is traced within takes the default branch of every `lax.platform_dependent`."""
@@ -18,7 +23,7 @@ def accelerator_forms() -> Iterator[None]:
 
     jax.clear_caches()
     try:
-        with mock.patch.object(jax.lax, "platform_dependent", never_cpu):
+        with as_on_a_gpu(), mock.patch.object(jax.lax, "platform_dependent", never_cpu):
             yield
     finally:
         jax.clear_caches()
