@@ -42,6 +42,10 @@ class _Norm(BuiltIn):
         shape = feature_count(xs[0])
         return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
 
+    def _inverse_root(self, power: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Padding has no power, where the root's slope is infinite unless `epsilon` is large."""
+        return lax.rsqrt(masking.fill(power, mask, 1) + self.epsilon)
+
     def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
         return Result(ctx.cast(add_bias(params, z * trailing(params["scale"], z))))
 
@@ -111,6 +115,11 @@ def _mean_of_devices(ctx: Context, x: jax.Array, old: State, new: State) -> Stat
     }
 
 
+def _entries(ctx: Context, x: jax.Array) -> jax.Array | None:
+    """The mask, unless it covers the very axis that is normalised."""
+    return ctx.mask if ctx.mask is None or ctx.mask.ndim < x.ndim else ctx.row_mask
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(_Norm):
     """Normalises each entry over its last axis."""
@@ -122,7 +131,7 @@ class LayerNorm(_Norm):
         x = masking.at_least_float32(xs[0])
         centred = x - x.mean(-1, keepdims=True)
         var = jnp.square(centred).mean(-1, keepdims=True)
-        return self._rescale(params, ctx, centred * lax.rsqrt(var + self.epsilon))
+        return self._rescale(params, ctx, centred * self._inverse_root(var, _entries(ctx, x)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +148,7 @@ class RMSNorm(_Norm):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x = masking.at_least_float32(xs[0])
         power = jnp.square(x).mean(-1, keepdims=True)
-        return self._rescale(params, ctx, x * lax.rsqrt(power + self.epsilon))
+        return self._rescale(params, ctx, x * self._inverse_root(power, _entries(ctx, x)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,5 +182,6 @@ class GroupNorm(_Norm):
             return masking.fill(values, mask).sum(axes, keepdims=True) / jnp.maximum(count, 1)
 
         centred = masking.fill(grouped - mean(grouped), mask)
-        z = centred * lax.rsqrt(mean(jnp.square(centred)) + self.epsilon)
+        rows = ctx.mask if ctx.mask is None else ctx.mask.reshape(len(x), -1).any(1)
+        z = centred * self._inverse_root(mean(jnp.square(centred)), rows)
         return self._rescale(params, ctx, z.reshape(x.shape))

@@ -1,4 +1,4 @@
-"""Traces users' layers and losses, to see what they do with padding and with narrow integers."""
+"""Traces users' code, to see what it does with padding and with narrow integers."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import KEEP, Context, Result
 from jaxdl.network import mixing, overflow
 from jaxdl.network.mixing import Facts, Place
@@ -111,6 +112,20 @@ def inspect_loss(
     return list(_cautions(jaxpr, *found, masks, ranges, _LOSS_FIXES))
 
 
+def inspect_augment(augment: Callable[..., Any], batch: MultiDataSet) -> list[str]:
+    """What to warn of in a user's `augment`, given the shapes of a batch."""
+    features = jax.tree.leaves(batch.features)
+    if not any(overflow.can_wrap(x.dtype) for x in features):
+        return []
+    if not (traced := _trace(lambda rows: augment(jax.random.key(0), rows), batch)):
+        return []
+    ranges = [
+        overflow.Range(from_input=path[0].name == "features")
+        for path, _ in jax.tree.leaves_with_path(batch)
+    ]
+    return list(_wrapping(traced[0].jaxpr, ranges))
+
+
 def _trace(function: Callable[..., Any], *args: Any) -> tuple[core.ClosedJaxpr, Any] | None:
     # Code may need concrete values; and a real fault comes up again in the real call.
     with contextlib.suppress(Exception):
@@ -172,6 +187,10 @@ def _cautions(
         leak = mixing.merge(facts).leak
         if leak and any(_may_hide(m) for m in masks if m is not None and m.ndim == rank):
             yield text.format(leak, fix)
+    yield from _wrapping(jaxpr, ranges)
+
+
+def _wrapping(jaxpr: core.Jaxpr, ranges: list[overflow.Range]) -> Iterator[str]:
     if any(overflow.can_wrap(var.aval.dtype) for var in jaxpr.invars[: len(ranges)]):  # type: ignore[attr-defined]
         given = ranges + [overflow.Range()] * (len(jaxpr.invars) - len(ranges))
         if wrapped := next((r.wrapped for r in overflow.follow(jaxpr, given) if r.wrapped), None):

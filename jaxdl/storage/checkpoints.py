@@ -216,7 +216,9 @@ class Checkpoints:
     def _check_follows(self, trainer: Trainer, step: int, latest: int) -> None:
         """A loop holds no lock between its saves, so another run shows by what it has written."""
         seen = [_SEEN.get(witness, {}).get(self._folder.directory) for witness in (self, trainer)]
-        known = max((number for number in seen if number is not None), default=latest)
+        # A Trainer that began a run, and has met no checkpoint since, cannot be continuing one.
+        is_new_run = trainer.placement.has_begun_a_run and trainer not in _SEEN
+        known = max((n for n in seen if n is not None), default=-1 if is_new_run else latest)
         if latest > step or (latest == step and not self._is_fitting) or latest > known:
             raise ValueError(
                 f"{self.directory} already has a checkpoint of step {latest}, so one of step "

@@ -25,6 +25,7 @@ from jaxdl.network.plan import Plan, Step
 Variables = dict[str, Any]  # one layer's "params" and "state"
 
 _KEEPS_WIDTH = (L.Activation, L.BatchNorm, L.Dropout, L.LayerNorm, L.RMSNorm)
+_LABEL_PER_UNIT = (losses.MSE, losses.MAE, losses.Huber, losses.Poisson, losses.BinaryCrossEntropy)
 _ROWS = 128  # predict's own batch size
 _REFIT = "Pass the Vectorizer that these params were trained with, or train them anew for this one."
 
@@ -145,7 +146,7 @@ def _check_vectorizer(plan: Plan, params: Params, state: State, vectorizer: Vect
                 f"with these params. {_REFIT} The cause: {error}"
             ) from error
         warn(_arrays_only("The network takes sequences of the Vectorizer's rows"))
-    _check_classes(plan, found, vectorizer)
+    _check_labels(plan, found, vectorizer)
 
 
 def _outputs(
@@ -163,23 +164,29 @@ def _arrays_only(why: str) -> str:
     )
 
 
-def _check_classes(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer) -> None:
+def _check_labels(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer) -> None:
     labels = dict(vectorizer.schema.labels)
     if len(labels) == len(plan.scored) == 1:  # as in training, whatever their names
         labels = dict(zip(plan.scored, labels.values(), strict=True))
-    for name, group in labels.items():
-        if name not in plan.scored or group.listed or not isinstance(group.encoders[0], Classes):
-            continue
-        loss, shape = losses.resolve(plan.scored[name].loss), outputs[name].shape
-        units = shape[-1] if len(shape) > 1 else 1
+    for name in labels.keys() & plan.scored.keys():
+        group, loss = labels[name], losses.resolve(plan.scored[name].loss)
+        units = outputs[name].shape[-1] if len(outputs[name].shape) > 1 else 1
+        size = group.size(vectorizer.learnt)
         is_binary = isinstance(loss, losses.BinaryCrossEntropy) and units == 1
+        if not group.gives_ids and isinstance(loss, _LABEL_PER_UNIT) and size != units:
+            warn(
+                f"decode cannot read this model's predictions: the Vectorizer's label has {size} "
+                f"columns, but the output {name!r} has {units} units. {_REFIT}"
+            )
+        if group.listed or not isinstance(group.encoders[0], Classes):
+            continue
         if is_binary or isinstance(loss, losses.CrossEntropy):
-            told_apart, classes = max(units, 2), group.size(vectorizer.learnt)
+            told_apart = max(units, 2)
             problem = (
-                f"the Vectorizer knows {classes} classes of {group.encoders[0].column!r}, but the "
+                f"the Vectorizer knows {size} classes of {group.encoders[0].column!r}, but the "
                 f"output {name!r} tells {told_apart} apart. {_REFIT}"
             )
-            if classes > told_apart:
+            if size > told_apart:
                 raise ValueError(f"Cannot save: {problem}")
-            if classes < told_apart:
+            if size < told_apart:
                 warn(f"decode cannot name this model's predictions: {problem}")

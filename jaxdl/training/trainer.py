@@ -9,8 +9,10 @@ import numpy as np
 import optax
 
 from jaxdl._util.options import check_counts
+from jaxdl._util.warning import warn
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.base import Params, State
+from jaxdl.network import foreign, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
@@ -105,6 +107,10 @@ class Trainer:
         state: State | None = None,
     ) -> Any:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
+        if (augment := self._pure.augment) is not None:
+            for problem in foreign.inspect_augment(augment, shapes.abstract(as_dataset(batch))):
+                warn(f"augment {problem}")
+        self.placement.has_begun_a_run = True
         return self.placement.init(key, batch, params, state)
 
     def step(

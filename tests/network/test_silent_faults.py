@@ -279,6 +279,36 @@ def test_arithmetic_that_can_wrap_warns(function, dtype, wraps):
     assert ["wrap round" in text for text in found] == [True] * wraps
 
 
+@pytest.mark.parametrize(
+    ("change", "wraps"),
+    [
+        (lambda key, x: x + 20, True),
+        (lambda key, x: (x - 128) / 128, True),
+        (lambda key, x: jnp.where(jax.random.bernoulli(key), x[:, ::-1], 255 - x), False),
+        (lambda key, x: x / 255 + jax.random.normal(key, x.shape), False),
+    ],
+)
+def test_an_augment_that_can_wrap_warns(change, wraps):
+    def augment(key, batch):
+        return batch.replace(features=change(key, batch.features))
+
+    trainer = jaxdl.Trainer(jaxdl.Sequential([L.Output(2)]), optax.sgd(0.1), augment=augment)
+    found = warnings_of(trainer.init, KEY, (np.ones((2, 2), np.uint8), np.ones(2, np.uint8)))
+    assert [text.startswith("augment computes") for text in found] == [True] * wraps
+
+
+@pytest.mark.parametrize(
+    "norm", [L.LayerNorm(epsilon=0), L.RMSNorm(epsilon=1e-30), L.GroupNorm(2, epsilon=0)]
+)
+def test_a_norm_without_epsilon_has_the_unpadded_gradient(norm):
+    net = jaxdl.Sequential([L.Dense(4), norm, L.Output(2, loss="mse")])
+    alone = MultiDataSet(X[1:2, :2], X[:1, :2])
+    padded = MultiDataSet(X[1:2], X[:1], feature_masks=STEPS[1:2]).pad(2)
+    params, state = net.init(KEY, alone)
+    gradient = jax.jit(jax.grad(lambda params, batch: net.loss(params, state, batch)[0]))
+    assert_close(gradient(params, padded), gradient(params, alone))
+
+
 def test_built_in_arithmetic_does_not_wrap():
     nodes = {
         "shift": (L.Shift(-128), "a"),

@@ -137,6 +137,15 @@ def test_loops_may_follow_each_other_but_not_interleave(states, tmp_path):
     assert rival.save(other, states[4]) == 4
 
 
+def test_a_new_run_does_not_take_over_an_old_ones_folder(folder, states):
+    before, fresh, handed = contents(folder), *(jaxdl.Trainer(LINEAR, optax.sgd(r)) for r in (1, 2))
+    fresh.init(KEY, (X, Y))
+    with pytest.raises(ValueError, match="already has a checkpoint of step 3.*Restore it"):
+        jaxdl.Checkpoints(folder, keep_last=1).save(fresh, states[5])
+    assert contents(folder) == before
+    assert jaxdl.Checkpoints(folder).save(handed, states[5]) == 5  # as for another rate
+
+
 def test_a_reader_whose_checkpoint_is_dropped_takes_the_next(folder, states, monkeypatch):
     def overtaken(*args):
         monkeypatch.undo()

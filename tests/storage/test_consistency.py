@@ -107,6 +107,14 @@ def test_a_model_that_serves_in_part_is_saved_with_a_warning(
     assert jaxdl.load(tmp_path).vectorizer == vec
 
 
+def test_a_label_of_another_width_is_warned_of(tmp_path):
+    net = chain(L.Output(2, loss="mse"))
+    right, wrong = (Vectorizer({"x": OneHot("user")}, {"y": y}) for y in (["age", "user"], "age"))
+    jaxdl.save(tmp_path, net, *variables(net, ROWS), vectorizer=right.fit(TABLE))
+    with pytest.warns(UserWarning, match="label has 1 columns.*has 2 units"):
+        jaxdl.save(tmp_path, net, *variables(net, ROWS), vectorizer=wrong.fit(TABLE))
+
+
 def test_a_cut_network_is_saved_with_the_variables_and_vectorizer_of_the_whole(tmp_path):
     vec = Vectorizer({"user": Index("user"), "age": "age"}).fit(TABLE)
     jaxdl.save(tmp_path, two_inputs().cut("row"), *variables(two_inputs(), PAIR), vectorizer=vec)

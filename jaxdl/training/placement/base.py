@@ -59,9 +59,11 @@ class Placement(abc.ABC):
     Attributes:
       process, processes: this process's index among those that share the run, and their number.
       local_devices: the rows that this process feeds are padded to a multiple of it.
+      has_begun_a_run: whether its Trainer has made a state, and not only been handed one.
     """
 
     process, processes, local_devices = 0, 1, 1
+    has_begun_a_run = False
 
     def __init__(self, pure: PureStep) -> None:
         self.pure = pure
