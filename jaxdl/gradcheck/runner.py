@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdl._util.platforms import cpu_device
 from jaxdl._util.text import listing
 from jaxdl.gradcheck.judge import Judge
 from jaxdl.gradcheck.leaf_check import LeafCheck
@@ -53,7 +54,8 @@ def _scope(options: Options) -> Iterator[None]:
         if not wide:  # accelerators would multiply float32 matrices with a 10-bit mantissa
             stack.enter_context(jax.default_matmul_precision("highest"))
         elif jax.default_backend() not in _HAS_FLOAT64:
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+            cpu = cpu_device("This device has no float64, so the gradient checker needs")
+            stack.enter_context(jax.default_device(cpu))
         yield
 
 

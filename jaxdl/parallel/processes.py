@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -17,9 +18,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxdl._util.warning import warn
+
 T = TypeVar("T")
 
-_HEARTBEAT_SECONDS = 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 _ERRORS = {"system": OSError, "value": ValueError}
@@ -38,16 +40,33 @@ def initialize(
     Call it before anything else uses JAX. Under Slurm and on a TPU pod it needs no arguments. A
     coordinator on the loopback address listens there only. SIGTERM keeps its effect.
     """
-    defaults: dict[str, Any] = {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS}
+    defaults: dict[str, str | None] = {}
+    is_on_loopback = (coordinator_address or "").rpartition(":")[0] in _LOOPBACK
     if coordinator_address is not None and None not in (num_processes, process_id):
         defaults["cluster_detection_method"] = "deactivate"
-        if coordinator_address.rpartition(":")[0] in _LOOPBACK:
+        if is_on_loopback:
             defaults["coordinator_bind_address"] = coordinator_address
+    if not is_on_loopback and num_processes != 1:
+        _warn_if_unreachable()
     with _keeping_sigterm():
         jax.distributed.initialize(
             coordinator_address, num_processes, process_id, **(defaults | options)
         )
     exit_at_once_on_error()
+
+
+def _warn_if_unreachable() -> None:
+    """Gloo, which carries the CPU's collectives, gives its peers the address of the host's name."""
+    if not (jax.config.jax_platforms or "cpu").startswith("cpu"):
+        return
+    name = socket.gethostname()
+    with contextlib.suppress(socket.gaierror):  # gloo says so itself
+        if (address := socket.gethostbyname(name)).startswith("127."):
+            warn(
+                f"This host's name, {name!r}, resolves to {address}. In a job on CPUs, processes "
+                "on other machines will try to reach it there, and fail. Give the name this "
+                "machine's network address in /etc/hosts."
+            )
 
 
 @contextlib.contextmanager

@@ -93,6 +93,11 @@ def _check_workers(num_workers: Any, context: Any) -> None:
                 f"num_workers={num_workers} tasks must all run at once, but the master "
                 f"{context.master!r} runs {slots}. Use fewer workers, or give Spark more cores."
             )
+    elif context.getConf().get("spark.dynamicAllocation.enabled", "").strip().lower() == "true":
+        raise ValueError(
+            "jaxdl.spark.fit needs all its tasks at once, which Spark does not offer under dynamic "
+            "allocation. Start the session with spark.dynamicAllocation.enabled=false."
+        )
 
 
 def _side_by_side(tables: Mapping[str, Table], columns: Sequence[str]) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdl._util.extras import require
 from jaxdl.data import Table, Vectorizer
-from jaxdl.data.tables import as_table, is_spark
+from jaxdl.data.tables import as_table, is_instance, is_spark
 
 # The files in a task's folder.
 JOB, RESULT = "job.pickle", "result.pickle"
@@ -31,6 +31,11 @@ def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
         raise TypeError(
             f"jaxdl.spark.{function} takes a Spark DataFrame, got {type(source).__name__}. "
             f"For other tables use jaxdl.{function}."
+        )
+    if is_instance(source, "pyspark.sql.connect.dataframe", "DataFrame"):
+        raise TypeError(
+            f"jaxdl.spark.{function} does not work over Spark Connect, which has no broadcasts. "
+            "Start a classic session, with .master(...) in place of .remote(...)."
         )
     if not isinstance(vectorizer, Vectorizer):
         raise TypeError(f"vectorizer must be a fitted jaxdl.data.Vectorizer, got {vectorizer!r}.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from jaxdl.data.vectorizing.unseen import UnseenCounter
 from jaxdl.inference import prediction
 from jaxdl.layers.base import Params, State
 from jaxdl.network.graph import Graph
+from jaxdl.spark import gpus
 from jaxdl.spark.job import pickled, spark_table
 
 
@@ -100,6 +102,7 @@ def _add_column(
 ) -> Iterator[Any]:
     from jaxdl.data.reading import spark_frames
 
+    os.environ.update(gpus.task_environment())  # before anything starts JAX's backend
     scorer: _Scorer = pickle.loads(sent.value)
     scorer = dataclasses.replace(scorer, params=jax.device_put(scorer.params))
     schema, learnt = scorer.vectorizer.schema.inputs_only(), scorer.vectorizer.learnt

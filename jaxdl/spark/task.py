@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from pyspark import BarrierTaskContext
 
 from jaxdl.data.spark_errors import ERROR_MARK, describe
+from jaxdl.spark import gpus
 from jaxdl.spark.job import JOB, RESULT
 
 PIECE = "start long, piece binary"
@@ -71,9 +72,7 @@ def _coordinator(context: Any) -> str:
 
 def _train(folder: Path, context: Any) -> None:
     number, count = context.partitionId(), len(context.getTaskInfos())
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if "gpu" in context.resources():
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(context.resources()["gpu"].addresses)
+    environment = os.environ | gpus.task_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
     arguments = [str(folder), _coordinator(context), str(count), str(number)]
     # It ends when its standard input closes, so also when Spark kills this task.
     process = subprocess.Popen(

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import statistics
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ class StatsListener:
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
         self._opened: Recorder | None = None
         self._finished = False
+        self._token: str | None = None
         self._watch_until = 0
         self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
 
@@ -61,7 +63,8 @@ class StatsListener:
     def on_fit_start(self, run: Any) -> None:
         self._opened = Recorder(self._location, self.config, sinks=self._sinks, writes=run.is_chief)
         self._finished = False
-        self._model = _describe(run.trainer)
+        self._token = self._token or uuid.uuid4().hex
+        self._model = {**_describe(run.trainer), "run": self._token}
         if run.trainer.placement.accumulates(run.train_state):
             self._model["accumulates"] = True
         self._watch_until = self._watch_until or run.step + _WATCHED_STEPS
@@ -127,14 +130,14 @@ class StatsListener:
 
     def state_dict(self) -> dict[str, Any]:
         """The variants may round differently, so a resumed run must watch the same steps."""
-        return {"watch_until": self._watch_until, "losses": list(self._losses)}
+        return {"watch_until": self._watch_until, "losses": list(self._losses), "run": self._token}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._watch_until = state["watch_until"]
+        self._watch_until, self._token = state["watch_until"], state.get("run")
         self._losses.extend(state["losses"])
 
     def close(self) -> None:
-        self._watch_until = 0
+        self._watch_until, self._token = 0, None
         self._losses.clear()
         recorder, self._opened = self._opened, None
         if recorder is not None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdl._util.platforms import cpu_device
 from jaxdl.stats import learning_rates
 from jaxdl.stats.config import KINDS, StatsConfig, as_config
 from jaxdl.stats.measuring import Measurement, Packing, as_scalars, reduce_arrays
@@ -47,6 +48,7 @@ class Recorder:
         writes: bool | None = None,
     ) -> None:
         check_location(run)
+        cpu_device("Statistics leave the device through a callback, which needs")
         self.config, sinks = as_config(config), checked_sinks(sinks)
         writes = jax.process_index() == 0 if writes is None else writes
         self._writer = Writer(run, self.config, sinks) if writes else None

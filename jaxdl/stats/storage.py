@@ -20,6 +20,9 @@ from jaxdl.stats.tables import LANDMARKS, Tables, translated_errors
 
 FILE_NAME = "stats.sqlite"
 SET_ASIDE = "earlier-"  # and a number: the folders that hold the runs that were there before
+# Reads and commits take turns. The writer is patient, since only its own thread waits.
+_READER_WAITS_SECONDS, _WRITER_WAITS_SECONDS = 60, 600
+_NO_ROOM_FOR_A_LOG = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY_DIRECTORY)
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ def _file_of(location: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def reading(location: Location) -> Iterator[Tables]:
-    """The run as it stands at one moment. It changes nothing, and holds up no writer of a file."""
+    """The run's tables. A file is locked only while one of their methods runs."""
     check_location(location)
     if isinstance(location, MemoryStorage):
         with location.tables() as tables:
@@ -74,16 +77,28 @@ def reading(location: Location) -> Iterator[Tables]:
             f"{location} holds no {FILE_NAME}. Give the folder that a StatsListener or a Recorder "
             "was given."
         )
-    # Where SQLite cannot make its index of the write-ahead log, it must be told that none is due.
-    is_writable = os.access(file.parent, os.W_OK) and file.parent.stat().st_mode & 0o222
-    archived = not is_writable and not Path(f"{file}-wal").exists()
-    uri = f"{file.as_uri()}?mode=ro&immutable={archived:d}"
-    with translated_errors(file), contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
-        connection.execute("BEGIN")
+    with translated_errors(file), contextlib.closing(_open_for_reading(file)) as connection:
         tables = Tables(connection, file)
         if not tables.exist():
             raise FileNotFoundError(f"{location} holds no run yet.")
         yield tables
+
+
+def _open_for_reading(file: Path) -> sqlite3.Connection:
+    def connect(options: str) -> sqlite3.Connection:
+        uri = f"{file.as_uri()}?{options}"
+        return sqlite3.connect(uri, uri=True, timeout=_READER_WAITS_SECONDS)
+
+    # A writer that was killed within a commit leaves a journal, which the reader must roll back.
+    connection = connect("mode=rw" if Path(f"{file}-journal").exists() else "mode=ro")
+    try:
+        connection.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        connection.close()
+        if error.sqlite_errorcode not in _NO_ROOM_FOR_A_LOG or Path(f"{file}-wal").exists():
+            raise
+        return connect("mode=ro&immutable=1")  # a finished run of the first release, archived
+    return connection
 
 
 def read(run: Location) -> list[Report]:
@@ -110,14 +125,18 @@ class _RunFile:
         self._file, self._lock = file, threading.RLock()
         if file.parent.is_file():
             raise NotADirectoryError(f"{file.parent} is a file, but a run is kept in a folder.")
-        # SQLite does not wait for another writer when it changes the journal's mode; it fails.
         with locked(file.parent, "stats"), translated_errors(file), contextlib.ExitStack() as undo:
-            self._connection = sqlite3.connect(file, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                file, timeout=_WRITER_WAITS_SECONDS, check_same_thread=False
+            )
             undo.callback(self.close)
             tables = Tables(self._connection, file)
             tables.exist()  # raises before anything of another program's is changed
-            # With a write-ahead log no reader blocks the writer, and a commit needs no fsync.
-            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            # The first release used a write-ahead log, whose shared memory NFS does not share.
+            # A file that is open elsewhere cannot leave that mode, and stays in it.
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA journal_mode = DELETE")
+            self._connection.execute("PRAGMA synchronous = NORMAL")
             tables.create()
             undo.pop_all()
 

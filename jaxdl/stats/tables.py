@@ -99,6 +99,15 @@ class Tables:
         with self._connection:
             yield
 
+    @contextlib.contextmanager
+    def _at_one_moment(self) -> Iterator[None]:
+        """No writer comes between the reads within."""
+        with contextlib.ExitStack() as stack:
+            if not self._connection.in_transaction:
+                self._execute("BEGIN")
+                stack.enter_context(self._connection)
+            yield
+
     def create(self) -> None:
         """Readies the connection for writing, and makes the tables that are not there yet."""
         self._connection.create_function("crc32", 1, _crc)
@@ -130,10 +139,7 @@ class Tables:
 
     def _rows(self, part: str, clause: str, *arguments: str | float) -> list[tuple[Any, Any]]:
         """Keys and values. The same clause must find the same rows among the checksums."""
-        with contextlib.ExitStack() as stack:
-            if not self._connection.in_transaction:  # so that no writer comes between the two
-                self._execute("BEGIN")
-                stack.enter_context(self._connection)
+        with self._at_one_moment():
             rows = self._execute(f"SELECT * FROM {_select(part)} {clause}", arguments).fetchall()
             if self._has_checksums():
                 own = f"(SELECT key, crc FROM checksums WHERE part = '{part}')"
@@ -181,18 +187,23 @@ class Tables:
 
     def reports(self, limit: int | None = None) -> list[Report]:
         """With a limit, the latest few and others evenly spaced."""
+        with self._at_one_moment():
+            texts = self._report_texts(limit)
+        return [self._decoded(report_from_json, text) for text in texts]
+
+    def _report_texts(self, limit: int | None) -> list[str]:
         steps = [step for step, _ in self.losses()]
         if limit is not None and len(steps) > limit:
             latest = min(_LATEST_KEPT, (limit + 1) // 2)
             spaced = np.linspace(0, len(steps) - latest - 1, limit - latest).round().astype(int)
             steps = [steps[n] for n in spaced] + steps[-latest:]
-        return [self._report(step) for step in steps]
+        return [self._report_text(step) for step in steps]
 
-    def _report(self, step: int) -> Report:
+    def _report_text(self, step: int) -> str:
         rows = self._rows("reports", "WHERE key = ?", step)
         if not rows:
             raise formats.damaged("run", self._where, f"the report of step {step} is missing")
-        return self._decoded(report_from_json, rows[0][1])
+        return rows[0][1]
 
     def evaluation(self, step: int) -> dict[str, float]:
         rows = self._rows("evaluations", "WHERE key = ?", step)
@@ -203,12 +214,13 @@ class Tables:
         return [{**self._decoded(_figures, text), "step": step} for step, text in rows]
 
     def run(self, max_reports: int | None = None) -> StoredRun:
+        with self._at_one_moment():
+            info, status, evaluations = self.info(), self.status(), self.evaluations()
+            landmarks = {key: self.landmark(key) for key in LANDMARKS}
+            texts = self._report_texts(max_reports)
+        reports = [self._decoded(report_from_json, text) for text in texts]  # slow, so unlocked
         return StoredRun(
-            info=self.info(),
-            status=self.status(),
-            reports=self.reports(max_reports),
-            evaluations=self.evaluations(),
-            **{key: self.landmark(key) for key in LANDMARKS},
+            info=info, status=status, reports=reports, evaluations=evaluations, **landmarks
         )
 
 

@@ -92,8 +92,8 @@ class Writer:
             raise RuntimeError("start() must be called once, before anything is recorded.")
         self._info = dataclasses.replace(self._info, model=dict(model))
         with self._store.tables() as tables:
-            same_model = _wiring(tables.info().model) == _wiring(model)
-        self._begin(step if step and same_model else None, step, examples)
+            is_same = _is_same_run(tables.info().model, model)
+        self._begin(step if step and is_same else None, step, examples)
 
     def _start_unannounced(self, first_step: int) -> None:
         """Steps that go on from those stored, under the same config, are taken for a resume."""
@@ -223,6 +223,12 @@ class Writer:
         for sink in self._sinks:
             if hasattr(sink, method):
                 getattr(sink, method)(*args)
+
+
+def _is_same_run(stored: Mapping[str, Any], model: Mapping[str, Any]) -> bool:
+    """Where both have a "run", which `StatsListener` keeps in checkpoints, it must agree too."""
+    runs = {stored.get("run"), model.get("run")} - {None}
+    return _wiring(stored) == _wiring(model) and len(runs) < 2
 
 
 def _wiring(model: Mapping[str, Any]) -> list[tuple[str, str]]:

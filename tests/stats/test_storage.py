@@ -2,7 +2,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 import shutil
 import sqlite3
 import subprocess
@@ -134,12 +133,43 @@ def test_two_live_runs_never_mix(tmp_path):
     assert (losses(tmp_path), losses(tmp_path / "earlier-1")) == ([(1, 2)], [(1, 1)])
 
 
-def test_a_reader_that_never_finishes_holds_up_neither_a_resume_nor_its_reports(tmp_path):
+def test_an_open_reader_holds_up_neither_a_resume_nor_its_reports(tmp_path):
     record(tmp_path, [1, 2])
-    with reading(tmp_path) as stuck:
+    with reading(tmp_path) as idle:
+        assert len(idle.run().reports) == 2
         record(tmp_path, range(3, 30))
-        assert len(stuck.losses()) == 2
-        assert len(stats.read(tmp_path)) == 29
+        assert len(idle.run().reports) == 29
+
+
+def test_reports_queue_while_another_program_locks_the_file(tmp_path):
+    recorder = stats.Recorder(tmp_path, StatsConfig(reporting_frequency=1))
+    with recorder, connect(tmp_path) as other:
+        other.execute("BEGIN")
+        assert other.execute("SELECT count(*) FROM reports").fetchone() == (0,)
+        for step in (1, 2, 3):
+            recorder.record(step, 1.0)
+    assert losses(tmp_path) == [(1, 1), (2, 1), (3, 1)]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_live_run_needs_no_shared_memory_which_nfs_lacks(tmp_path, is_released):
+    if is_released:
+        shutil.copytree(SAMPLES / "version-1", tmp_path, dirs_exist_ok=True)
+    with stats.Recorder(tmp_path, StatsConfig(reporting_frequency=1)) as recorder:
+        recorder.record(1, 1.0)
+        recorder.flush()
+        assert losses(tmp_path) == [(1, 1)]
+        assert [path.name for path in tmp_path.glob(f"{FILE_NAME}*")] == [FILE_NAME]
+
+
+def test_a_commit_that_a_kill_cut_short_is_rolled_back_by_the_reader(tmp_path):
+    record(tmp_path / "run", range(1, 40))
+    with connect(tmp_path / "run") as writer:
+        writer.executescript("PRAGMA cache_size = 1; BEGIN; UPDATE reports SET report = loss")
+        writer.execute("INSERT INTO run VALUES ('filler', zeroblob(1000000))")
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    assert (tmp_path / "killed" / FILE_NAME).stat().st_size > 500_000
+    assert losses(tmp_path / "killed") == [(step, 1) for step in range(1, 40)]
 
 
 def test_a_long_run_is_thinned_to_its_first_its_latest_and_an_even_spread(tmp_path):
@@ -149,10 +179,9 @@ def test_a_long_run_is_thinned_to_its_first_its_latest_and_an_even_spread(tmp_pa
     assert [r.step for r in stats.read_run(tmp_path, max_reports=1).reports] == [50]
 
 
-def test_a_folder_with_an_awkward_name_is_read_where_it_cannot_be_written(tmp_path, monkeypatch):
+def test_a_folder_with_an_awkward_name_is_read_and_gains_no_file(tmp_path):
     folder = tmp_path / "a?b#c %20'é"
     record(folder, [1])
-    monkeypatch.setattr(os, "access", lambda path, mode: False)
     assert losses(folder) == losses(folder / FILE_NAME) == [(1, 1)]
     assert [path.name for path in folder.iterdir()] == [FILE_NAME]
 
