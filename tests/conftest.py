@@ -34,6 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--optimize", action="store_true", help="compile as users do, which takes much longer"
     )
+    parser.addoption("--spark-master", default="local[2]", help="where Spark's tests run")
 
 
 def pytest_configure(config):

@@ -186,7 +186,6 @@ def test_one_worker_after_the_failures(frame):
 def test_mistakes_show_before_a_job_starts(frame, tmp_path):
     with (tmp_path / "log").open("w") as file:
         cases = [
-            (frame, {"num_workers": 3}, r"'local\[2\]' runs 2"),
             (frame, {"epoch": 1}, "unexpected keyword argument 'epoch'"),
             (frame, {"vectorizer": UNFITTED}, "not fitted"),
             (frame, {"listeners": [file]}, "cannot be pickled"),
@@ -199,6 +198,26 @@ def test_mistakes_show_before_a_job_starts(frame, tmp_path):
                 on_spark(data, **options)
     with pytest.raises(TypeError, match=r"jaxdl\.spark\.fit"):
         VEC.stream(frame)
+
+
+def test_a_task_sees_only_the_gpus_that_it_was_given(spark, frame, tmp_path):
+    driver = os.getpid()
+
+    def note(x):
+        if os.getpid() != driver:
+            names = ("CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE")
+            (tmp_path / str(os.getpid())).write_text(str([os.environ[name] for name in names]))
+        return x
+
+    vec = Vectorizer({"input": Standardize("price")}, {"output": Classes("click")}).fit(ROWS)
+    net = jaxdl.Sequential([L.Lambda(note), L.Output(2)])
+    result = on_spark(frame, net, vectorizer=vec, epochs=1)
+    assert len(list(tmp_path.iterdir())) == 2
+    jaxdl.spark.predict(net, result.params, result.state, frame, vectorizer=vec).collect()
+    seen = [path.read_text() for path in tmp_path.iterdir()]
+    own = "6" if spark.sparkContext.master.startswith("local-cluster") else ""
+    assert len(seen) > 2
+    assert set(seen) == {str([own, "false"])}
 
 
 def test_predict_adds_a_column(frame):

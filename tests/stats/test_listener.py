@@ -135,6 +135,15 @@ def test_a_sinks_key_error_reaches_the_caller_and_the_next_fit_works(tmp_path):
     assert [report.step for report in stats.read(tmp_path / "earlier-1")] == [1, 2, 3]
 
 
+def test_a_run_resumed_into_another_runs_folder_sets_that_one_aside(tmp_path):
+    fit([light(tmp_path / "other", 1)], optax.sgd(0.5), epochs=3)
+    others = stats.read(tmp_path / "other")
+    fit([light(tmp_path / "own", 1)], epochs=1, checkpoint_dir=tmp_path / "saved")
+    fit([light(tmp_path / "other", 1)], epochs=2, checkpoint_dir=tmp_path / "saved")
+    assert [report.step for report in stats.read(tmp_path / "other")] == [4, 5, 6]
+    assert stats.read(tmp_path / "other" / "earlier-1") == others
+
+
 def test_a_resumed_run_has_each_step_once_and_goes_on_counting(tmp_path):
     class Crash:
         def on_step(self, run):
