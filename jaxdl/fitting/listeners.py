@@ -62,7 +62,10 @@ class Throughput:
         if self._since is None:
             self._since = time.perf_counter()
             return
-        self._rows.append((run.call.examples, run.call.part))
+        several = run.call.figures  # None for a call of one step
+        self._rows.append(
+            (several["examples"], run.call.part) if several else (run.info.examples, ())
+        )
         if run.step % self.every == 0:
             rows = np.hstack([np.asarray(examples)[part] for examples, part in self._rows])
             now = time.perf_counter()

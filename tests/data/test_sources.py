@@ -314,7 +314,7 @@ def test_a_parquet_column_may_be_called_file_row_number(tmp_path):
 
 def test_a_duration_in_parquet_is_no_number_of_unknown_unit(tmp_path):
     pd.DataFrame({"c": pd.to_timedelta([1], unit="h")}).to_parquet(tmp_path / "rows.pq")
-    with pytest.raises(ValueError, match=r"holds 1:00:00 .*duration.*not a number\.$"):
+    with pytest.raises(ValueError, match=r"holds .*1:00:00 .*duration.*not a number\.$"):
         Vectorizer({"x": "c"}).fit(tmp_path / "rows.pq")
 
 

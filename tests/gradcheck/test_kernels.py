@@ -63,7 +63,13 @@ def test_the_cases_reach_every_algorithm():
     reached = set().union(*(algorithms(*conv_case(name)) for name in CONVS | LARGE_CONVS))
     assert reached == {(op, name) for op, names in conv_cpu.ALGORITHMS.items() for name in names}
     reached = set().union(*(algorithms(*max_pool_case(name)) for name in MAX_POOLS))
-    assert {name for _, name in reached} == set(max_routing.ALGORITHMS)
+    only_for_accelerators = {"separable", "indexed|separable"}
+    assert {name for _, name in reached} == set(max_routing.ALGORITHMS) - only_for_accelerators
+
+
+def test_the_large_max_pool_of_accelerators(monkeypatch):
+    monkeypatch.setattr(max_routing, "choose", lambda window: "separable")
+    assert passes_in_full(*max_pool_case("large"))
 
 
 @pytest.mark.parametrize("name", CONVS)

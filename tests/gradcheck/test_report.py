@@ -72,7 +72,7 @@ def test_only_verbose_prints(capsys):
 def test_a_long_check_shows_progress(terminal, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_BAR", 0)
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setattr(progress.Console, "is_terminal", terminal)
     monkeypatch.setenv("TERM", "xterm")
     check_function(lambda x: scaled(1)(x).sum(), normal(300))
     assert ("256/300" if terminal else "256 of 300") in capsys.readouterr().err

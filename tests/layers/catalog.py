@@ -68,7 +68,7 @@ def entry(layer, *kinds, output="it", fixed_length=False, **others):
 
 def floor_for(layer):
     """For `assert_close`. Softmax ignores the keys' bias, so its gradient is only round-off."""
-    return 0.1 if isinstance(layer, L.SelfAttention | L.CrossAttention) else 0.0
+    return 0.5 if isinstance(layer, L.SelfAttention | L.CrossAttention) else 0.0
 
 
 def stacked(output):

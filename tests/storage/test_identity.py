@@ -14,6 +14,7 @@ from jaxdl import layers as L
 from jaxdl.data.batching import Batches
 from jaxdl.parallel.strategy import Replica
 from jaxdl.storage import identity, optimizer_identity
+from jaxdl.training.optimizers import adapted
 from jaxdl.training.updater import Updater
 from tests.fitting.test_fit import KEY, LINEAR, X, Y, fit
 from tests.helpers import assert_close
@@ -28,7 +29,7 @@ def differences(*optimizers):
 
     def describe(optimizer):
         sparse = type(optimizer) is tuple
-        pair = map(optax.with_extra_args_support, optimizer if sparse else [optimizer] * 2)
+        pair = map(adapted, optimizer if sparse else [optimizer] * 2)
         updater = Updater(*pair, {"e/embedding": []} if sparse else {})
         params = DENSE | {"e": {"embedding": np.ones((5, 2), np.float32)}} if sparse else DENSE
         replica = Replica(params, {}, jax.eval_shape(updater.init, params))

@@ -111,7 +111,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["jaxdl.network.weights.save_file", "pathlib.Path.replace", "pathlib.Path.unlink"]
+    "step", ["jaxdl.network.weights.save_file", "pathlib.Path.replace", "shutil.rmtree"]
 )
 def test_an_overwrite_that_dies_leaves_a_whole_model(step, saved, monkeypatch):
     old, new = NET.init(KEY, X), NET.init(jax.random.key(1), X)
@@ -119,7 +119,7 @@ def test_an_overwrite_that_dies_leaves_a_whole_model(step, saved, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(step, lambda *args, **options: 1 / 0)
         jaxdl.save(saved, NET, *new)
-    assert_identical(jaxdl.load(saved).params, (new if "unlink" in step else old)[0])
+    assert_identical(jaxdl.load(saved).params, (new if "rmtree" in step else old)[0])
     jaxdl.save(saved, NET, *new)
     assert sorted(file.suffix for file in saved.iterdir()) == [".json", ".safetensors", ".txt"]
 

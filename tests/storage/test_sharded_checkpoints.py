@@ -125,7 +125,8 @@ def test_fit_gathers_nothing_to_save_or_resume(tmp_path, moved):
     run(1, checkpoint_dir=tmp_path)
     gc.collect()
     resumed = run(2, checkpoint_dir=tmp_path)
-    whole = 4 * PARAM_BYTES  # the params, two moments and the best params
+    # The params, two moments, the best params and, until the epoch's end is saved, the former best.
+    whole = 5 * PARAM_BYTES
     assert len(moved) == 3
     assert all(host < 0.02 * whole and device <= 0.3 * whole for host, device in moved), moved
     assert_identical(resumed, run(2))

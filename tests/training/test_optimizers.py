@@ -159,7 +159,7 @@ def test_pairs_that_are_refused(name):
 
 def test_optimisers_that_are_refused():
     with pytest.raises(ValueError, match=r"dpsgd.*a gradient for each example"):
-        shapes_of_start(NET, (X, Y), contrib.dpsgd(RATE, 1.0, 1.0, key=0))
+        shapes_of_start(NET, (X, Y), contrib.dpsgd(RATE, 1.0, 1.0, 0))
     in_part = optax.masked(optax.lbfgs(), {"a": True, "b": False})
     with pytest.raises(ValueError, match=r"lbfgs.*Give it all the params"):
         shapes_of_start(NET, (X, Y), in_part)
