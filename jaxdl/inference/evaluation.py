@@ -16,7 +16,7 @@ from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.kernels import logits
 from jaxdl.layers.base import Params, State
-from jaxdl.layers.outputs import Scored
+from jaxdl.layers.outputs import Output, Scored
 from jaxdl.metrics import Evaluation, Ranking
 from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
@@ -134,6 +134,7 @@ class _BatchScorer:
     def __call__(self, plan: Plan, params: Params, state: State, batch: MultiDataSet) -> Any:
         run = objective.forward(plan, params, state, batch)
         found = {}
+        shown: tuple[jax.Array, jax.Array] | Ranking
         if self.loss_fn is None or objective.has_labels(plan, batch):
             for name, e in objective.entries(plan, run, batch).items():
                 loss = losses.resolve(plan.scored[name].loss)
@@ -186,7 +187,8 @@ class _Mean:
 
 class _Output:
     def __init__(self, layer: Scored, top_k: int) -> None:
-        self._layer, loss = layer, losses.resolve(layer.loss)
+        loss = losses.resolve(layer.loss)
+        self._units = layer.units if isinstance(layer, Output) else None
         self.loss, self._bad_labels = _Mean(), loss.bad_labels
         self._metrics: Any = None
         self._make: Any = {
@@ -204,7 +206,7 @@ class _Output:
     ) -> None:
         """`shown` is the outputs and their predictions, or for a large head only their ranking."""
         ranked = isinstance(shown, Ranking)
-        shape = (*weights.shape, self._layer.units) if ranked else shown[0].shape
+        shape = (*weights.shape, self._units) if ranked else shown[0].shape
         # Labels that only a loss_fn understands, such as -1 for unknown, have no metrics.
         bad = self._bad_labels(shape, labels)
         if self._make is not None:

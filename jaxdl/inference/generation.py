@@ -71,7 +71,7 @@ def generate(
     check_values(net.plan, MultiDataSet(ids, feature_masks=mask), labels=False)
     longest = max(map(len, given))
     slots = _slots(net.plan, rows, longest, max_new_tokens, stops)
-    settings = {
+    settings: dict[str, np.ndarray | np.number] = {
         "count": np.int32(max_new_tokens),
         "seed": np.uint32(seed),
         "stop": stops.astype(np.int32),
@@ -79,7 +79,7 @@ def generate(
         "top_p": np.float32(top_p or 1),
     }
     # As arrays, one for each row, they need no new compilation when they change.
-    arrays = {name: np.broadcast_to(a, (rows, *a.shape)) for name, a in settings.items()}
+    arrays = {name: np.broadcast_to(a, (rows, *np.shape(a))) for name, a in settings.items()}
     arrays |= {"ids": ids.astype(np.int32), "mask": mask}
     loop = _Loop(
         slots,

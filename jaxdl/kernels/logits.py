@@ -1,5 +1,6 @@
 """A large dense head and what is computed from its logits, for a few entries at a time."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -66,7 +67,7 @@ def total_loss(
     When it is differentiated, each chunk's gradients are taken while its logits are at hand. So
     the backward pass only scales them, and no logit is computed twice.
     """
-    head = head.replace(x=masking.fill(head.x, weights != 0))
+    head = dataclasses.replace(head, x=masking.fill(head.x, weights != 0))
     return _on_each_device(_total, loss, head, labels, weights).sum()
 
 
@@ -95,11 +96,13 @@ def _on_each_device(
     head = jax.tree.map(at_least_float32, head).replace(x=head.x)
     whole = jax.tree.map(lambda _: P(), head)
     specs = whole.replace(x=P(rows)), *[P(rows)] * len(others)
-    arrays = head, *others
     if explicit:
-        arrays = jax.tree.map(lambda a, s: jax.reshard(a, NamedSharding(mesh, s)), arrays, specs)
+        head, *rest = jax.tree.map(
+            lambda a, s: jax.reshard(a, NamedSharding(mesh, s)), (head, *others), specs
+        )
+        others = tuple(rest)
     options = {"mesh": mesh, "in_specs": specs, "out_specs": P(rows)}
-    return jax.shard_map(alone, axis_names=frozenset(manual), **options)(*arrays)
+    return jax.shard_map(alone, axis_names=frozenset(manual), **options)(head, *others)
 
 
 def _mapped(f: PerEntry[T], head: Head, labels: jax.Array) -> T:
@@ -186,9 +189,8 @@ def _losses_and_gradients(
         jnp.zeros(head.kernel.shape, wide) if wanted.kernel else None,
         jnp.zeros(head.units, wide) if wanted.bias else None,
     )
-    sums, (losses, dx, dlabels) = _scan(
-        chunk, meshes.vary_like(zeros, head.x), head, labels, weights
-    )
+    sums, by_entry = _scan(chunk, meshes.vary_like(zeros, head.x), head, labels, weights)
+    losses, dx, dlabels = by_entry
     return losses, dx, *sums, dlabels
 
 
@@ -199,7 +201,7 @@ def _transposed(x: jax.Array) -> jax.Array:
 
 
 def _cast(head: Head) -> Head:
-    return head.replace(kernel=head.kernel.astype(head.x.dtype))
+    return dataclasses.replace(head, kernel=head.kernel.astype(head.x.dtype))
 
 
 def _logits(head: Head, x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Multi-head attention of a sequence to itself and to another."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -79,8 +80,8 @@ class _Attention(Weighted):
     ) -> jax.Array:
         dropout = self.dropout if ctx.train else 0.0
         keys = ctx.row_keys() if dropout else None
-        options = {"dropout": dropout, "keys": keys, "forward_mode": ctx.forward_mode}
-        return kernels.attention(q, k, v, scale=self.scale, **options, **pattern)
+        attend = functools.partial(kernels.attention, scale=self.scale, **pattern)
+        return attend(q, k, v, dropout=dropout, keys=keys, forward_mode=ctx.forward_mode)
 
 
 @dataclasses.dataclass(frozen=True)

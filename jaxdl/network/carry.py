@@ -71,7 +71,7 @@ def _pieces(plan: Plan, structure: Any, leaves: tuple[Any, ...]) -> Pieces:
         if not numbers:
             continue
         timed.add(step.path)
-        xs = tuple(value.y for value in given)
+        xs = tuple(jax.ShapeDtypeStruct(value.y.shape, value.y.dtype) for value in given)
         if both := set(numbers).intersection(step.layer.whole_inputs):
             with executor.blame(step.path, step.layer):
                 raise ValueError(

@@ -77,7 +77,7 @@ def _counts(short: core.Jaxpr, long: core.Jaxpr) -> bool:
         return True
     for a, b in zip(short.eqns, long.eqns, strict=True):
         name = a.primitive.name
-        if a.primitive is not b.primitive or not np.array_equal(*map(_literals, (a, b)), True):
+        if a.primitive is not b.primitive or not np.array_equal(_literals(a), _literals(b), True):
             return True
         inner = zip(*(core.jaxprs_in_params(eqn.params) for eqn in (a, b)), strict=True)
         if any(_counts(*pair) for pair in inner):

@@ -96,7 +96,9 @@ def summarize(plan: Plan, shapes: Shapes) -> Summary:
 
 
 def _shared(step: Step) -> str | None:
-    return step.owner if step.owner != step.path else step.tied_to and step.tied_to.owner
+    if step.owner != step.path:
+        return step.owner
+    return step.tied_to.owner if step.tied_to else None
 
 
 def mermaid(plan: Plan) -> str:

@@ -18,6 +18,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxdl._util.platforms import listed_platforms
 from jaxdl._util.warning import warn
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def initialize(
     Call it before anything else uses JAX. Under Slurm and on a TPU pod it needs no arguments. A
     coordinator on the loopback address listens there only. SIGTERM keeps its effect.
     """
-    defaults: dict[str, str | None] = {}
+    defaults: dict[str, Any] = {}
     is_on_loopback = (coordinator_address or "").rpartition(":")[0] in _LOOPBACK
     if coordinator_address is not None and None not in (num_processes, process_id):
         defaults["cluster_detection_method"] = "deactivate"
@@ -57,7 +58,7 @@ def initialize(
 
 def _warn_if_unreachable() -> None:
     """Gloo, which carries the CPU's collectives, gives its peers the address of the host's name."""
-    if not (jax.config.jax_platforms or "cpu").startswith("cpu"):
+    if not (listed_platforms() or "cpu").startswith("cpu"):
         return
     name = socket.gethostname()
     with contextlib.suppress(socket.gaierror):  # gloo says so itself

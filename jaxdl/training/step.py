@@ -244,7 +244,10 @@ class PureStep:
         for observer in observers:
             tables = self.updater.split(new.replica.params)[1]
             params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
-            seen = done.seen | {"params": params, "opt_state": new.replica.opt_state}
+            seen: dict[str, Any] = done.seen | {
+                "params": params,
+                "opt_state": new.replica.opt_state,
+            }
             observer.observe(StepTrace(info, **seen, axis_name=axis_name, local=local))
         return dataclasses.replace(new, step=info.step), info
 

@@ -134,7 +134,7 @@ class UpdateTask:
         # A device that trains alone numbers its rows from 0, so it needs a key of its own.
         key = per_device(self.key, self.axis_name) if local else self.key
         axis_name = None if local else self.axis_name
-        mode = {"train": True, "key": key, "axis_name": axis_name}
+        mode: dict[str, Any] = {"train": True, "key": key, "axis_name": axis_name}
 
         touched: dict[str, SparseRows] = {}
         if self.tables:  # XLA keeps only the part of this pass that leads to the ids

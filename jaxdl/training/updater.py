@@ -74,7 +74,7 @@ class Updater:
         extra = optimizers.extra_arguments(loss, dense_grads, objective)
         before = opt_state.dense if self.tables else opt_state
         found = self.dense.update(dense_grads, before, dense_params, **extra)
-        updates, dense = _unless_skipped(skip, *found, before)
+        updates, dense = _unless_skipped(skip, found, before)
         if not self.tables:
             return updates, dense
         own = {}
@@ -105,11 +105,12 @@ def unless(condition: jax.Array | None, new: T, old: T) -> T:
 
 
 def _unless_skipped(
-    skip: jax.Array | None, updates: Params, state: T, old_state: T
+    skip: jax.Array | None, found: tuple[Params, T], old_state: T
 ) -> tuple[Params, T]:
+    """`found` is the updates and the new state."""
     if skip is None:
-        return updates, state
-    return unless(skip, (updates, state), (optax.tree.zeros_like(updates), old_state))
+        return found
+    return unless(skip, found, (optax.tree.zeros_like(found[0]), old_state))
 
 
 def _update_rows(
@@ -123,7 +124,7 @@ def _update_rows(
 ) -> tuple[SparseRows, Any]:
     rows, before = sparse_rows.gather((_alone(path, table), state), gradient.ids)
     found = optimizer.update(_alone(path, gradient.rows), before, rows, value=loss)
-    updates, moments = _unless_skipped(skip, *found, before)
+    updates, moments = _unless_skipped(skip, found, before)
     real = jnp.where((gradient.ids < gradient.size)[:, None], paths.get(updates, path), 0)
     return dataclasses.replace(gradient, rows=real), sparse_rows.scatter(
         state, gradient.ids, moments

@@ -79,8 +79,8 @@ def test_no_listener_reads_the_device_on_a_step_where_it_does_not_report(tmp_pat
             reads.append(self.run.step)
             return 1.0
 
-        def __int__(self):
-            return int(float(self))
+        def __array__(self, dtype=None, copy=None):
+            return np.array(float(self))
 
     class Watcher:
         def on_step(self, run):

@@ -25,7 +25,7 @@ def fingerprints(text: pa.Array) -> np.ndarray:
     data = np.append(
         np.frombuffer(byte_buffer or b"", np.uint8, offsets[-1]), np.zeros(8, np.uint8)
     )
-    word_at = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    word_at: np.ndarray = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
 
     lengths = np.diff(offsets)
     counts = np.maximum((lengths + 7) >> 3, 1)

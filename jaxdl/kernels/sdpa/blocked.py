@@ -7,7 +7,7 @@ weights again. Both loop over the blocks in which some query sees some key.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,7 @@ def forward(options: Options, tile: Tile, x: Operands) -> Arrays:
         return tuple(block.write(*pair, "bhgqd") for pair in zip(so_far, new, strict=True))
 
     def add_if_seen(so_far: Arrays, block: _Block) -> Arrays:
-        seen = block.read(grid.real_keys, "bkhd").any()
+        seen = jnp.any(jnp.asarray(block.read(grid.real_keys, "bkhd")))
         return lax.cond(seen, lambda: add(so_far, block), lambda: so_far)
 
     # Much of a cache may be empty.
@@ -196,7 +196,12 @@ class _Grid:
 def _fold(add: Callable[[Arrays, Arrays], Arrays], start: Arrays, *columns: np.ndarray) -> Arrays:
     if len(columns[0]) == 1:
         return add(start, tuple(column[0] for column in columns))
-    return lax.scan(lambda so_far, row: (add(so_far, row), None), start, columns)[0]
+    return lax.scan(
+        lambda so_far, row: (add(so_far, row), None), start, jax.tree.map(jnp.asarray, columns)
+    )[0]
+
+
+MaybeArray = TypeVar("MaybeArray", jax.Array, None, jax.Array | None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +211,7 @@ class _Block:
     grid: _Grid
     starts: dict[str, jax.Array]
 
-    def read(self, array: jax.Array | None, axes: str) -> jax.Array | None:
+    def read(self, array: MaybeArray, axes: str) -> MaybeArray:
         """Its share of an array, whose axes of size 1 broadcast."""
         if array is None:
             return None
@@ -239,7 +244,7 @@ class _Block:
         seeds = self.read(self.grid.x.seeds, "bhgd")
         return pattern.dropped(self.grid.options, weights, seeds, *map(self._indices, "qk"))
 
-    def _corner(self, axes: str) -> list[jax.Array]:
+    def _corner(self, axes: str) -> list[jax.Array | np.int32]:
         return [self.starts.get(axis, np.int32(0)) for axis in axes]
 
     def _indices(self, axis: str) -> jax.Array:

@@ -190,7 +190,7 @@ def _fused(options: Options, x: Operands) -> tuple[jax.Array]:
 
 
 def _fused_forward(options: Options, x: Operands) -> tuple[jax.Array, Callable[..., Arrays]]:
-    return jax.vjp(lambda *qkv: _fused(options, Operands(*qkv, *x[3:]))[0], *x[:3])
+    return jax.vjp(lambda q, k, v: _fused(options, x._replace(q=q, k=k, v=v))[0], *x[:3])
 
 
 def _fused_backward(

@@ -47,7 +47,7 @@ def on_each_device(
     def by_head(array: jax.Array) -> P:
         return P(rows if array.shape[0] > 1 else None, heads if array.shape[1] > 1 else None)
 
-    specs = Operands(like_q, like_q, like_q, *jax.tree.map(by_head, (x.mask, x.seeds)))
+    specs = Operands._make((like_q, like_q, like_q, *jax.tree.map(by_head, (x.mask, x.seeds))))
     if mesh.explicit_axes:
         x = jax.tree.map(lambda a, spec: jax.reshard(a, NamedSharding(mesh, spec)), x, specs)
     return jax.shard_map(
