@@ -188,7 +188,7 @@ class _Mean:
 class _Output:
     def __init__(self, layer: Scored, top_k: int) -> None:
         loss = losses.resolve(layer.loss)
-        self._units = layer.units if isinstance(layer, Output) else None
+        self._units = layer.units if isinstance(layer, Output) else 0
         self.loss, self._bad_labels = _Mean(), loss.bad_labels
         self._metrics: Any = None
         self._make: Any = {

@@ -1,7 +1,6 @@
 """Multi-head attention of a sequence to itself and to another."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -80,8 +79,8 @@ class _Attention(Weighted):
     ) -> jax.Array:
         dropout = self.dropout if ctx.train else 0.0
         keys = ctx.row_keys() if dropout else None
-        attend = functools.partial(kernels.attention, scale=self.scale, **pattern)
-        return attend(q, k, v, dropout=dropout, keys=keys, forward_mode=ctx.forward_mode)
+        options = {"scale": self.scale, "dropout": dropout, **pattern}
+        return kernels.attention(q, k, v, keys=keys, forward_mode=ctx.forward_mode, **options)
 
 
 @dataclasses.dataclass(frozen=True)
