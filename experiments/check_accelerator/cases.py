@@ -15,6 +15,7 @@ import jaxdl
 from jaxdl import gradcheck, parallel, stats
 from jaxdl import kernels as K
 from jaxdl import layers as L
+from jaxdl.parallel.strategy import Strategy
 from tests.helpers import normal, out_and_gradients
 from tests.layers.catalog import CATALOG, Entry
 
@@ -113,7 +114,7 @@ def _variables(net: jaxdl.Graph, batch: Any) -> Any:
 
 def _large_output() -> Any:
     net = jaxdl.Sequential([L.Output(4096)])
-    batch = normal(2, 600, 8), np.arange(1200).reshape(2, 600)
+    batch = jaxdl.MultiDataSet(normal(2, 600, 8), np.arange(1200).reshape(2, 600))
     params, state = _variables(net, batch)
     return out_and_gradients(lambda params: 100 * net.loss(params, state, batch)[0], params)
 
@@ -142,7 +143,7 @@ def _fit(steps: int = 6, **options: Any) -> jaxdl.FitResult:
 
 
 def strategies() -> Iterator[Case]:
-    def trained(strategy: Callable[..., parallel.Strategy]) -> Any:
+    def trained(strategy: Callable[..., Strategy]) -> Any:
         result = _fit(strategy=strategy(devices=device_count()))
         return result.params, result.state, jaxdl.predict(NET, result.params, result.state, DATA)
 

@@ -19,11 +19,12 @@ from experiments.check_accelerator.forms import as_on_a_gpu
 from jaxdl import layers as L
 from jaxdl import parallel
 from jaxdl.parallel.replicas import AXIS
+from jaxdl.parallel.strategy import Strategy
 
 DEVICES = 8
 
 
-def lower(net: jaxdl.Graph, batch: Any, strategy: parallel.Strategy) -> jax.stages.Lowered:
+def lower(net: jaxdl.Graph, batch: Any, strategy: Strategy) -> jax.stages.Lowered:
     trainer = jaxdl.Trainer(net, optax.adam(LEARNING_RATE), strategy=strategy)
     if not strategy.replicated:
         return trainer.placement.lower(jaxdl.MultiDataSet(*batch))
