@@ -122,3 +122,21 @@ def test_the_global_loss_weighs_devices_by_their_rows():
 def test_mistakes(loss, outputs, labels, message):
     with pytest.raises(ValueError, match=message):
         loss_of(loss, np.zeros(outputs), np.zeros(labels))
+
+
+def test_the_cross_entropy_of_accelerators_has_the_same_derivatives_and_no_scatter(monkeypatch):
+    logits = np.array([[[1, 2, -np.inf], [1e4, 0, 3]]], np.float32)
+    ids = np.array([[0, 2]])
+
+    def derivatives():
+        def total(logits):
+            return (losses.CrossEntropy().per_entry(logits, ids) * np.array([[1, 3]])).sum()
+
+        text = str(jax.make_jaxpr(jax.grad(total))(logits))
+        return "scatter" in text, (*jax.value_and_grad(total)(logits), jax.hessian(total)(logits))
+
+    scatters, expected = derivatives()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    still_scatters, found = derivatives()
+    assert (scatters, still_scatters) == (True, False)
+    assert_close(found, expected)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxdl._util import masking
+from jaxdl._util.platforms import recomputed
 from jaxdl.layers.checks import look_up
 
 ActivationLike = str | Callable[[jax.Array], jax.Array]
@@ -26,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_exact": gelu_exact,
     "linear": jax.nn.identity,
 }
+_WITH_INTERMEDIATES = (jax.nn.gelu, gelu_exact, jax.nn.silu, jax.nn.mish)
 
 
 def activation_function(activation: ActivationLike | None) -> Callable[[jax.Array], jax.Array]:
@@ -47,6 +49,8 @@ def activate(
     function = activation_function(activation)
     if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:
         raise ValueError(ONE_UNIT_SOFTMAX)
+    if function in _WITH_INTERMEDIATES:
+        return recomputed(function)(x)
     if real is None or not is_users(activation) or real.shape != x.shape[:-1][: real.ndim]:
         return function(x)
     # On padding its value or slope may be NaN, which would reach the weights' gradients as 0 * NaN.

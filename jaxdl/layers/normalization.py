@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxdl import kernels
 from jaxdl._util import masking, meshes
+from jaxdl._util.platforms import recomputed
 from jaxdl.kernels.moments import summed_over
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
@@ -45,6 +46,15 @@ class _Norm(BuiltIn):
     def _inverse_root(self, power: jax.Array, mask: jax.Array | None) -> jax.Array:
         """Padding has no power, where the root's slope is infinite unless `epsilon` is large."""
         return lax.rsqrt(masking.fill(power, mask, 1) + self.epsilon)
+
+    def _over_features(self, params: Params, ctx: Context, x: jax.Array, centre: bool) -> Result:
+        def normalize(params: Params, x: jax.Array) -> jax.Array:
+            x = masking.at_least_float32(x)
+            x = x - x.mean(-1, keepdims=True) if centre else x
+            power = jnp.square(x).mean(-1, keepdims=True)
+            return self._rescale(params, ctx, x * self._inverse_root(power, _entries(ctx, x))).y
+
+        return Result(recomputed(normalize)(params, x))
 
     def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
         return Result(ctx.cast(add_bias(params, z * trailing(params["scale"], z))))
@@ -128,10 +138,7 @@ class LayerNorm(_Norm):
         return ONE_FEATURE if ctx.train and xs[0].shape[-1] == 1 else None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        x = masking.at_least_float32(xs[0])
-        centred = x - x.mean(-1, keepdims=True)
-        var = jnp.square(centred).mean(-1, keepdims=True)
-        return self._rescale(params, ctx, centred * self._inverse_root(var, _entries(ctx, x)))
+        return self._over_features(params, ctx, xs[0], centre=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,9 +153,7 @@ class RMSNorm(_Norm):
         return "keeps only the sign of its input's one feature. Remove it." if one else None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        x = masking.at_least_float32(xs[0])
-        power = jnp.square(x).mean(-1, keepdims=True)
-        return self._rescale(params, ctx, x * self._inverse_root(power, _entries(ctx, x)))
+        return self._over_features(params, ctx, xs[0], centre=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxdl import kernels as K
 from jaxdl._util import meshes
 from jaxdl.gradcheck import assert_gradients
-from jaxdl.kernels.sdpa import blocked, cudnn, whole
+from jaxdl.kernels.sdpa import blocked, cudnn, pattern, whole
 from tests.helpers import assert_close, normal, out_and_gradients, sweep
 
 SUITS_WHOLE = whole.suits
@@ -95,6 +95,27 @@ def test_outputs_and_gradients_are_the_formulas(case):
             for f in (K.attention, attention_whole, formula)
         )
     assert_close(found, [expected] * 2, 1e-12, floor=1)
+
+
+@sweep(12)
+@given(cases(), st.sampled_from([0.0, 0.3]))
+@example(((3, 7, 10, 6, 3), (3, 6, 7, 10), {"causal": True, "window": 2}), 0.3)
+@example(((2, 10, 5, 2, 2), (2, 5), {"causal": True, "window": None}), 0.0)
+def test_the_strips_of_accelerators_give_what_blocks_do(case, dropout):
+    (batch, queries, keys, heads, key_heads), mask, options = case
+    options = pattern.Options(**options, scale=0.5, dropout=dropout)
+    mask = mask and normal(*mask) > -0.5
+    mask = mask[:, None, None] if np.ndim(mask) == 2 else mask
+    seeds = np.arange(batch * heads * 2, dtype=np.uint32).reshape(batch, heads, 2)
+    x = pattern.Operands(*operands(*case[0], dtype=np.float32), mask, seeds if dropout else None)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def passes(tile, x):
+        out, log_total = blocked.forward(options, tile, x)
+        return out, blocked.backward(options, tile, x, out, log_total, jnp.cos(x.q))
+
+    strips = blocked.Tile(batch, key_heads, min(queries, 4), keys, x.q.dtype, True, strips=True)
+    assert_close(passes(strips, x), passes(blocked.cpu_tile(options, x), x), floor=1)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ weights again. Both loop over the blocks in which some query sees some key.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -21,6 +22,7 @@ from jaxdl.kernels.sdpa.pattern import Arrays, Operands, Options
 from jaxdl.kernels.sdpa.products import join_heads, mean_gradient, product, split_heads, to_keys
 
 _FEW_QUERIES = 16  # as in decoding, where it pays to leave the keys untransposed
+_MOST_STRIPS = 4
 
 Reader = Callable[["_Block"], jax.Array]
 
@@ -30,6 +32,7 @@ class Tile(NamedTuple):
 
     With `copies`, operands are transposed whole before the loop, which makes their blocks
     contiguous. Without, each block is read where it lies, so a long cache is never copied.
+    With `strips` there is no loop: each of a few blocks of queries takes all the keys that it sees.
     """
 
     b: int
@@ -38,6 +41,7 @@ class Tile(NamedTuple):
     k: int
     dtype: np.dtype
     copies: bool = False
+    strips: bool = False
 
 
 def cpu_tile(options: Options, x: Operands) -> Tile:
@@ -54,9 +58,17 @@ def cpu_tile(options: Options, x: Operands) -> Tile:
     return tile._replace(copies=queries >= _FEW_QUERIES)
 
 
-def accelerator_tile(x: Operands) -> Tile:
+def accelerator_tile(options: Options, x: Operands) -> Tile:
     """As large as is sensible for memory, so that there are few launches."""
-    return _tile(x, 1024, 1 << 26, x.q.dtype)
+    (batch, queries, heads, _), (_, keys, key_heads, _) = x.q.shape, x.k.shape
+    most = 1 << 26
+    needed = math.ceil(batch * heads * queries * keys / most)
+    # Two causal strips leave out a quarter of the scores. More would move no fewer bytes.
+    strips = max(needed, 2 if options.causal and queries >= 512 else 1)
+    if strips > _MOST_STRIPS or queries < _FEW_QUERIES:
+        return _tile(x, 1024, most, x.q.dtype)
+    share = _even_share(queries, math.ceil(queries / strips), multiple=16)
+    return Tile(batch, key_heads, share, keys, x.q.dtype, copies=True, strips=True)
 
 
 def _tile(x: Operands, side: int, values: int, dtype: np.dtype) -> Tile:
@@ -107,6 +119,8 @@ def backward(
     options: Options, tile: Tile, x: Operands, out: jax.Array, log_total: jax.Array, dout: jax.Array
 ) -> Arrays:
     """The gradients of q, k and v."""
+    if tile.strips:  # or XLA would keep the forward pass's scores, to spare computing them again
+        x, dout = lax.optimization_barrier((x, dout))
     grid = _Grid.of(options, tile, x)
     mean = mean_gradient(out, dout, x.k.shape[2])
     operands = *grid.operands(), grid.reader(split_heads(dout, x.k.shape[2]), "bqhgd")
@@ -179,6 +193,8 @@ class _Grid:
     def fold(self, add: Callable[[Arrays, "_Block"], Arrays], start: Arrays) -> Arrays:
         """Calls `add(so_far, block)` for each block that `causal` and `window` do not rule out."""
         tile, sizes = self.tile, self.sizes
+        if tile.strips:
+            return functools.reduce(add, self._strips(), start)
         b, h, q, k = (np.arange(0, sizes[axis], getattr(tile, axis), np.int32) for axis in "bhqk")
         back = q[:, None] + (sizes["k"] - sizes["q"]) - k[None, :]
         seen = pattern.in_reach(self.options, back - tile.k + 1, back + tile.q - 1)
@@ -191,6 +207,17 @@ class _Grid:
             return _fold(add_pair, so_far, q[i], k[j])
 
         return _fold(add_part, start, b.repeat(len(h)), np.tile(h, len(b)))
+
+    def _strips(self) -> Iterator["_Block"]:
+        queries, keys = self.sizes["q"], self.sizes["k"]
+        for first in range(0, queries, self.tile.q):
+            count = min(self.tile.q, queries - first)
+            back = first + (keys - queries) - np.arange(keys)
+            seen = pattern.in_reach(self.options, back, back + count - 1)
+            if len(reach := np.arange(keys) if seen is None else np.flatnonzero(seen)):
+                grid = dataclasses.replace(self, tile=self.tile._replace(q=count, k=len(reach)))
+                corner = np.array([0, 0, first, reach[0]], np.int32)
+                yield _Block(grid, dict(zip("bhqk", corner, strict=True)))
 
 
 def _fold(add: Callable[[Arrays, Arrays], Arrays], start: Arrays, *columns: np.ndarray) -> Arrays:
@@ -229,7 +256,7 @@ class _Block:
         """With -inf for what is not allowed, or belongs to the block before."""
         grid, mask = self.grid, self.read(self.grid.x.mask, "bhgqk")
         for axis in "bhqk":
-            if grid.sizes[axis] % getattr(grid.tile, axis):
+            if grid.sizes[axis] % getattr(grid.tile, axis) and not grid.tile.strips:
                 own = self._indices(axis) >= self.starts[axis]
                 mask = masking.combine(mask, own.reshape([-1 if a == axis else 1 for a in "bhgqk"]))
         queries = self._indices("q") + (grid.sizes["k"] - grid.sizes["q"])

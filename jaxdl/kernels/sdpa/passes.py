@@ -169,7 +169,7 @@ _with_own_gradient.defvjp(_forward, _backward)
 
 def _in_blocks(f: Callable[..., Arrays], options: Options, x: Operands, *kept: jax.Array) -> Arrays:
     """With the tile of the platform that it is compiled for."""
-    tiles = blocked.cpu_tile(options, x), blocked.accelerator_tile(x)
+    tiles = blocked.cpu_tile(options, x), blocked.accelerator_tile(options, x)
     on_cpu, elsewhere = (functools.partial(f, options, tile) for tile in tiles)
     if tiles[0] == tiles[1]:
         return on_cpu(x, *kept)
