@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-slow test-optimized lint api bench
+.PHONY: demo test test-slow test-optimized lint api bench check-accelerator
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.digits
@@ -28,6 +28,11 @@ lint: $(VENV)/.dev
 # Pins new public names in tests/stored/api.txt, and rewrites docs/api.md.
 api: $(VENV)/.dev
 	$(BIN)/python -m tests.api
+
+# With the core dependencies alone. EXTRA=cuda13, cuda12 or tpu also installs the device's plugin.
+check-accelerator: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	$(BIN)/python -m experiments.check_accelerator $(OPTIONS)
 
 # PyTorch takes part if it is installed: .venv/bin/pip install torch==2.13.0
 bench: $(VENV)/.bench
