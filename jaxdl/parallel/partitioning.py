@@ -86,9 +86,14 @@ class Partitioning:
         leaves = paths.flatten(params)
         specs: dict[str, PartitionSpec] = {}
         for glob, spec in self.rules:
-            for path in paths.select(leaves, glob, "param"):
-                if path not in specs:
-                    specs[path] = self._checked(glob, spec, path, np.shape(leaves[path]))
+            free = [path for path in paths.select(leaves, glob, "param") if path not in specs]
+            if not free:
+                raise ValueError(
+                    f"The rule {glob!r} would have no effect: a param takes the first rule that "
+                    "matches, and earlier ones match all of its params. Put it before those."
+                )
+            for path in free:
+                specs[path] = self._checked(glob, spec, path, np.shape(leaves[path]))
         return {
             path: jax.ShapeDtypeStruct(
                 np.shape(leaf),
@@ -181,7 +186,9 @@ def put(tree: Any, shardings: Any, *, copy: bool = False) -> Any:
 
     def placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
         if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:
-            return jax.device_put(leaf, sharding, may_alias=not copy)
+            # `may_alias=False` still shares the buffers of devices that both shardings have.
+            moved = jax.device_put(leaf, sharding)
+            return moved.copy() if copy else moved
         host = np.asarray(leaf, jax.typeof(leaf).dtype)
         return jax.make_array_from_callback(host.shape, sharding, lambda i: np.array(host[i]))
 

@@ -160,6 +160,20 @@ def test_the_step_gathers_a_few_layers_at_a_time(optimizer, limit):
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes + new < limit * DEEP_BYTES
 
 
+@pytest.mark.parametrize(
+    "strategy", [parallel.Sharded(devices=2), parallel.AllReduce(devices=2), None]
+)
+def test_sharded_params_outlive_a_run_on_some_of_their_devices(strategy):
+    def fit(**options):
+        net = jaxdl.Sequential([L.Dense(512), L.Loss("mse")])
+        return jaxdl.fit(net, optax.sgd(0.1), WIDE_ROWS, steps=1, progress=False, **options)
+
+    params = fit(strategy=parallel.Sharded()).params
+    before = jax.tree.map(lambda param: np.array(param + 0), params)
+    fit(strategy=strategy, params=params)
+    assert_close(params, before, 0)
+
+
 def held_bytes():
     """By device, of all live arrays."""
     gc.collect()
@@ -263,6 +277,7 @@ def test_params_that_the_user_sharded_stay_so_with_no_strategy(kind, tmp_path):
         ),
         ({"mlp/dense_0": P(None, "data")}, "'mlp/dense_0/bias'.*2 entries"),
         ({"out/kernel": P("model")}, "'out/kernel'.*those are: data"),
+        ({"*/kernel": P(), "out/kernel": P("data")}, "'out/kernel' would have no effect"),
         ({"out/kernel": ("data",)}, "to PartitionSpecs"),
     ],
 )
