@@ -12,11 +12,13 @@ from jax import lax
 
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
+from jaxdl._util.warning import warn
 from jaxdl.data.batching import round_up
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.programs import BoundProgram
 from jaxdl.inference.sampling import sample
 from jaxdl.layers.base import Carry, Params, State
+from jaxdl.layers.embedding import Embedding
 from jaxdl.network import carry as carrying
 from jaxdl.network import feeding, shapes
 from jaxdl.network.graph import Graph
@@ -58,7 +60,8 @@ def generate(
     if len(net.inputs) != 1 or len(net.outputs) != 1:
         raise ValueError(
             f"generate needs a network with one input and one output, but this reads "
-            f"{listing(net.inputs)} and gives {listing(net.outputs)}. Use cut() or step()."
+            f"{listing(net.inputs)} and gives {listing(net.outputs)}. Cut away other outputs, "
+            "or decode with step()."
         )
     if empty := [n for n, prompt in enumerate(given) if not len(prompt)]:
         raise ValueError(f"Prompt {empty[0]} is empty. Start it with the id that begins a text.")
@@ -150,6 +153,14 @@ def _slots(plan: Plan, rows: int, longest: int, count: int, stops: np.ndarray) -
         )
     if (wrong := stops[(stops < 0) | (stops >= shape[2])]).size:
         raise ValueError(f"stop holds {wrong[0]}, but this network gives ids 0 to {shape[2] - 1}.")
+    for step in plan.steps:
+        reads_ids = step.inputs[0] in plan.inputs
+        if isinstance(step.layer, Embedding) and reads_ids and 2 * shape[2] < step.layer.size:
+            warn(
+                f"generate takes the network's {shape[2]} outputs for the next id's logits, but "
+                f"{step.path!r} knows {step.layer.size} ids. If they are hidden states or classes, "
+                "the ids mean nothing: use a model with a language head."
+            )
     slots = _bucket(longest) + _bucket(count)
     limit, path = carrying.pieces(plan, _one_step(rows)).position_limit or (slots, "")
     if longest + count - 1 > limit:  # the last new id is never read

@@ -16,7 +16,7 @@ from jaxdl._util import paths
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.activations import ActivationLike
-from jaxdl.layers.base import Carry, Params, State
+from jaxdl.layers.base import KEEP, Carry, Params, State
 from jaxdl.layers.initializers import InitializerLike
 from jaxdl.layers.weighted import check_defaults
 from jaxdl.network import carry as carrying
@@ -292,6 +292,15 @@ class Graph:
             raise ValueError("Only a network with one output can be extended; use cut() first.")
         nodes = _chain(self.outputs[0], layers, self.nodes)
         return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self._frozen)
+
+    def replace(self, *, compute_dtype: Any = KEEP, remat: Any = KEEP) -> Self:
+        """A copy with these options changed. Its paths, frozen layers and adapters stay."""
+        settings = {"compute_dtype": self.compute_dtype, "remat": self.remat}
+        changes = {"compute_dtype": compute_dtype, "remat": remat}
+        settings |= {name: value for name, value in changes.items() if value is not KEEP}
+        settings |= {"name": self.name, **self.defaults}
+        parts = self.inputs, self.nodes, self.outputs
+        return self._assemble(*parts, self._frozen, settings, self._adapters)
 
     def _rebuilt(
         self,

@@ -178,3 +178,10 @@ def test_bad_calls(prompts, options, message):
 def test_nothing_to_do():
     assert generate([], max_new_tokens=3) == []
     assert generate([[1]], max_new_tokens=0) == [[]]
+
+
+def test_outputs_that_cannot_be_the_next_ids_logits_are_warned_of():
+    tagger = jaxdl.Sequential([L.Embedding(30, 4), L.Output(3)])
+    variables = tagger.init(jax.random.key(0), np.zeros((1, 2), int))
+    with pytest.warns(UserWarning, match="3 outputs .* 'embedding_0' knows 30 ids"):
+        jaxdl.generate(tagger, *variables, [[7]], max_new_tokens=1)

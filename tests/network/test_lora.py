@@ -37,6 +37,17 @@ def adapted():
     return base().lora("*/query/kernel", "dense_0", rank=2, alpha=6)
 
 
+def test_a_change_of_options_keeps_the_adapters_and_what_is_frozen():
+    model = adapted()
+    half = model.net.replace(compute_dtype="bfloat16", remat="dense_0")
+    assert half.frozen_paths == model.net.frozen_paths != ()
+    assert half.apply(model.params, model.state, X)[0].dtype == "bfloat16"
+    assert half.replace(remat=()).compute_dtype == "bfloat16"
+    assert half.replace(compute_dtype=None, remat=()) == model.net != half
+    with pytest.raises(ValueError, match="dense_9"):
+        half.replace(remat="dense_9")
+
+
 def moved(model):
     """As if it had been trained."""
 

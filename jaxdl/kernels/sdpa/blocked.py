@@ -120,7 +120,7 @@ def backward(
 ) -> Arrays:
     """The gradients of q, k and v."""
     if tile.strips:  # or XLA would keep the forward pass's scores, to spare computing them again
-        x, dout = lax.optimization_barrier((x, dout))
+        x, out, dout = lax.optimization_barrier((x, out, dout))
     grid = _Grid.of(options, tile, x)
     mean = mean_gradient(out, dout, x.k.shape[2])
     operands = *grid.operands(), grid.reader(split_heads(dout, x.k.shape[2]), "bqhgd")
