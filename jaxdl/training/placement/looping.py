@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdl.kernels.blocking import stored
 from jaxdl.training.placement.workspace import unless_jax_has_changed
 
 # A step that computes more values takes so many milliseconds that its call no longer counts.
@@ -38,24 +39,24 @@ def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
     """
 
     def train_steps(state: Any, stack: Any, span: jax.Array) -> Any:
-        def batch(index: Any) -> Any:
+        def batch(stack: Any, index: jax.Array) -> Any:
             return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), stack)
 
         def noted(rows: Any, index: jax.Array, figures: Any) -> Any:
             return jax.tree.map(lambda row, figure: row.at[index].set(figure), rows, figures)
 
-        # A turn gets its batch from the turn before, and leaves its figures to the next. XLA would
-        # otherwise fuse the indexing into the step, which would round unlike `Trainer.step`.
+        # A turn stores its batch, and leaves its figures to the next. XLA would otherwise fuse the
+        # indexing into the step, which would round unlike `Trainer.step`.
         def turn(index: jax.Array, carry: Any) -> Any:
-            state, own, earlier, rows = carry
-            state, *figures = step(state, own)
-            return state, batch(index + 1), figures, noted(rows, index - 1, earlier)
+            state, earlier, rows = carry
+            state, *figures = step(state, stored(batch, stack, index))
+            return state, figures, noted(rows, index - 1, earlier)
 
-        first, length = batch(span[0]), len(jax.tree.leaves(stack)[0])
-        _, *figures = jax.eval_shape(step, state, first)
+        length = len(jax.tree.leaves(stack)[0])
+        _, *figures = jax.eval_shape(step, state, batch(stack, span[0]))
         figures = jax.tree.map(jnp.zeros_like, figures)
         rows = jax.tree.map(lambda zero: jnp.tile(zero, length), figures)
-        state, _, last, rows = lax.fori_loop(span[0], span[1], turn, (state, first, figures, rows))
+        state, last, rows = lax.fori_loop(span[0], span[1], turn, (state, figures, rows))
         return state, last, noted(rows, span[1] - 1, last)
 
     return jax.jit(train_steps, donate_argnums=0)
