@@ -14,7 +14,7 @@ from jaxdl.training.placement.base import LoopedSteps, Placed
 from jaxdl.training.step import Observer
 
 _MOST_STEPS = 256
-_MOST_BYTES = 4 << 20
+_MOST_BYTES = 16 << 20
 _MOST_SECONDS = 0.05  # a signal waits for about two chunks
 
 
