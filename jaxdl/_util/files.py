@@ -197,7 +197,14 @@ def write_atomically(file: Place, text: str) -> None:
                 raise
         else:
             return sync(file.parent)
-    file.write_bytes(text.encode())  # a bucket, mounted or not, shows an object once it is whole
+    # A bucket, mounted or not, shows an object once it is closed, which a failed write may be too.
+    old = file.read_bytes() if file.is_file() else None
+    try:
+        file.write_bytes(text.encode())
+    except BaseException:
+        with contextlib.suppress(OSError):
+            file.unlink(missing_ok=True) if old is None else file.write_bytes(old)
+        raise
 
 
 def _draft_of(file: Path) -> Path:

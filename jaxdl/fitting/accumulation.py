@@ -55,6 +55,8 @@ class AccumulationCheck:
                 f"The last {last} were dropped: the optimiser was still gathering them for its "
                 f"next update (as {_NAMES} do). Make the number of {all_} a multiple of the "
                 f"{parts} in an update."
+                + " Skipped steps do not count towards one."
+                * ("skipped" in run.history)
             )
 
 

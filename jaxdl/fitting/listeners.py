@@ -8,6 +8,7 @@ import datetime
 import itertools
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -224,7 +225,7 @@ class EarlyStopping:
         if score > (-math.inf if self.best is None else self._sign * self.best):
             self.best, self.best_epoch, self.best_step = value, run.epoch, run.step
             self._variables = run.variables() if self.restore_best else None
-        self._waited += 1
+        self._waited += run.metrics.get("skipped") != 1  # float16's scale may still be falling
         if score > self._to_beat:
             self._to_beat, self._waited = score + self.min_gain, 0
         self._judge(run)
@@ -281,7 +282,7 @@ class CSVLog:
                 names = (
                     self.path.with_suffix(f".{n}{self.path.suffix}") for n in itertools.count(1)
                 )
-                self.path.rename(next(name for name in names if not name.exists()))
+                shutil.move(self.path, next(name for name in names if not name.exists()))
         self._run = run
 
     def _is_log_of(self, history: History) -> bool:

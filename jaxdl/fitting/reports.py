@@ -111,11 +111,19 @@ class Reports:
         trainer = self._run.trainer
         if trainer.loss_fn is not None and trainer.placement.pure.updater.tables:
             return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
+        # The last step, at the least scale, is applied whatever its gradients are.
+        skipped = self._run.history.steps.get("skipped", np.zeros(0))[:-1]
+        if (streak := np.append(skipped[::-1] == 1, False).argmin()) >= _MANY_SKIPPED:
+            return (
+                f"The gradients have not been finite for {streak} steps, at any loss scale. Look "
+                "for an infinite slope, such as that of sqrt or of a norm at 0."
+            )
         if uses_float16(trainer.net.plan):
             return f"{_ADVICE} Activations overflow float16 at 65,504; bfloat16 has far more range."
         return _ADVICE
 
 
+_MANY_SKIPPED = 20
 _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
 
 

@@ -42,8 +42,11 @@ def diagnose(run: Location | StoredRun) -> list[Finding]:
     if failure is not None:
         layer, message = explain_non_finite(failure, layers)
         findings.append(Finding(kind="non_finite", layer=layer, step=failure.step, message=message))
-    reports = [report for report in run.reports if report.is_finite]
-    first = run.first_measured or next(iter(reports), None)
+    # A step that was skipped has zeros for its updates, and for the gradients that overflowed.
+    reports = [r for r in run.reports if r.is_finite and not r.scalars.get("skipped")]
+    first = run.first_measured
+    if first is None or first.scalars.get("skipped"):
+        first = next(iter(reports), None)
     if first is None or not first.is_finite:
         return findings
     accumulates = bool(run.info.model.get("accumulates"))

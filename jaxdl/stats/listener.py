@@ -100,6 +100,7 @@ class StatsListener:
             examples=examples,
             opt_state=trace.opt_state,
             learning_rate=_rate_at(self._learning_rate, trace.schedule_count),
+            scalars=None if info.skipped is None else {"skipped": info.skipped},
             sharing=sharing,
             conditional=self._watch_every_step,
         )

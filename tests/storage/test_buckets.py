@@ -1,5 +1,6 @@
 """Checkpoints and models in a bucket, and on mounts that cannot rename folders."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -7,11 +8,14 @@ import socket
 import time
 from pathlib import Path
 
+import jax
+import numpy as np
 import optax
 import pytest
 from etils import epath
 
 import jaxdl
+from jaxdl import layers as L
 from jaxdl._util import files
 from jaxdl.storage import checkpoint_arrays
 from tests.fitting.test_fit import NOISY, fit
@@ -218,3 +222,25 @@ def test_urls_that_would_become_local_folders_are_refused(url):
         jaxdl.stats.Recorder(url)
     with pytest.raises(FileNotFoundError, match="no model at"):
         jaxdl.load(url)
+
+
+@pytest.mark.parametrize("can_restore", [True, False])
+def test_a_full_mount_that_cannot_rename_loses_no_weights(tmp_path, monkeypatch, can_restore):
+    folder = Path(stand_ins.mount(tmp_path, monkeypatch, renames_files=False))
+    net = jaxdl.Sequential([L.Output(2)])
+    old, new = (net.init(jax.random.key(seed), np.ones((1, 3), np.float32)) for seed in (0, 1))
+    jaxdl.save(folder, net, *old)
+    manifest, write = (folder / "model.json").read_bytes(), Path.write_bytes
+
+    def on_a_full_disk(file, data):
+        if file.name != "model.json" or (can_restore and data == manifest):
+            return write(file, data)
+        write(file, b"")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", on_a_full_disk)
+    with pytest.raises(OSError, match="No space"):
+        jaxdl.save(folder, net, *new)
+    if not can_restore:
+        write(folder / "model.json", manifest)
+    assert_identical(jaxdl.load(folder).params, old[0])

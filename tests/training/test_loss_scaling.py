@@ -147,7 +147,14 @@ def test_statistics_see_true_gradients_and_no_failure():
     reports = stats.read(storage)
     assert [report.gradients["w/kernel"].mean for report in reports] == [0, 0, -6, -3]
     assert [report.updates["w/kernel"].mean for report in reports] == [0, 0, 1.5, 0.75]
-    assert "non_finite" not in [finding.kind for finding in stats.diagnose(storage)]
+    assert [report.scalars["skipped"] for report in reports] == [1, 1, 0, 0]
+    assert not {"non_finite", "exploding_gradients"} & {f.kind for f in stats.diagnose(storage)}
+
+
+def test_skipped_epochs_take_none_of_early_stoppings_patience():
+    stopping = jaxdl.listeners.EarlyStopping("loss", patience=2)
+    result = fit(LINEAR, (ONES, 24 * ONES), optax.sgd(0.25), epochs=9, listeners=[stopping])
+    assert (sum(skipped(result)), result.stop_reason) == (5, None)
 
 
 UNEVEN = ONES, np.repeat(np.float32([0.5, 3, 6, 24]), 2)[:, None]
@@ -195,7 +202,7 @@ def test_a_gradient_that_no_scale_mends_ends_the_run():
     net = jaxdl.Sequential([L.Dense(1, kernel_init="zeros"), root, WEIGHT], compute_dtype="float16")
     with pytest.warns(UserWarning, match="all 30 steps were skipped"):
         fit(net, (ONES, ONES), steps=30)
-    with pytest.raises(jaxdl.NonFiniteError, match="at step 32"):
+    with pytest.raises(jaxdl.NonFiniteError, match="at step 32.*not been finite for 30 steps"):
         fit(net, (ONES, ONES), steps=40)
 
 
