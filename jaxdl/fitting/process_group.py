@@ -42,7 +42,7 @@ class ProcessGroup:
         if not layouts:
             return None
         self._layout = layouts[0]
-        rows = int(processes.gather([0 if own is None else len(own)]).max())
+        self._first_rows = rows = int(processes.gather([0 if own is None else len(own)]).max())
         blank = self._blank(rows)
         fitting = _MOST_BYTES // sum(array.nbytes for array in jax.tree.leaves(blank))
         self.most_steps = round_up(min(max(fitting, _FIRST_STEPS), _MOST_STEPS), self._period)
@@ -84,11 +84,14 @@ class ProcessGroup:
         """For each step the most that any process has, whichever round the step falls in."""
         sizes = [rows for rows in own if rows]
         count, most, least = self.synchronize(
-            len(own), max(sizes, default=1), -min(sizes, default=2**31 - 1)
+            len(own), max(sizes, default=0), -min(sizes, default=2**31 - 1)
         )
         if most <= -least:
-            return [most] * count
-        return processes.gather(own + [0] * (count - len(own))).max(0).clip(1).tolist()
+            each = [most] * count
+        else:
+            each = processes.gather(own + [0] * (count - len(own))).max(0).tolist()
+        # A batch that nobody has read is still sent to the devices, so it must divide among them.
+        return [rows or self._first_rows for rows in each]
 
     def _agree_on_pace(self, began: float, steps: int) -> None:
         """The slowest clock sets the next round's length for all."""

@@ -52,4 +52,9 @@ def _infer(plan: Plan, structure: Any, leaves: tuple[Any, ...]) -> Shapes:
         return params, state
 
     params, state = jax.eval_shape(variables)
-    return Shapes(params, state, values)
+    # They are kept, so they must not name the mesh under which they were first asked for.
+    return Shapes(*jax.tree.map(_unplaced, (params, state, values)))
+
+
+def _unplaced(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)

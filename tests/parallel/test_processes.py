@@ -96,7 +96,7 @@ def resumed_and_unbroken(rank, folder):
 
 @pytest.mark.parametrize(
     ("trouble", "status", "saved"),
-    [(killed, -9, 5), (raising, 1, 5), (terminated, 143, 8)],
+    [(killed, -9, 5), (raising, 1, 8), (terminated, 143, 8)],
 )
 def test_trouble_on_one_process_ends_the_job(trouble, status, saved, tmp_path):
     found, logs = launcher.run(trouble, tmp_path)

@@ -78,3 +78,13 @@ def test_validation_is_spread_over_the_strategys_devices():
     jax.effects_barrier()
     assert seen == {2}
     assert result.history["val_loss"] == pytest.approx(result.history["loss"])
+
+
+def test_shapes_that_one_strategy_inferred_do_not_tie_the_next_to_its_mesh():
+    net = jaxdl.Sequential([L.Embedding(9, 2, sparse=True), L.Output(2)])
+    batch = jaxdl.MultiDataSet(np.arange(4), np.arange(4) % 2).pad(4)
+    losses = []
+    for strategy in (jaxdl.parallel.AllReduce(devices=1), jaxdl.parallel.Sharded(devices=1)):
+        trainer = jaxdl.Trainer(net, optax.sgd(0.1), strategy=strategy)
+        losses.append(trainer.step(trainer.init(jax.random.key(0), batch), batch)[1].loss)
+    assert losses[0] == pytest.approx(losses[1])

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from experiments.benchmarks.h100 import hlo
 from experiments.check_accelerator.forms import as_on_a_gpu
@@ -60,7 +60,7 @@ def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
 def lower(jitted: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
     """For one H100."""
     with as_on_a_gpu():
-        return jitted.lower(*placed(args, SingleDeviceSharding(devices()[0])))
+        return jitted.lower(*placed(args, make_single_device_sharding(devices()[0])))
 
 
 @dataclasses.dataclass(frozen=True)

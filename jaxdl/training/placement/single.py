@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jax.tree_util import tree_leaves
 
 from jaxdl._util import paths
@@ -87,7 +87,7 @@ class Single(Placement):
         on_mesh = next(filter(None, map(mesh_sharding, tree_leaves(ts))), None)
         device = next(iter(tree_leaves(ts)[0].devices()))
         whole = on_mesh and NamedSharding(on_mesh.mesh, PartitionSpec())
-        target = whole or SingleDeviceSharding(device)
+        target = whole or make_single_device_sharding(device)
 
         def put(array: Any) -> Any:
             if isinstance(array, jax.Array):
