@@ -5,7 +5,7 @@ per entry (a row, a time step or a pixel), so it reduces the last axis of the ou
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdl._util.masking import at_least_float32
+from jaxdl._util.cross_entropy import integer_cross_entropy
+from jaxdl._util.masking import at_least_float32, combine, fill
 from jaxdl._util.text import did_you_mean, listing
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "BinaryCrossEntropy",
     "Cosine",
     "CrossEntropy",
+    "Dice",
     "Hinge",
     "Huber",
     "Poisson",
@@ -50,6 +52,18 @@ class Loss:
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         raise NotImplementedError
+
+    def weighted(self, outputs: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
+        """As a call, for a loss under which an entry's value depends on which others count."""
+        return self(outputs, labels)
+
+    def counted(self, labels: Any) -> Any:
+        """False for the aligned labels that stand for "unknown"; None if there are none such."""
+        return None
+
+    def for_units(self, units: int) -> "Loss":
+        """The loss whose `task`, `link` and `valid_labels` hold for so many units."""
+        return self
 
     def predict(self, outputs: jax.Array) -> jax.Array:
         return outputs
@@ -95,17 +109,70 @@ class _Smoothed(Loss):
             raise ValueError(f"label_smoothing must be in [0, 1), got {self.label_smoothing}.")
 
 
-@dataclasses.dataclass(frozen=True)
+def _as_weights(name: str, given: Any) -> tuple[float, ...]:
+    """As a tuple, since a loss is hashed and stored."""
+    weights = np.asarray(given)
+    is_valid = weights.ndim < 2 and weights.dtype.kind in "iuf"
+    if not (is_valid and np.isfinite(weights).all() and weights.min(initial=0) >= 0):
+        raise ValueError(
+            f"{name} must be finite numbers that are not negative, in the order of the units, "
+            f"got {given!r}."
+        )
+    return tuple(map(float, weights.ravel()))
+
+
+def _check_count(name: str, weights: Any, units: int) -> None:
+    if isinstance(weights, tuple) and len(weights) != units:
+        raise ValueError(f"it has {units} units, but {name} holds {len(weights)} numbers.")
+
+
+def _check_ignore(loss: "CrossEntropy | Dice") -> None:
+    if loss.ignore is not None and not isinstance(loss.ignore, int | np.integer):
+        raise TypeError(f"ignore must be one class id, such as 255, got {loss.ignore!r}.")
+
+
+def _differ(labels: Any, ignore: int | None) -> Any:
+    if ignore is None:
+        return None
+    # JAX would wrap -100 round to a uint8.
+    return (labels if labels.dtype.itemsize >= 4 else labels.astype(np.float32)) != ignore
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_Smoothed):
-    """Softmax cross-entropy for class ids or one-hot rows, told apart by shape."""
+    """Softmax cross-entropy for class ids or one-hot rows, told apart by shape.
+
+    Attributes:
+      class_weights: for each class, a factor for its entries' losses. Unlike a data set's
+        `weights` they stay out of the mean's denominator, so they hold at any batch size.
+      ignore: a class id, such as 255 or -100, whose entries are masked.
+    """
+
+    class_weights: Sequence[float] | None = None
+    ignore: int | None = None
 
     task = "classes"
     link = "softmax"
     valid_labels = "class ids from 0 to {last_unit}, or rows of probabilities that sum to 1"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_ignore(self)
+        if self.class_weights is not None:
+            vars(self)["class_weights"] = _as_weights("class_weights", self.class_weights)
+
+    def check_units(self, units: int) -> None:
+        super().check_units(units)
+        _check_count("class_weights", self.class_weights, units)
+
     def align(self, shape: tuple[int, ...], labels: Any) -> Any:
         if labels.shape in (shape[:-1], (*shape[:-1], 1)):
             return labels.reshape(shape[:-1])
+        if labels.shape == shape and self.ignore is not None:
+            raise ValueError(
+                f"ignore={self.ignore} is a class id, but the labels {labels.shape} are one-hot. "
+                "Give ids, or mask the unknown ones with label_masks=."
+            )
         if labels.shape == shape:
             return labels
         raise ValueError(
@@ -114,17 +181,25 @@ class CrossEntropy(_Smoothed):
             + _shape_hint(shape, labels.shape)
         )
 
+    def counted(self, labels: Any) -> Any:
+        return _differ(labels, self.ignore)
+
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
+        factors = self.class_weights and jnp.asarray(self.class_weights, outputs.dtype)
         if labels.ndim == outputs.ndim:
-            targets = optax.losses.smooth_labels(labels.astype(outputs.dtype), self.label_smoothing)
-            return optax.losses.safe_softmax_cross_entropy(outputs, targets)
+            labels = labels.astype(outputs.dtype)
+            targets = optax.losses.smooth_labels(labels, self.label_smoothing)
+            loss = optax.losses.safe_softmax_cross_entropy(outputs, targets)
+            return loss if factors is None else loss * jnp.dot(labels, factors, precision="highest")
         ids = labels.astype(jnp.int32)
         valid = (ids == labels) & (ids >= 0) & (ids < outputs.shape[-1])
-        loss = _integer_cross_entropy(outputs, ids * valid)
+        loss = integer_cross_entropy(outputs, ids * valid)
         if self.label_smoothing:
             uniform = -jax.nn.log_softmax(outputs).mean(-1)
             loss = (1 - self.label_smoothing) * loss + self.label_smoothing * uniform
-        return jnp.where(valid, loss, jnp.nan)
+        if factors is not None:
+            loss *= jnp.take(factors, ids, mode="clip")
+        return fill(jnp.where(valid, loss, jnp.nan), self.counted(labels))
 
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.softmax(outputs)
@@ -133,54 +208,109 @@ class CrossEntropy(_Smoothed):
         if labels.ndim == len(shape):
             return _not_distributions(labels)
         whole = labels == np.floor(labels) if labels.dtype.kind == "f" else True
-        return ~((labels >= 0) & (labels < shape[-1]) & whole)
+        return combine(~((labels >= 0) & (labels < shape[-1]) & whole), self.counted(labels))
 
 
-def _integer_cross_entropy(logits: jax.Array, ids: jax.Array) -> jax.Array:
-    on_cpu = jax.default_backend() == "cpu"
-    return (_by_indexing if on_cpu else _without_scatter)(logits, ids)
-
-
-_by_indexing = optax.losses.softmax_cross_entropy_with_integer_labels
-
-
-@jax.custom_jvp
-def _without_scatter(logits: jax.Array, ids: jax.Array) -> jax.Array:
-    """Indexing's gradient is a scatter, for which a GPU writes out every logit's in float32."""
-    return _by_indexing(logits, ids)
-
-
-@_without_scatter.defjvp
-def _without_scatter_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, object]
-) -> tuple[jax.Array, jax.Array]:
-    logits, ids = primals
-    log_total = jax.nn.logsumexp(logits, -1, keepdims=True)
-    losses = log_total - jnp.take_along_axis(logits, ids[..., None], -1)
-    is_label = ids[..., None] == jnp.expand_dims(
-        jnp.arange(logits.shape[-1]), tuple(range(ids.ndim))
-    )
-    slopes = jnp.exp(logits - log_total) - is_label.astype(logits.dtype)
-    return losses[..., 0], (slopes * tangents[0]).sum(-1)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class BinaryCrossEntropy(_Smoothed):
-    """Sigmoid cross-entropy, averaged over the units."""
+    """Sigmoid cross-entropy, averaged over the units.
+
+    Attributes:
+      positive_weight: a factor for the loss of a yes, or one for each unit. Unlike a data set's
+        `weights` it stays out of the mean's denominator, so it holds at any batch size.
+    """
+
+    positive_weight: float | Sequence[float] | None = None
 
     task = "binary"
     link = "sigmoid"
     valid_labels = "between 0 and 1"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (given := self.positive_weight) is not None:
+            weights = _as_weights("positive_weight", given)
+            vars(self)["positive_weight"] = weights if np.ndim(given) else weights[0]
+
+    def check_units(self, units: int) -> None:
+        _check_count("positive_weight", self.positive_weight, units)
+
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         targets = labels * (1 - self.label_smoothing) + self.label_smoothing / 2
-        return optax.losses.sigmoid_binary_cross_entropy(outputs, targets).mean(-1)
+        if self.positive_weight is None:
+            return optax.losses.sigmoid_binary_cross_entropy(outputs, targets).mean(-1)
+        factors = jnp.broadcast_to(jnp.asarray(self.positive_weight, outputs.dtype), outputs.shape)
+        yes, no = jax.nn.log_sigmoid(outputs), jax.nn.log_sigmoid(-outputs)
+        return -(factors * targets * yes + (1 - targets) * no).mean(-1)
 
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(outputs)
 
     def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
         return ~((labels >= 0) & (labels <= 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dice(Loss):
+    """One minus the soft Dice score of a row's pixels or steps, averaged over the classes.
+
+    One unit is a yes or no, by a sigmoid; several are classes, by a softmax. A class scores
+    `(2 * sum(p * y) + 1) / (sum(p) + sum(y) + 1)`, and each entry of a row gets the row's loss.
+
+    Attributes:
+      ignore: a label, such as 255, whose entries are masked.
+    """
+
+    ignore: int | None = None
+
+    link = "softmax"
+
+    def __post_init__(self) -> None:
+        _check_ignore(self)
+
+    def for_units(self, units: int) -> Loss:
+        return BinaryCrossEntropy() if units == 1 else CrossEntropy(ignore=self.ignore)
+
+    def check_units(self, units: int) -> None:
+        pass
+
+    def align(self, shape: tuple[int, ...], labels: Any) -> Any:
+        if len(shape) < 3:
+            raise ValueError(
+                f"Dice compares the pixels or steps of each row, but the outputs {shape} have "
+                "none. Give it (batch, height, width, classes), or use loss='cross_entropy'."
+            )
+        aligned = self.for_units(shape[-1]).align(shape, labels)
+        return aligned[..., 0] if shape[-1] == 1 else aligned
+
+    def counted(self, labels: Any) -> Any:
+        return _differ(labels, self.ignore)
+
+    def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
+        return self.weighted(outputs, labels, jnp.ones(outputs.shape[:-1], outputs.dtype))
+
+    def weighted(self, outputs: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
+        units, pixels = outputs.shape[-1], tuple(range(1, outputs.ndim - 1))
+        weights = fill(weights, self.counted(labels))
+        if labels.ndim == outputs.ndim or units == 1:
+            targets = labels.astype(outputs.dtype).reshape(outputs.shape)
+        else:
+            targets = jax.nn.one_hot(labels.astype(jnp.int32), units, dtype=outputs.dtype)
+            valid = (targets.any(-1) & (labels % 1 == 0)) | (weights == 0)
+            targets = fill(targets, valid, jnp.nan)
+        # Relative to the row's largest, so that a row's own weight does not change its score.
+        top = weights.max(pixels, keepdims=True)
+        weights = (weights / jnp.where(top == 0, 1, top))[..., None]
+        found = self.predict(outputs)
+        overlap = (weights * found * targets).sum(pixels, keepdims=True)
+        sizes = (weights * (found + targets)).sum(pixels, keepdims=True)
+        return jnp.broadcast_to(1 - ((2 * overlap + 1) / (sizes + 1)).mean(-1), outputs.shape[:-1])
+
+    def predict(self, outputs: jax.Array) -> jax.Array:
+        return self.for_units(outputs.shape[-1]).predict(outputs)
+
+    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+        return combine(self.for_units(shape[-1]).bad_labels(shape, labels), self.counted(labels))
 
 
 @dataclasses.dataclass(frozen=True)

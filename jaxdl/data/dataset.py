@@ -25,9 +25,10 @@ class MultiDataSet:
     Attributes:
       features: what the network reads.
       labels: what its outputs are compared with.
-      feature_masks, label_masks: boolean, (batch,) or (batch, time); False marks what is absent.
-        A label mask defaults to the mask that reaches that output.
-      weights: (batch,) or (batch, time). A single array serves every output.
+      feature_masks: boolean, (batch,) or (batch, time); False marks what is absent.
+      label_masks: the same, or for pixels such as (batch, height, width). One defaults to the mask
+        that reaches its output.
+      weights: in the shapes of label masks. A single array serves every output.
       row_mask: boolean, (batch,); False marks rows that are only padding.
     """
 
@@ -57,7 +58,7 @@ class MultiDataSet:
             )
         for name, array in arrays.items():
             limit = 1 if name == "row_mask" else 2
-            if not name.startswith(("features", "labels")) and len(array.shape) > limit:
+            if name.startswith(("feature_masks", "row_mask")) and len(array.shape) > limit:
                 shapes = "(batch,)" if limit == 1 else "(batch,) or (batch, time)"
                 raise ValueError(f"{name} must have shape {shapes}, got {array.shape}.")
 

@@ -122,7 +122,7 @@ def _join(
     arrays: Sequence[Any], masks: Sequence[Any], what: str, inherited: Sequence[Group]
 ) -> tuple[np.ndarray, Any]:
     shapes = sorted({array.shape[1:] for array in arrays})
-    timed = any(mask is not None and mask.ndim == 2 for mask in masks)
+    timed = any(mask is not None and mask.ndim >= 2 for mask in masks)
     ragged = len(shapes) > 1
     # Without a time mask, only (batch, time, features) is surely a sequence.
     if ragged and (len({s[1:] for s in shapes}) > 1 or not (timed or len(shapes[0]) == 2)):
@@ -138,8 +138,9 @@ def _join(
         _completed(mask, jax.tree.leaves(others), array.shape[: 1 + len(steps)])
         for array, mask, others in zip(arrays, masks, inherited, strict=True)
     ]
+    pixels = max((mask.shape[2:] for mask in masks if mask is not None), default=())
     own = [
-        _spread(np.ones(len(a), bool) if m is None else m, a.shape[1:2] if steps else ())
+        _spread(np.ones(len(a), bool) if m is None else m, a.shape[1:2] + pixels if steps else ())
         for a, m in zip(arrays, masks, strict=True)
     ]
     return joined, np.concatenate([_pad_time(mask, steps) for mask in own])
@@ -156,10 +157,9 @@ def _completed(mask: Any, inherited: Sequence[Any], entries: tuple[int, ...]) ->
     return combine(mask, *fitting[:1])
 
 
-def _spread(array: Any, steps: tuple[int, ...]) -> np.ndarray:
-    if array.ndim == 2:
-        return _pad_time(array, steps)
-    return np.broadcast_to(along(np.asarray(array), 1 + len(steps)), (len(array), *steps))
+def _spread(array: Any, entries: tuple[int, ...]) -> np.ndarray:
+    padded = _pad_time(array, entries[:1] if array.ndim > 1 else ())
+    return np.broadcast_to(along(padded, 1 + len(entries)), (len(array), *entries))
 
 
 def _pad_time(array: Any, steps: tuple[int, ...]) -> np.ndarray:

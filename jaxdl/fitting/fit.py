@@ -26,6 +26,7 @@ from jaxdl.fitting.reading import Reader
 from jaxdl.fitting.resuming import Saver
 from jaxdl.fitting.run import Run
 from jaxdl.fitting.saving import Saving
+from jaxdl.fitting.weighting import warn_of_uneven_weights
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.inference.programs import fresh_programs
 from jaxdl.layers.base import Params, State
@@ -127,6 +128,8 @@ def fit(
         shrink=True,
         keep_on_device=True,
     )
+    if loss_fn is None:
+        warn_of_uneven_weights(net.plan, batches)
     if epochs is None and steps is None:
         epochs = 1 if batches.single_pass else _DEFAULT_EPOCHS
     if batches.single_pass and epochs not in (None, 1):

@@ -187,12 +187,15 @@ class _Mean:
 
 class _Output:
     def __init__(self, layer: Scored, top_k: int) -> None:
-        loss = losses.resolve(layer.loss)
+        self._function, self._top_k = losses.resolve(layer.loss), top_k
         self._units = layer.units if isinstance(layer, Output) else 0
-        self.loss, self._bad_labels = _Mean(), loss.bad_labels
+        self.loss = _Mean()
         self._metrics: Any = None
-        self._make: Any = {
-            "classes": functools.partial(metrics.Multiclass, top_k=top_k),
+
+    def _maker(self, units: int) -> Any:
+        loss = self._function.for_units(units)
+        return {
+            "classes": functools.partial(metrics.Multiclass, top_k=self._top_k),
             "binary": functools.partial(metrics.Binary, probabilities=loss.link == "sigmoid"),
             "regression": metrics.Regression,
         }.get(loss.task)
@@ -208,13 +211,14 @@ class _Output:
         ranked = isinstance(shown, Ranking)
         shape = (*weights.shape, self._units) if ranked else shown[0].shape
         # Labels that only a loss_fn understands, such as -1 for unknown, have no metrics.
-        bad = self._bad_labels(shape, labels)
-        if self._make is not None:
+        bad, make = self._function.bad_labels(shape, labels), self._maker(shape[-1])
+        if make is not None:
             weights = np.where(bad.reshape(*weights.shape, -1).any(-1), 0, weights)
         self.loss.add(per_entry, weights)
         real = weights != 0
-        if self._make is not None and real.any():
-            self._metrics = self._metrics or self._make(shape[-1])
+        if make is not None and real.any():
+            self._metrics = self._metrics or make(shape[-1])
+            labels = labels.reshape(shape) if shape[-1] == 1 else labels
             counted, weights = [array[real] for array in shown], weights[real].astype(np.float64)
             if ranked:
                 self._metrics.add_ranking(Ranking(*counted), weights)

@@ -134,22 +134,29 @@ def _entries(loss: losses.Loss, value: Value, target: Target) -> ScoredEntries:
                 f"its outputs {outputs.shape} have entries of shape {outputs.shape[:-1]}, which "
                 f"the {what} of shape {array.shape} do not fit."
             )
-    real = target.real(value.mask, value.rows.mask)
+    real = masking.combine(target.real(value.mask, value.rows.mask), loss.counted(labels))
     if target.weights is not None:
         real = masking.combine(real, target.weights != 0)
     # A function may score whole sequences, with labels that have no time axis.
     fits = real is None or labels.shape[: real.ndim] == real.shape
-    labels = masking.fill(
-        feeding.to_device(labels, "A label", real if fits else None), real if fits else real.any(1)
-    )
-    per_entry = loss(masking.fill(outputs, real), labels)
-    weights = target.weights
-    if real is not None and real.ndim > per_entry.ndim:
-        if weights is not None and weights.ndim > 1:
-            raise ValueError("its loss function scores whole rows, so weights must be (batch,).")
-        real = real.any(1)
-    weights = masking.entry_weights(per_entry.shape, real, weights, per_entry.dtype)
+    labels = feeding.to_device(labels, "A label", real if fits else None)
+    labels = masking.fill(labels, real if fits else _any_within(real, 1))
+    weights = masking.entry_weights(outputs.shape[:-1], real, target.weights, outputs.dtype)
+    per_entry = loss.weighted(masking.fill(outputs, real), labels, weights)
+    if per_entry.shape != weights.shape:
+        if target.weights is not None and target.weights.ndim > per_entry.ndim:
+            raise ValueError(
+                f"its loss function gives losses of shape {per_entry.shape}, so weights must be "
+                "(batch,)."
+            )
+        real = None if real is None else _any_within(real, per_entry.ndim)
+        weights = masking.entry_weights(per_entry.shape, real, target.weights, per_entry.dtype)
+    weights = weights.astype(per_entry.dtype)
     return ScoredEntries(outputs, labels, per_entry, weights)
+
+
+def _any_within(mask: Any, rank: int) -> Any:
+    return mask.any(tuple(range(rank, mask.ndim)))
 
 
 def penalties(plan: Plan, params: Params) -> Any:

@@ -102,12 +102,13 @@ def _check_labels(plan: Plan, data: MultiDataSet) -> None:
             rule = "weights must be finite and not negative"
             _refuse(masking.combine(bad_weights, real), weights, f"The weight of {name!r}", rule)
             real = masking.combine(real, weights != 0)
-        rule = loss.valid_labels.format(last_unit=shape[-1] - 1)
+        rule = loss.for_units(shape[-1]).valid_labels.format(last_unit=shape[-1] - 1)
         _refuse(
             masking.combine(bad, real),
             labels,
             f"The label of {name!r}",
-            f"labels for {type(loss).__name__} must be {rule}. Mask unknown ones with label_masks=",
+            f"labels for {type(loss).__name__} must be {rule}. Mask unknown ones with label_masks="
+            + ", or give the loss ignore=" * hasattr(loss, "ignore"),
         )
         feeding.check_integers(labels, f"The label of {name!r}", real)
 
