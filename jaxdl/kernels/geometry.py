@@ -1,86 +1,89 @@
-"""Where a sliding window lies on an image."""
+"""Where a sliding window lies on a sequence, an image or a volume."""
 
 import dataclasses
+import itertools
+import math
 import numbers
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import numpy as np
 from jax import lax
 
 Pair = tuple[int, int]
-Edges = tuple[Pair, Pair]
+Sizes = tuple[int, ...]
+Edges = tuple[Pair, ...]
 Size = int | Sequence[int]
 Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+
+# For errors, by the number of axes: what a window lies on, its sizes, and its edges.
+_WORDS = {
+    1: ("a sequence", "(steps,)", "((before, after),)"),
+    2: ("an image", "(height, width)", "((top, bottom), (left, right))"),
+    3: ("a volume", "(depth, height, width)", "((front, back), (top, bottom), (left, right))"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """A window on an image. Every pair is (height, width); hashable, so static under `jit`."""
+    """A window on an `image` of any number of axes; hashable, so static under `jit`."""
 
-    image: Pair
-    size: Pair
-    stride: Pair
-    dilation: Pair
+    image: Sizes
+    size: Sizes
+    stride: Sizes
+    dilation: Sizes
     padding: Edges
 
     @property
+    def axes(self) -> range:
+        return range(len(self.image))
+
+    @property
     def taps(self) -> int:
-        return self.size[0] * self.size[1]
+        return math.prod(self.size)
 
     @property
-    def extent(self) -> Pair:
-        height, width = (d * (k - 1) + 1 for k, d in zip(self.size, self.dilation, strict=True))
-        return height, width
+    def extent(self) -> Sizes:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     @property
-    def padded(self) -> Pair:
-        height, width = (n + sum(p) for n, p in zip(self.image, self.padding, strict=True))
-        return height, width
+    def padded(self) -> Sizes:
+        return tuple(n + sum(p) for n, p in zip(self.image, self.padding, strict=True))
 
     @property
-    def out(self) -> Pair:
-        height, width = ((self.padded[a] - self.extent[a]) // self.stride[a] + 1 for a in (0, 1))
-        return height, width
+    def out(self) -> Sizes:
+        return tuple((self.padded[a] - self.extent[a]) // self.stride[a] + 1 for a in self.axes)
 
     @property
     def reached_padding(self) -> Edges:
         """`padding` less the cells past the last window; negative where those are real cells."""
-        rows, columns = (
+        return tuple(
             (low, high - (self.padded[a] - self.extent[a]) % self.stride[a])
             for a, (low, high) in enumerate(self.padding)
         )
-        return rows, columns
 
     @property
     def transposed_padding(self) -> Edges:
         """Padding of the stride-dilated output under which the flipped window gives the image."""
-        rows, columns = (
+        return tuple(
             (extent - 1 - low, extent - 1 - high)
             for extent, (low, high) in zip(self.extent, self.reached_padding, strict=True)
         )
-        return rows, columns
 
     def views(self, padded: jax.Array) -> list[jax.Array]:
         """What each tap sees of a padded NHWC image, in row-major order; each is output-sized."""
-        rows, columns = (
-            [
-                slice(start, start + (self.out[a] - 1) * self.stride[a] + 1, self.stride[a])
-                for start in range(0, self.extent[a], self.dilation[a])
-            ]
-            for a in (0, 1)
-        )
-        batch, channels = padded.shape[0], padded.shape[3]
+        starts = (range(0, self.extent[a], self.dilation[a]) for a in self.axes)
+        reach = [(n - 1) * stride + 1 for n, stride in zip(self.out, self.stride, strict=True)]
         return [
             lax.slice(
                 padded,
-                (0, row.start, column.start, 0),
-                (batch, row.stop, column.stop, channels),
+                (0, *start, 0),
+                (padded.shape[0], *map(operator.add, start, reach), padded.shape[-1]),
                 (1, *self.stride, 1),
             )
-            for row in rows
-            for column in columns
+            for start in itertools.product(*starts)
         ]
 
     def stacked_views(self, padded: jax.Array, axis: int) -> jax.Array:
@@ -94,72 +97,90 @@ class Window:
         return lax.slice(views, (0,) * 5, views.shape, (*strides[:axis], 1, *strides[axis:]))
 
 
-def unstrided_window(x: jax.Array, size: Pair, dilation: Pair, padding: Edges) -> Window:
-    return Window((x.shape[1], x.shape[2]), size, (1, 1), dilation, padding)
+def unstrided_window(x: jax.Array, size: Sizes, dilation: Sizes, padding: Edges) -> Window:
+    return Window(x.shape[1:-1], size, (1,) * len(size), dilation, padding)
 
 
-def pad_image(x: jax.Array, edges: Edges, fill: float = 0, *, spread: Pair = (1, 1)) -> jax.Array:
-    """Pads NHWC `x` (negative edges crop), after moving its cells `spread` apart."""
-    rows, columns = ((*edge, gap - 1) for edge, gap in zip(edges, spread, strict=True))
-    if rows == columns == (0, 0, 0):
+def pad_image(
+    x: jax.Array, edges: Edges, fill: float = 0, *, spread: Sizes | None = None
+) -> jax.Array:
+    """Pads the inner axes of `x` (negative edges crop), after moving its cells `spread` apart."""
+    gaps = spread or (1,) * len(edges)
+    inner = [(*edge, gap - 1) for edge, gap in zip(edges, gaps, strict=True)]
+    if not any(map(any, inner)):
         return x
-    return lax.pad(x, x.dtype.type(fill), ((0, 0, 0), rows, columns, (0, 0, 0)))
+    return lax.pad(x, x.dtype.type(fill), ((0, 0, 0), *inner, (0, 0, 0)))
 
 
 def place_window(
     op: str, image: Sequence[int], size: Size, stride: Size, padding: Padding, dilation: Size = 1
 ) -> Window:
     """Resolves the user's options, and raises unless at least one window fits."""
+    rank = len(image)
     window = Window(
-        image=(image[0], image[1]),
-        size=as_pair(size, f"{op}: window"),
-        stride=as_pair(stride, f"{op}: stride"),
-        dilation=as_pair(dilation, f"{op}: dilation"),
-        padding=((0, 0), (0, 0)),
+        image=tuple(image),
+        size=as_sizes(size, f"{op}: window", rank),
+        stride=as_sizes(stride, f"{op}: stride", rank),
+        dilation=as_sizes(dilation, f"{op}: dilation", rank),
+        padding=((0, 0),) * rank,
     )
     if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
         padding = lax.padtype_to_pads(window.image, window.extent, window.stride, padding.upper())
-    window = dataclasses.replace(window, padding=as_edges(padding, f"{op}: padding"))
+    window = dataclasses.replace(window, padding=as_edges(padding, f"{op}: padding", rank))
     if 0 in window.image or any(e > n for e, n in zip(window.extent, window.padded, strict=True)):
         dilated = f" (dilated to {window.extent})" if window.extent != window.size else ""
         raise ValueError(
-            f"{op}: a window of {window.size}{dilated} does not fit an image of {window.image} "
-            f"with padding {window.padding}. Use a smaller window or more padding."
+            f"{op}: a window of {window.size}{dilated} does not fit {_WORDS[rank][0]} of "
+            f"{window.image} with padding {window.padding}. Use a smaller window or more padding."
         )
     return window
 
 
-def as_pair(value: Size, what: str) -> Pair:
-    """An int or (h, w), each at least 1, as (h, w)."""
-    pair = _two_ints(value)
-    if pair is None or min(pair) < 1:
-        raise ValueError(f"{what} must be a positive int or (height, width), got {value!r}.")
-    return pair
-
-
-def as_edges(value: Padding, what: str) -> Edges:
-    """An int, (h, w) or ((top, bottom), (left, right)), none negative, as the last of these."""
-    rows, columns = (_two_ints(axis) for axis in _two(value) or (None, None))
-    if rows is None or columns is None or min(*rows, *columns) < 0:
+def place_pool(
+    op: str, image: Sequence[int], size: Size, stride: Size | None, padding: Padding
+) -> Window:
+    """As `place_window`, for windows that must each hold a real cell."""
+    window = place_window(op, image, size, size if stride is None else stride, padding)
+    if any(max(edges) >= k for edges, k in zip(window.padding, window.size, strict=True)):
         raise ValueError(
-            f"{what} must be 'SAME', 'VALID', an int, (height, width) or "
-            f"((top, bottom), (left, right)), none negative; got {value!r}."
+            f"{op}: padding {window.padding} must be smaller than the window {window.size}, "
+            "or a window would hold nothing but padding."
         )
-    return rows, columns
+    return window
 
 
-def _is_int(value: Any) -> bool:
+def as_sizes(value: Size, what: str, rank: int = 2, *, or_zero: bool = False) -> Sizes:
+    """An int, or one for each axis, as the latter."""
+    sizes = _ints(value, rank)
+    if sizes is None or min(sizes) < (0 if or_zero else 1):
+        kind = "non-negative" if or_zero else "positive"
+        raise ValueError(f"{what} must be a {kind} int or {_WORDS[rank][1]}, got {value!r}.")
+    return sizes
+
+
+def as_edges(value: Padding, what: str, rank: int = 2) -> Edges:
+    """An int, or for each axis an int or (before, after), none negative, as the last of these."""
+    pairs = [_ints(axis, 2) for axis in _each(value, rank)]
+    edges = tuple((pair[0], pair[1]) for pair in pairs if pair and min(pair) >= 0)
+    if len(edges) != rank:
+        raise ValueError(
+            f"{what} must be 'SAME', 'VALID', an int, {_WORDS[rank][1]} or {_WORDS[rank][2]}, "
+            f"none negative; got {value!r}."
+        )
+    return edges
+
+
+def _is_int(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _two(value: Any) -> tuple[Any, Any] | None:
+def _each(value: object, count: int) -> Sequence[object]:
+    """`count` items, or none."""
     if _is_int(value):
-        return value, value
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return value[0], value[1]
-    return None
+        return (value,) * count
+    return value if isinstance(value, tuple | list) and len(value) == count else ()
 
 
-def _two_ints(value: Any) -> Pair | None:
-    pair = _two(value)
-    return (int(pair[0]), int(pair[1])) if pair and all(map(_is_int, pair)) else None
+def _ints(value: object, count: int) -> Sizes | None:
+    ints = tuple(int(item) for item in _each(value, count) if _is_int(item))
+    return ints if len(ints) == count else None

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxdl._util.masking import at_least_float32
 from jaxdl.kernels import max_routing, operands
-from jaxdl.kernels.geometry import Padding, Pair, Size, Window, pad_image, place_window
+from jaxdl.kernels.geometry import Padding, Size, Sizes, Window, pad_image, place_pool
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.max_routing import Winner
 from jaxdl.kernels.operands import from_nhwc, to_nhwc
@@ -121,12 +121,7 @@ def _place(
     dout: jax.Array | None = None,
 ) -> Window:
     batch, *image, channels = operands.image_shape(op, "the input", x.shape, layout)
-    window = place_window(op, image, size, size if stride is None else stride, padding)
-    if any(max(edges) >= k for edges, k in zip(window.padding, window.size, strict=True)):
-        raise ValueError(
-            f"{op}: padding {window.padding} must be smaller than the window {window.size}, "
-            "or a window would hold nothing but padding."
-        )
+    window = place_pool(op, image, size, stride, padding)
     if dout is not None:
         operands.check_dout(op, dout, (batch, *window.out, channels), layout)
     return window
@@ -162,7 +157,7 @@ def _max_backward(pool: _Pool, winner: Winner, dout: jax.Array) -> tuple[jax.Arr
 _max_pool.defvjp(_max_forward, _max_backward)
 
 
-def _window_sums(x: jax.Array, size: Pair, stride: Pair) -> jax.Array:
+def _window_sums(x: jax.Array, size: Sizes, stride: Sizes) -> jax.Array:
     if size[0] * size[1] > _MAX_UNROLLED_TAPS:
         return lax.reduce_window(
             x, x.dtype.type(0), lax.add, (1, *size, 1), (1, *stride, 1), "VALID"

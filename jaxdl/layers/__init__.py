@@ -4,8 +4,10 @@ from jaxdl.layers.attention import CrossAttention, SelfAttention
 from jaxdl.layers.base import Context, Layer, Result
 from jaxdl.layers.convolution import (
     Conv1D,
+    Conv1DTranspose,
     Conv2D,
     Conv2DTranspose,
+    Conv3D,
     DepthwiseConv2D,
     SeparableConv2D,
 )
@@ -15,7 +17,16 @@ from jaxdl.layers.flax_modules import Flax
 from jaxdl.layers.images import Cropping2D, Upsampling2D, ZeroPadding2D
 from jaxdl.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxdl.layers.outputs import Loss, Output
-from jaxdl.layers.pooling import AvgPool2D, GlobalAvgPool, GlobalMaxPool, MaxPool2D
+from jaxdl.layers.pooling import (
+    AvgPool1D,
+    AvgPool2D,
+    AvgPool3D,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    MaxPool1D,
+    MaxPool2D,
+    MaxPool3D,
+)
 from jaxdl.layers.pretrainable import AutoEncoder, VariationalAutoencoder
 from jaxdl.layers.recurrent import GRU, LSTM, Bidirectional, SimpleRNN
 from jaxdl.layers.sequences import LastTimeStep, RepeatOverTime
@@ -28,14 +39,18 @@ __all__ = [
     "LSTM",
     "Activation",
     "AutoEncoder",
+    "AvgPool1D",
     "AvgPool2D",
+    "AvgPool3D",
     "BatchNorm",
     "Bidirectional",
     "ClassToken",
     "Context",
     "Conv1D",
+    "Conv1DTranspose",
     "Conv2D",
     "Conv2DTranspose",
+    "Conv3D",
     "Cropping2D",
     "CrossAttention",
     "Dense",
@@ -56,7 +71,9 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Loss",
+    "MaxPool1D",
     "MaxPool2D",
+    "MaxPool3D",
     "Merge",
     "Output",
     "PReLU",

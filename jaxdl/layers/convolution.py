@@ -1,21 +1,22 @@
-"""Convolutions over images (NHWC) and sequences."""
+"""Convolutions over sequences, images (NHWC) and volumes (NDHWC)."""
 
 import dataclasses
 import functools
-from typing import Any
+import operator
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdl import kernels
 from jaxdl._util import masking
-from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
+from jaxdl.kernels import dimensions
+from jaxdl.kernels.geometry import Edges, Padding, Pair, Size, Sizes, as_edges, as_sizes
 from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Carry, Context, Params, Result, State
-from jaxdl.layers.checks import check_sizes, expect_rank, store_tuples
-from jaxdl.layers.images import as_images, image_channels
+from jaxdl.layers.checks import check_sizes, store_tuples
 from jaxdl.layers.weighted import Weighted, add_bias, with_kernel
+from jaxdl.layers.windows import NOT_STEPPED, as_input, channels_of, resized_mask, time_edges
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,20 +27,31 @@ class _Convolution(Weighted):
     activation: ActivationLike | None = None
     use_bias: bool = True
 
+    _rank: ClassVar[int] = 2
+
     def __post_init__(self) -> None:
         super().__post_init__()
         counts = [n for n in ("filters", "groups", "multiplier") if hasattr(self, n)]
         check_sizes(self, *counts)
         store_tuples(self, "kernel_size", "stride", "padding", "dilation")
         for field in ("kernel_size", "stride", "dilation"):
-            self._pair(field)
+            if self._rank == 1:
+                check_sizes(self, field)
+            self._sizes(field)
 
-    def _pair(self, field: str) -> tuple[int, int]:
-        return as_pair(getattr(self, field), f"{type(self).__name__}: {field}")
+    def _sizes(self, field: str, or_zero: bool = False) -> Sizes:
+        what = f"{type(self).__name__}: {field}"
+        return as_sizes(getattr(self, field), what, self._rank, or_zero=or_zero)
+
+    def _new_filters(
+        self, key: jax.Array, x: jax.ShapeDtypeStruct, filters: int, groups: int = 1
+    ) -> Params:
+        channels = _per_group(channels_of(x, self._rank), filters, groups)
+        return self.new_affine(key, (*self._sizes("kernel_size"), channels, filters), self.use_bias)
 
     def _convolve(self, ctx: Context, x: jax.Array, kernel: jax.Array, groups: int) -> jax.Array:
-        return kernels.conv2d(
-            as_images(ctx, x),
+        return dimensions.convolve(
+            as_input(ctx, x, self._rank),
             ctx.cast(kernel),
             stride=self.stride,
             padding=self.padding,
@@ -61,22 +73,33 @@ def _per_group(channels: int, filters: int, groups: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv2D(_Convolution):
-    """A convolution over images, with an HWIO `kernel`. The options are `kernels.conv2d`'s."""
-
+class _Grouped(_Convolution):
     filters: int
     kernel_size: Size
     _: dataclasses.KW_ONLY
     groups: int = 1
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        channels = _per_group(image_channels(xs[0]), self.filters, self.groups)
-        shape = (*self._pair("kernel_size"), channels, self.filters)
-        return self.new_affine(key, shape, self.use_bias), {}
+        return self._new_filters(key, xs[0], self.filters, self.groups), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         y = with_kernel(params, lambda k: self._convolve(ctx, xs[0], k, self.groups), self.groups)
         return Result(self._finish(params, y, ctx.mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv2D(_Grouped):
+    """A convolution over images, with an HWIO `kernel`. The options are `kernels.conv2d`'s."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv3D(_Grouped):
+    """A convolution over volumes, (batch, depth, height, width, channels), with a DHWIO `kernel`.
+
+    The options are `Conv2D`'s, for three axes.
+    """
+
+    _rank = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +111,7 @@ class DepthwiseConv2D(_Convolution):
     multiplier: int = 1
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        shape = (*self._pair("kernel_size"), 1, image_channels(xs[0]) * self.multiplier)
+        shape = (*self._sizes("kernel_size"), 1, channels_of(xs[0], 2) * self.multiplier)
         return self.new_affine(key, shape, self.use_bias), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
@@ -107,9 +130,9 @@ class SeparableConv2D(_Convolution):
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         first, second = jax.random.split(key)
-        between = image_channels(xs[0]) * self.multiplier
+        between = channels_of(xs[0], 2) * self.multiplier
         return {
-            "depthwise_kernel": self.new_kernel(first, (*self._pair("kernel_size"), 1, between)),
+            "depthwise_kernel": self.new_kernel(first, (*self._sizes("kernel_size"), 1, between)),
             **self.new_affine(second, (1, 1, between, self.filters), self.use_bias),
         }, {}
 
@@ -123,113 +146,166 @@ class SeparableConv2D(_Convolution):
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv2DTranspose(_Convolution):
-    """The adjoint of a convolution, which enlarges images by `stride`.
-
-    "SAME" gives `stride` times the size. Numbers crop the full result, like PyTorch's padding.
-    `kernel` is (height, width, input channels, filters), oriented as in PyTorch and Keras.
-    """
-
+class _Transposed(_Convolution):
     filters: int
     kernel_size: Size
+    _: dataclasses.KW_ONLY
+    output_padding: Size = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store_tuples(self, "output_padding")
+        limits = tuple(map(max, self._sizes("stride"), self._sizes("dilation")))
+        if any(map(operator.ge, self._sizes("output_padding", or_zero=True), limits)):
+            raise ValueError(
+                f"{type(self).__name__}: output_padding={self.output_padding} must be smaller "
+                f"than stride={self.stride} or dilation={self.dilation}. For a larger output, use "
+                "less padding."
+            )
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        shape = (*self._pair("kernel_size"), image_channels(xs[0]), self.filters)
-        return self.new_affine(key, shape, self.use_bias), {}
+        return self._new_filters(key, xs[0], self.filters), {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        stride, dilation = self._pair("stride"), self._pair("dilation")
-        rows, columns = (
-            self._edges(axis, dilation[axis] * (size - 1) + 1, stride[axis])
-            for axis, size in enumerate(self._pair("kernel_size"))
-        )
+        x, mask, stride = as_input(ctx, xs[0], self._rank), ctx.masks[0], self._sizes("stride")
+        crops = self._crops()
+        # How much longer than `stride` times the input each axis of the output is.
+        changes = [r + 1 - s - sum(c) for r, s, c in zip(self._reach, stride, crops, strict=True)]
+        if any(n * s + c < 1 for n, s, c in zip(x.shape[1:-1], stride, changes, strict=True)):
+            raise ValueError(
+                f"padding={self.padding} crops away all of its output for shape {x.shape}. "
+                "Use less padding."
+            )
         convolve = functools.partial(
-            kernels.conv2d,
-            pad_image(as_images(ctx, xs[0]), (rows, columns), spread=stride),
-            padding="VALID",
-            dilation=dilation,
+            dimensions.convolve_transposed,
+            x,
+            stride=stride,
+            crops=crops,
+            dilation=self._sizes("dilation"),
             forward_mode=ctx.forward_mode,
         )
-        y = with_kernel(params, lambda kernel: convolve(lax.rev(ctx.cast(kernel), (0, 1))))
-        return Result(self._finish(params, y, ctx.mask))
+        y = with_kernel(params, lambda kernel: convolve(ctx.cast(kernel)))
+        if mask is not None and mask.ndim == 2:
+            mask = resized_mask(jnp.repeat(mask, stride[0], axis=1), changes[0])
+        return Result(self._finish(params, y, masking.combine(mask, ctx.row_mask)), mask=mask)
 
-    def _edges(self, axis: int, extent: int, stride: int) -> tuple[int, int]:
+    @property
+    def _reach(self) -> Sizes:
+        sizes, dilation = self._sizes("kernel_size"), self._sizes("dilation")
+        return tuple(d * (k - 1) for k, d in zip(sizes, dilation, strict=True))
+
+    def _crops(self) -> Edges:
+        """What is cut from the two ends of each axis of the full result; negative adds zeros."""
+        spare = [r + 1 - s for r, s in zip(self._reach, self._sizes("stride"), strict=True)]
         mode = self.padding.upper() if isinstance(self.padding, str) else None
         if mode == "SAME":
-            low = max(extent - stride, 0) // 2
-            high = extent - stride - low
+            crops = tuple((max(n, 0) // 2, n - max(n, 0) // 2) for n in spare)
         elif mode == "VALID":
-            low, high = 0, min(extent - stride, 0)
+            crops = tuple((0, min(n, 0)) for n in spare)
         else:
-            low, high = as_edges(self.padding, "padding")[axis]
-        return extent - 1 - low, extent - 1 - high
+            crops = self._given_crops()
+        extra = self._sizes("output_padding", or_zero=True)
+        return tuple((low, high - n) for (low, high), n in zip(crops, extra, strict=True))
+
+    def _given_crops(self) -> Edges:
+        return as_edges(self.padding, "padding", self._rank)
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv1D(_Convolution):
+class Conv2DTranspose(_Transposed):
+    """The adjoint of a convolution, which enlarges images by `stride`.
+
+    "SAME" gives `stride` times the size. Numbers crop the full result, like PyTorch's padding.
+    Either way `output_padding` then gives that many more rows and columns, at the end.
+    `kernel` is (height, width, input channels, filters), oriented as in PyTorch and Keras.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv1DTranspose(_Transposed):
+    """The adjoint of a convolution over time, which lengthens sequences and masks by `stride`.
+
+    The options are `Conv2DTranspose`'s; `padding` is "SAME", "VALID", an int or (before, after).
+    `kernel` is (size, input features, filters).
+    """
+
+    kernel_size: int
+    _: dataclasses.KW_ONLY
+    stride: int = 1
+    dilation: int = 1
+    output_padding: int = 0
+
+    _rank = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._crops()
+
+    def _given_crops(self) -> Edges:
+        if isinstance(self.padding, str) or not (crop := time_edges(self.padding, 0)):
+            raise ValueError(
+                "Conv1DTranspose: padding must be 'SAME', 'VALID', an int or (before, after), "
+                f"none negative; got {self.padding!r}."
+            )
+        return (crop,)
+
+    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+        raise ValueError(NOT_STEPPED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv1D(_Grouped):
     """A convolution over time, with a (size, input features, filters) `kernel`.
 
     `padding` is "SAME", "CAUSAL", "VALID", an int or (before, after). "SAME" centres the window
     on every `stride`-th step, so that the result does not depend on how long the padding is.
     """
 
-    filters: int
     kernel_size: int
     _: dataclasses.KW_ONLY
     stride: int = 1
     dilation: int = 1
-    groups: int = 1
+
+    _rank = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_sizes(self, "kernel_size", "stride", "dilation")
         self._edges()
 
-    def _edges(self) -> tuple[int, int]:
-        reach = self.dilation * (self.kernel_size - 1)
-        named = {"SAME": (reach // 2, reach - reach // 2), "CAUSAL": (reach, 0), "VALID": (0, 0)}
-        padding: Any = self.padding
-        padding = named.get(padding.upper(), padding) if isinstance(padding, str) else padding
-        edges = (padding, padding) if isinstance(padding, int) else padding
-        if not isinstance(edges, tuple) or len(edges) != 2 or min(edges) < 0 or sum(edges) > reach:
+    @property
+    def _reach(self) -> int:
+        return self.dilation * (self.kernel_size - 1)
+
+    def _edges(self) -> Pair:
+        edges = time_edges(self.padding, self._reach)
+        if edges is None or sum(edges) > self._reach:
             raise ValueError(
                 "Conv1D: padding must be 'SAME', 'CAUSAL', 'VALID', an int or (before, after), "
-                f"adding at most {reach} steps in all; got {self.padding!r}."
+                f"adding at most {self._reach} steps in all; got {self.padding!r}."
             )
         return edges
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
-        expect_rank(xs[0], "batch", "time", "features")
-        features = _per_group(xs[0].shape[-1], self.filters, self.groups)
-        return self.new_affine(key, (self.kernel_size, features, self.filters), self.use_bias), {}
-
     def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
-        reach, (rows, _, features) = self.dilation * (self.kernel_size - 1), xs[0].shape
+        reach, (rows, _, features) = self._reach, xs[0].shape
         if self.stride != 1 or self._edges() != (reach, 0):
             raise ValueError("it can be stepped only with padding='CAUSAL' and stride=1.")
         return {"steps": jnp.zeros((rows, reach, features), xs[0].dtype)} if reach else {}
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        (mask,), edges, carry = ctx.masks, self._edges(), ctx.carry
-        x = masking.fill(ctx.cast(xs[0]), mask)
+        x, edges, carry = as_input(ctx, xs[0], 1), self._edges(), ctx.carry
         if carry is not None:  # the last steps take the place of the padding
             x = jnp.concatenate([ctx.cast(carry["steps"]), x], axis=1)
             edges, carry = (0, 0), {"steps": x[:, -edges[0] :]}
         convolve = functools.partial(
-            kernels.conv2d,
-            x[:, None],
-            stride=(1, self.stride),
-            padding=((0, 0), edges),
-            dilation=(1, self.dilation),
+            dimensions.convolve,
+            x,
+            stride=self.stride,
+            padding=(edges,),
+            dilation=self.dilation,
             groups=self.groups,
             forward_mode=ctx.forward_mode,
         )
-        y = with_kernel(params, lambda kernel: convolve(ctx.cast(kernel)[None])[:, 0], self.groups)
-        if mask is not None and mask.ndim == 2:
-            # An output step is real if the sequence alone, unpadded, would have produced it.
-            needed = self.dilation * (self.kernel_size - 1) + 1 - sum(self._edges())
-            mask = lax.reduce_window(
-                mask, True, lax.bitwise_and, (1, needed), (1, self.stride), "VALID"
-            )
+        y = with_kernel(params, lambda kernel: convolve(ctx.cast(kernel)), self.groups)
+        mask = resized_mask(ctx.masks[0], sum(self._edges()) - self._reach, self.stride)
         y = self._finish(params, y, masking.combine(mask, ctx.row_mask))
         return Result(y, mask=mask, carry=carry)

@@ -6,24 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdl.kernels.geometry import Padding, Size, as_edges, as_pair, pad_image
+from jaxdl.kernels.geometry import Padding, Size, as_edges, as_sizes, pad_image
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
-from jaxdl.layers.checks import check_choice, expect_rank, store_tuples
-
-
-def image_channels(x: Any) -> int:
-    expect_rank(x, "batch", "height", "width", "channels")
-    return x.shape[-1]
-
-
-def as_images(ctx: Context, x: jax.Array) -> jax.Array:
-    image_channels(x)
-    if any(mask is not None and mask.ndim > 1 for mask in ctx.masks):
-        raise ValueError(
-            "it takes images, whose mask must be (batch,), but a (batch, time) mask reached it. "
-            "Conv1D follows such masks."
-        )
-    return ctx.cast(x)
+from jaxdl.layers.checks import check_choice, store_tuples
+from jaxdl.layers.windows import as_input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +22,11 @@ class Upsampling2D(BuiltIn):
 
     def __post_init__(self) -> None:
         store_tuples(self, "size")
-        as_pair(self.size, "Upsampling2D: size")
+        as_sizes(self.size, "Upsampling2D: size")
         check_choice(self, "method", ("nearest", "bilinear"))
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        x, (down, across) = as_images(ctx, xs[0]), as_pair(self.size, "size")
+        x, (down, across) = as_input(ctx, xs[0], 2), as_sizes(self.size, "size")
         if self.method == "nearest":
             return Result(jnp.repeat(jnp.repeat(x, down, axis=1), across, axis=2))
         shape = (x.shape[0], x.shape[1] * down, x.shape[2] * across, x.shape[3])
@@ -58,7 +44,7 @@ class ZeroPadding2D(BuiltIn):
         as_edges(self.padding, "ZeroPadding2D: padding")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        return Result(pad_image(as_images(ctx, xs[0]), as_edges(self.padding, "padding")))
+        return Result(pad_image(as_input(ctx, xs[0], 2), as_edges(self.padding, "padding")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +58,7 @@ class Cropping2D(BuiltIn):
         as_edges(self.cropping, "Cropping2D: cropping")
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        x = as_images(ctx, xs[0])
+        x = as_input(ctx, xs[0], 2)
         (top, bottom), (left, right) = as_edges(self.cropping, "cropping")
         height, width = x.shape[1:3]
         if top + bottom >= height or left + right >= width:

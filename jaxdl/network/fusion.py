@@ -23,13 +23,16 @@ from jaxdl import layers as L
 from jaxdl.kernels import logits
 from jaxdl.layers.activations import activation_function
 from jaxdl.layers.base import BuiltIn, Params, State
-from jaxdl.layers.images import as_images
 from jaxdl.layers.weighted import add_bias
+from jaxdl.layers.windows import as_input
 from jaxdl.network.plan import Step
 
 FOLDED_BIAS = "folded_bias"
 _MANY_UNITS = 1024
-_BIASED = (L.Conv2D, L.DepthwiseConv2D, L.SeparableConv2D, L.Conv2DTranspose, L.Conv1D, L.Dense)
+_BIASED = (
+    *(L.Dense, L.Conv1D, L.Conv2D, L.Conv3D, L.DepthwiseConv2D, L.SeparableConv2D),
+    *(L.Conv1DTranspose, L.Conv2DTranspose),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class _FusedNorm(_Variant):
         kernel: Any = kernels.batch_norm
         x = ctx.cast(xs[0])
         if self.pool is not None:
-            x = as_images(ctx, x)
+            x = as_input(ctx, x, 2)
             options = {name: getattr(self.pool, name) for name in ("window", "stride", "padding")}
             kernel = functools.partial(kernels.batch_norm_max_pool, **options)
         if FOLDED_BIAS not in params:

@@ -19,8 +19,9 @@ T = TypeVar("T")
 
 # Their kernels loop over blocks of images, for which the compiler would gather the whole batch.
 _RUN_PER_DEVICE = (
-    *(L.Conv1D, L.Conv2D, L.Conv2DTranspose, L.DepthwiseConv2D, L.SeparableConv2D),
-    *(L.MaxPool2D, L.AvgPool2D, L.BatchNorm),
+    *(L.Conv1D, L.Conv2D, L.Conv3D, L.DepthwiseConv2D, L.SeparableConv2D),
+    *(L.Conv1DTranspose, L.Conv2DTranspose, L.BatchNorm),
+    *(L.MaxPool1D, L.MaxPool2D, L.MaxPool3D, L.AvgPool1D, L.AvgPool2D, L.AvgPool3D),
 )
 
 

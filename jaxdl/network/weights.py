@@ -20,6 +20,7 @@ from jaxdl.network.graph import Graph
 
 _TORCH_LEAVES = {"running_mean": "mean", "running_var": "var"}
 _TORCH_WEIGHTS = ("kernel", "scale", "embedding", "slope")
+_TRANSPOSED = (L.Conv1DTranspose, L.Conv2DTranspose)
 _MAX_LISTED = 20
 
 
@@ -136,6 +137,6 @@ def _from_torch(
         leaf = next((name for name in _TORCH_WEIGHTS if f"{owner}/{name}" in targets), leaf)
     if leaf.endswith("kernel") and value.ndim >= 2:
         step = net.plan.owners.get(owner)
-        transposed = step is not None and isinstance(step.layer, L.Conv2DTranspose)
+        transposed = step is not None and isinstance(step.layer, _TRANSPOSED)
         value = value.transpose(*range(2, value.ndim), *((0, 1) if transposed else (1, 0)))
     return f"{owner}/{_TORCH_LEAVES.get(leaf, leaf)}", value

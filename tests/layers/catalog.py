@@ -16,7 +16,7 @@ from tests.helpers import normal
 
 ROWS, STEPS = 4, 5
 TIME_MASK = np.arange(STEPS) < np.array([[5], [3], [1], [4]])
-SHAPES = {"vector": (3,), "sequence": (STEPS, 4), "image": (5, 4, 2)}
+SHAPES = {"vector": (3,), "sequence": (STEPS, 4), "image": (5, 4, 2), "volume": (3, 3, 2, 2)}
 DECODER = {"causal": True, "kv_heads": 1, "window": 3, "rope": 100, "dropout": 0.2}
 
 
@@ -84,15 +84,19 @@ def stacked(output):
 CATALOG = [
     entry(L.Activation("gelu"), "vector"),
     entry(L.AutoEncoder(2), "vector"),
+    entry(L.AvgPool1D(3, stride=2, padding="SAME", count_padding=False), "sequence"),
     entry(L.AvgPool2D(2, padding="SAME", count_padding=False), "image"),
+    entry(L.AvgPool3D(2, padding="SAME", count_padding=False), "volume"),
     entry(L.BatchNorm(), "image"),
     entry(L.BatchNorm(), "sequence"),
     entry(L.Bidirectional(L.GRU(2, return_sequences=False)), "sequence"),
     entry(L.ClassToken(), "sequence"),
     entry(L.Conv1D(3, 3, stride=2), "sequence"),
     entry(L.Conv1D(2, 2, padding="VALID", groups=2), "sequence"),
+    entry(L.Conv1DTranspose(3, 3, stride=2, padding=(1, 0), output_padding=1), "sequence"),
     entry(L.Conv2D(3, 3, stride=2, activation="tanh"), "image"),
     entry(L.Conv2DTranspose(3, 3, stride=2), "image"),
+    entry(L.Conv3D(2, 2, stride=(2, 1, 1), activation="tanh"), "volume"),
     entry(L.Cropping2D(((1, 0), (0, 2))), "image"),
     entry(L.CrossAttention(2, kv_heads=1, units=3), "sequence", "sequence"),
     entry(L.Dense(2, activation="tanh"), "sequence"),
@@ -115,7 +119,9 @@ CATALOG = [
     entry(L.LastTimeStep(), "sequence"),
     entry(L.LayerNorm(), "sequence"),
     entry(L.Loss("mse"), "vector"),
+    entry(L.MaxPool1D(2, padding=1), "sequence"),
     entry(L.MaxPool2D(3, stride=2, padding=1), "image"),
+    entry(L.MaxPool3D(2, padding="SAME"), "volume"),
     entry(L.Merge(), "sequence", "sequence"),
     entry(L.Output(3), "sequence"),
     entry(L.PReLU(), "image"),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdl.kernels.geometry import Edges, Pair, Window
+from jaxdl.kernels.geometry import Edges, Pair, Sizes, Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Phases:
 
     filters: jax.Array
     padding: Edges
-    start: Pair
-    image: Pair
+    start: Sizes
+    image: Sizes
 
     @property
     def size(self) -> Pair:

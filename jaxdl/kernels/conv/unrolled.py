@@ -14,7 +14,7 @@ from jax import lax
 from jaxdl.kernels.blocking import block_size, bytes_per_image, stored, sum_blocks
 from jaxdl.kernels.conv import subpixel
 from jaxdl.kernels.conv.vendor import Conv
-from jaxdl.kernels.geometry import Edges, Pair, pad_image, unstrided_window
+from jaxdl.kernels.geometry import Edges, Sizes, pad_image, unstrided_window
 
 _FOLDS = (8, 7, 6, 9, 10, 5, 11, 13, 4)
 _BLOCK_BYTES = 8 << 20
@@ -92,10 +92,10 @@ def _per_filter(conv: Conv, x: jax.Array) -> jax.Array:
     return jnp.repeat(x, conv.filters // conv.channels, axis=3)
 
 
-def _padded(x: jax.Array, edges: Edges, spread: Pair = (1, 1)) -> jax.Array:
+def _padded(x: jax.Array, edges: Edges, spread: Sizes = (1, 1)) -> jax.Array:
     # Without the barrier XLA fuses the padding into every tap and cannot vectorise the loop.
     return lax.optimization_barrier(pad_image(x, edges, spread=spread))
 
 
-def _unstrided_views(x: jax.Array, size: Pair, dilation: Pair) -> list[jax.Array]:
+def _unstrided_views(x: jax.Array, size: Sizes, dilation: Sizes) -> list[jax.Array]:
     return unstrided_window(x, size, dilation, ((0, 0), (0, 0))).views(x)

@@ -17,7 +17,7 @@ from numpy.polynomial import polynomial
 
 from jaxdl.kernels.blocking import block_size, map_and_sum_blocks, map_blocks, stored
 from jaxdl.kernels.conv.vendor import Conv
-from jaxdl.kernels.geometry import Edges, Pair, pad_image
+from jaxdl.kernels.geometry import Edges, Sizes, pad_image
 
 TILE = 4
 SPAN = TILE + 2
@@ -46,7 +46,7 @@ _BOTH_AXES = np.einsum("ai,bj->baij", _FILTER, _FILTER).reshape(SPAN**2, 9)
 _FLIPPED = _BOTH_AXES[:, ::-1]
 
 
-def tile_counts(image: Pair) -> Pair:
+def tile_counts(image: Sizes) -> Sizes:
     return math.ceil(image[0] / TILE), math.ceil(image[1] / TILE)
 
 
@@ -97,7 +97,7 @@ def _filters(matrix: np.ndarray, w: jax.Array) -> jax.Array:
     return (matrix.astype(w.dtype) @ w.reshape(9, -1)).reshape(SPAN**2, *w.shape[2:])
 
 
-def _images_per_block(conv: Conv, out: Pair, x: jax.Array) -> int:
+def _images_per_block(conv: Conv, out: Sizes, x: jax.Array) -> int:
     """As few as stay in cache, but enough to make the products tall."""
     image_bytes = math.prod(out) * max(conv.channels, conv.filters) * x.dtype.itemsize
     return block_size(
@@ -118,7 +118,7 @@ def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _inputs(x: jax.Array, padding: Edges, out: Pair) -> jax.Array:
+def _inputs(x: jax.Array, padding: Edges, out: Sizes) -> jax.Array:
     """(36, tiles, channels) from overlapping 6x6 patches."""
     rows, columns = (
         (low, tiles * TILE + 2 - size - low)
@@ -134,7 +134,7 @@ def _inputs(x: jax.Array, padding: Edges, out: Pair) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _outputs(products: jax.Array, out: Pair) -> jax.Array:
+def _outputs(products: jax.Array, out: Sizes) -> jax.Array:
     rows, columns = tile_counts(out)
     images = products.shape[1] // (rows * columns)
     tiles = products.reshape(SPAN, SPAN, images, rows, columns, -1)
