@@ -5,13 +5,17 @@ import itertools
 import operator
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxdl.data.dataset import MultiDataSet, as_dataset
+from jaxdl.data import kinds, sparse
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.kinds import Stream
+from jaxdl.data.matching import RowsError
+from jaxdl.data.naming import Naming
 
 T = TypeVar("T")
 
@@ -19,50 +23,20 @@ _ALIGNMENT = 64  # bytes
 _WORTH_ALIGNING = 1 << 15
 
 READ_ONCE = (
-    "The data is an iterator, which can be read only once. For several passes give a list of "
-    "batches, or an object whose __iter__ starts afresh."
+    "The data is an iterator, which can be read only once. For several passes give a function that "
+    "returns a new iterator, a list of batches, or an object whose __iter__ starts afresh."
 )
-
-
-@runtime_checkable
-class Stream(Protocol):
-    """Data that is read batch by batch, and can shuffle, resume and be shared out by itself."""
-
-    def read_batches(
-        self, batch_size: int, *, seed: Any = None, start: int = 0, share: tuple[int, int] = (0, 1)
-    ) -> Iterator[MultiDataSet]:
-        """One pass, in batches of at most `batch_size` rows.
-
-        The order depends on `seed` alone (None: as stored). `start` skips that many batches.
-        `share=(index, count)` gives one of `count` disjoint parts.
-        """
-        ...
-
-
-def in_memory(data: Any) -> MultiDataSet | None:
-    """`data` as a MultiDataSet; None if it is a stream or an iterable of batches."""
-    if isinstance(data, MultiDataSet):
-        return data
-    if isinstance(data, tuple | list) and data:
-        nested = isinstance(data, list) and all(isinstance(part, tuple | list) for part in data)
-        return None if nested or isinstance(data[0], MultiDataSet) else as_dataset(data)
-    if isinstance(data, Stream):
-        return None
-    if hasattr(data, "shape") or isinstance(data, Mapping | str) or not isinstance(data, Iterable):
-        raise TypeError(
-            "data must be a MultiDataSet, a pair (features, labels) or an iterable of batches, "
-            f"got {type(data).__name__}. jaxdl.data.Vectorizer reads tables and files."
-        )
-    return None
 
 
 class Batches:
     """Epochs of batches with the same number of rows.
 
     Args:
-      data: a MultiDataSet, `(features, labels)`, a `Stream`, or a re-iterable of batches.
+      data: a MultiDataSet, `(features, labels)`, a dict by name, a `Stream`, an iterable of
+        batches, or a function that returns one for each pass.
       batch_size: of the global batch. An iterable's own batches are kept as they are.
       check: called on all of an in-memory set at once, or on each batch of anything else.
+      naming: reads the batches that are not MultiDataSets.
       share: this process's index, and the number of processes. It gets its rows of each batch of
         in-memory data, its part of a stream, and all of an iterable.
       devices: of this process; the rows that it gets are padded to a multiple of this.
@@ -76,6 +50,7 @@ class Batches:
         batch_size: int,
         check: Callable[[MultiDataSet], None],
         *,
+        naming: Naming | None = None,
         share: tuple[int, int] = (0, 1),
         devices: int = 1,
         shrink: bool = False,
@@ -83,19 +58,32 @@ class Batches:
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive int, got {batch_size!r}.")
-        self.dataset = in_memory(data)
+        self.naming = naming or Naming()
+        self.dataset = kinds.in_memory(data, self.naming)
+        data = kinds.Restarting(data) if kinds.is_function(data) else data
         self._data, self._check, self._share, self._devices = data, check, share, devices
         self.batch_size = int(batch_size)
         self._keep_on_device = keep_on_device
         self._rows = 0
         self._passes = 0
         if self.dataset is not None:
-            self.dataset = jax.tree.map(np.asarray, self.dataset)
+            self.dataset = sparse.on_host(self.dataset)
             if not len(self.dataset):
                 raise ValueError("The data has no rows.")
-            check(self.dataset)
+            self._check_all(self.dataset)
             if shrink:
                 self.batch_size = min(self.batch_size, len(self.dataset))
+
+    def _check_all(self, dataset: MultiDataSet) -> None:
+        if not sparse.holds_sparse(dataset):
+            return self._check(dataset)
+        for first in range(0, len(dataset), self.batch_size):
+            try:
+                self._check(sparse.dense(dataset[first : first + self.batch_size]))
+            except ValueError as error:
+                if not first:
+                    raise
+                raise ValueError(f"Counting from row {first}: {error}") from error
 
     @property
     def per_epoch(self) -> int | None:
@@ -181,15 +169,21 @@ class Batches:
 
     def _evened(self, batches: Iterable[Any], start: int) -> Iterator[MultiDataSet]:
         """Pads each batch to the largest so far, so that a short one is not compiled anew."""
-        for number, batch in enumerate(filter(len, map(as_dataset, batches))):
+        for number, batch in enumerate(filter(len, map(self._named, batches))):
             self._rows = round_up(max(self._rows, len(batch)), self._devices)
             if number >= start:
-                batch = self._owned(batch)
+                batch = self._owned(sparse.dense(batch))
                 try:
                     self._check(batch)
                 except ValueError as error:
                     raise ValueError(f"In batch {number + 1} of this pass: {error}") from error
                 yield padded(batch, self._rows)
+
+    def _named(self, batch: object) -> MultiDataSet:
+        try:
+            return self.naming(batch)
+        except RowsError as error:
+            raise ValueError(f"{error} {kinds.HOW_TO_BATCH}") from error
 
     def _owned(self, batch: MultiDataSet) -> MultiDataSet:
         """NumPy's arrays are copied, since the source may fill them again. JAX's cannot change."""
@@ -216,8 +210,10 @@ def padded(batch: MultiDataSet, rows: int) -> MultiDataSet:
     return (batch if len(batch) == rows else jax.tree.map(whole, batch)).pad(rows)
 
 
-def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _take(array: sparse.HostArray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]`, at an address from which JAX on the CPU reads it without another copy."""
+    if not isinstance(array, np.ndarray):
+        return array[rows].toarray()
     size = array.nbytes // len(array) * len(rows)
     # `np.take` would first copy the whole of an array that is not contiguous.
     if not array.flags.c_contiguous or not array.flags.aligned:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdl.data import positions, sequences
-from jaxdl.data.matching import Group, as_group, members
+from jaxdl.data import positions, sequences, sparse
+from jaxdl.data.matching import Group, RowsError, as_group, members
 
 _FIELDS = ("features", "labels", "feature_masks", "label_masks", "weights", "row_mask")
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, _FIELDS))
@@ -20,7 +20,8 @@ class MultiDataSet:
     """Rows of data, as a pytree. A batch is one too.
 
     Each field but `row_mask` is an array, a list (matched to the network's inputs or outputs by
-    position) or a dict (by name).
+    position) or a dict (by name). Features and labels may be SciPy's sparse arrays, which are kept
+    as CSR and made dense a batch at a time.
 
     Attributes:
       features: what the network reads.
@@ -52,7 +53,7 @@ class MultiDataSet:
         arrays = self._arrays()
         if len({array.shape[0] for array in arrays.values()}) > 1:
             counts = ", ".join(f"{name} has {array.shape[0]}" for name, array in arrays.items())
-            raise ValueError(
+            raise RowsError(
                 f"All arrays must have the same number of rows, but {counts}. If a list holds "
                 "sequences and not separate inputs, use MultiDataSet.from_sequences."
             )
@@ -130,10 +131,10 @@ class MultiDataSet:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
         count = len(self)
         order = np.arange(count) if seed is None else np.random.default_rng(seed).permutation(count)
-        arrays, structure = jax.tree.flatten(jax.tree.map(np.asarray, self))
+        arrays, structure = jax.tree.flatten(sparse.on_host(self))
         for first in range(start * batch_size, count, batch_size):
             rows = order[first : first + batch_size]
-            batch = jax.tree.unflatten(structure, [array[rows] for array in arrays])
+            batch = sparse.dense(jax.tree.unflatten(structure, [array[rows] for array in arrays]))
             # Full batches get a mask too, or the last one would be compiled anew.
             yield batch.pad(batch_size) if count % batch_size else batch
 

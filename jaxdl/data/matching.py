@@ -7,15 +7,19 @@ import jax
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
-from jaxdl.data import positions
+from jaxdl.data import positions, sparse
 
 # An array, a tuple of them (by position), a dict of them (by name), or None.
 Group = Any
 
 
+class RowsError(ValueError):
+    """The arrays have no rows in common, as when a single row is taken for a batch."""
+
+
 def as_group(value: Any, what: str) -> Group:
     """Converts what a user gave. A list of plain numbers, however nested, is one array."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not sparse.is_sparse(value):  # the format DOK is a dict
         return {name: _as_array(item, f"{what}[{name!r}]") for name, item in value.items()}
     if isinstance(value, list | tuple) and any(v is None or getattr(v, "shape", ()) for v in value):
         return tuple(_as_array(item, f"{what}[{index}]") for index, item in enumerate(value))
@@ -25,6 +29,8 @@ def as_group(value: Any, what: str) -> Group:
 def _as_array(value: Any, what: str) -> Any:
     if value is None:
         return None
+    if sparse.is_sparse(value):
+        return sparse.by_rows(value, what)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{what} is a NumPy masked array; give its data, and its mask as a mask.")
     given = value
@@ -41,7 +47,7 @@ def _as_array(value: Any, what: str) -> Any:
             "jaxdl.data.Vectorizer turns text and tables into numbers."
         )
     if not value.shape:
-        raise ValueError(f"{what} is a scalar; its first axis must be the rows.")
+        raise RowsError(f"{what} is a scalar; its first axis must be the rows.")
     if given is not value:
         positions.check_columns(given, what)
     return value

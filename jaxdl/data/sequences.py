@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxdl._util.masking import along, combine
-from jaxdl.data import positions
+from jaxdl.data import positions, sparse
 from jaxdl.data.matching import Group
 
 
@@ -131,7 +131,7 @@ def _join(
             "If the first of these axes is time, give a (batch, time) mask."
         )
     steps = shapes[-1][:1] if timed or ragged else ()
-    joined = np.concatenate([_pad_time(array, steps) for array in arrays])
+    joined = sparse.concatenate([_pad_time(array, steps) for array in arrays])
     if not ragged and all(mask is None for mask in masks):
         return joined, None
     masks = [
@@ -164,5 +164,6 @@ def _spread(array: Any, entries: tuple[int, ...]) -> np.ndarray:
 
 def _pad_time(array: Any, steps: tuple[int, ...]) -> np.ndarray:
     if not steps:
-        return np.asarray(array)
+        return sparse.on_host(array)
+    array = sparse.dense(array)
     return np.pad(array, [(0, 0), (0, steps[0] - array.shape[1])] + [(0, 0)] * (array.ndim - 2))

@@ -30,6 +30,7 @@ from jaxdl.fitting.weighting import warn_of_uneven_weights
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.inference.programs import fresh_programs
 from jaxdl.layers.base import Params, State
+from jaxdl.network import feeding
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
@@ -123,6 +124,7 @@ def fit(
         data,
         batch_size,
         functools.partial(check_values, net.plan, labels=loss_fn is None, augment=augment),
+        naming=feeding.naming(net.plan, labels=loss_fn is None),
         share=(process, count),
         devices=placement.local_devices,
         shrink=True,

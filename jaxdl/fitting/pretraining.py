@@ -8,6 +8,7 @@ import jax
 import optax
 
 from jaxdl._util import paths
+from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.fit import FitResult, fit
 from jaxdl.fitting.history import History
@@ -50,7 +51,9 @@ def pretrain(
     if refused := {"loss_fn", "checkpoint_dir"} & set(options):
         raise TypeError(f"pretrain does not take {refused.pop()}=.")
     for name, given in (("data", data), ("validation", options.get("validation"))):
-        bare = hasattr(given, "shape") or isinstance(given, dict)
+        bare = kinds.is_array(given) or (
+            isinstance(given, dict) and len(given) <= len(net.inputs)
+        )
         options[name] = MultiDataSet(given) if bare else given
 
     results = []

@@ -1,8 +1,8 @@
 """predict: outputs for any number of rows, from one compiled program."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from jaxdl import losses
 from jaxdl._util import masking
 from jaxdl._util.text import listing
-from jaxdl.data import batching
+from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.layers.base import Params, State
@@ -36,16 +36,14 @@ def predict(
     output is an array, and several are a dict.
 
     Args:
-      inputs: an array, a list by position, a dict by name, a MultiDataSet, or an iterable of these
-        last. Rows that a `row_mask` marks as padding are left out.
+      inputs: an array, a list by position, a dict by name, a MultiDataSet, or batches as for `fit`,
+        which need no labels. Rows that a `row_mask` marks as padding are left out.
       masks: for the inputs, in the same form.
       batch_size: rows are padded to it, so that a new number of rows needs no new compilation.
       strategy: spreads each batch over that strategy's devices in this process. `Sharded` uses
         its whole mesh, as do params that lie on one; all processes must then pass the same inputs.
     """
-    data = inputs if _is_batches(inputs) else _features(feeding.as_batch(inputs, masks))
-    if masks is not None and data is inputs:
-        raise TypeError("Batches bring their own masks; leave out masks=.")
+    data = _data(net.plan, inputs, masks)
     if isinstance(data, MultiDataSet) and not len(data):
         empty = jax.eval_shape(
             functools.partial(predictions, net.plan), params, state, shapes.abstract(data, rows=1)
@@ -55,7 +53,7 @@ def predict(
         )
 
     runner = Runner(net.plan, partitioning_for(strategy, params))
-    batches = runner.batches(data, batch_size, labels=False)
+    batches = runner.batches(data, batch_size, labels=None)
     found = runner.map(predictions, params, state, map(_features, batches.epoch()))
     parts = [
         {name: a if batch.row_mask is None else a[batch.row_mask] for name, a in outputs.items()}
@@ -95,9 +93,36 @@ def _features(batch: MultiDataSet) -> MultiDataSet:
     return MultiDataSet(batch.features, feature_masks=batch.feature_masks, row_mask=batch.row_mask)
 
 
-def _is_batches(inputs: Any) -> bool:
+def _data(plan: Plan, inputs: object, masks: object) -> object:
+    """A MultiDataSet, or a source of batches."""
     if isinstance(inputs, list | tuple):
-        return bool(inputs) and isinstance(inputs[0], MultiDataSet)
-    if isinstance(inputs, MultiDataSet | Mapping | str) or hasattr(inputs, "shape"):
-        return False
-    return isinstance(inputs, batching.Stream | Iterable)
+        if inputs and _is_batch(inputs[0]):
+            return _source(iter(inputs), masks)
+        if len(inputs) > len(plan.inputs) == 1 and all(getattr(a, "shape", ()) for a in inputs):
+            raise ValueError(
+                f"Expected inputs for 1 ({plan.inputs[0]}), got {len(inputs)}. If the list holds "
+                "batches, pass iter() of it; np.stack a list that holds rows, or for sequences of "
+                "several lengths use MultiDataSet.from_sequences."
+            )
+    elif kinds.is_source(inputs):
+        return _source(inputs, masks)
+    elif _is_dict(inputs) and len(inputs) > len(plan.inputs):
+        inputs = feeding.naming(plan, labels=None)(inputs)
+    return _features(feeding.as_batch(inputs, masks))
+
+
+def _source(batches: object, masks: object) -> object:
+    if masks is not None:
+        raise TypeError("Batches bring their own masks; leave out masks=.")
+    return batches
+
+
+def _is_batch(item: object) -> bool:
+    """Whether an item of a list can be neither one of the inputs nor a row of one."""
+    if isinstance(item, list | tuple):
+        return len({getattr(part, "shape", ()) for part in item}) > 1
+    return isinstance(item, MultiDataSet) or _is_dict(item)
+
+
+def _is_dict(item: object) -> TypeGuard[Mapping[str, object]]:
+    return isinstance(item, Mapping) and not kinds.is_array(item)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,12 +11,13 @@ import jax
 import numpy as np
 
 from jaxdl._util import trees
-from jaxdl.data import batching
+from jaxdl.data import batching, kinds
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.padding import rows_to_pad_to
 from jaxdl.inference.programs import BatchFunction, BoundProgram
 from jaxdl.layers.base import Params, State
 from jaxdl.layers.checks import is_size
+from jaxdl.network import feeding
 from jaxdl.network.plan import Plan
 from jaxdl.network.value_checks import check_values
 from jaxdl.parallel import processes
@@ -40,14 +42,17 @@ class Runner:
         self._plan, self._partitioning, self._by_row = plan, partitioning, by_row
         self._parts = partitioning.mesh.shape[BATCH_AXIS] if partitioning else 1
 
-    def batches(self, data: Any, batch_size: int, *, labels: bool) -> batching.Batches:
-        dataset = batching.in_memory(data)
+    def batches(self, data: Any, batch_size: int, *, labels: bool | None) -> batching.Batches:
+        """`labels` is as for `feeding.naming`."""
+        naming = feeding.naming(self._plan, labels=labels)
+        dataset = kinds.in_memory(data, naming)
         if dataset is not None and len(dataset) and is_size(batch_size):  # else Batches refuses
-            row_bytes = sum(a.nbytes for a in jax.tree.leaves(dataset.features)) / len(dataset)
+            arrays = jax.tree.leaves(dataset.features)
+            row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays)
             batch_size = rows_to_pad_to(len(dataset), batch_size, row_bytes)
             data = dataset.pad(len(dataset))  # with a row mask, whatever the number of rows
-        check = functools.partial(check_values, self._plan, labels=labels)
-        return batching.Batches(data, batch_size, check, devices=self._parts)
+        check = functools.partial(check_values, self._plan, labels=bool(labels))
+        return batching.Batches(data, batch_size, check, naming=naming, devices=self._parts)
 
     def map(
         self, f: BatchFunction, params: Params, state: State, batches: Iterable[MultiDataSet]

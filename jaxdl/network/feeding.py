@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdl._util import masking
+from jaxdl.data import sparse
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
+from jaxdl.data.naming import Labels, Naming
 from jaxdl.layers.base import Rows, row_ids
 from jaxdl.network.executor import Value
 from jaxdl.network.plan import Plan
@@ -20,6 +22,12 @@ def as_batch(inputs: Any, masks: Any = None) -> MultiDataSet:
     if not isinstance(inputs, MultiDataSet):
         return MultiDataSet(inputs, feature_masks=masks)
     return inputs if masks is None else inputs.replace(feature_masks=masks)
+
+
+def naming(plan: Plan, *, labels: bool | None) -> Naming:
+    """How this network reads dicts. `labels` is whether it needs them, or None if it reads none."""
+    use: Labels = "unread" if labels is None else "needed" if labels else "optional"
+    return Naming(plan.inputs, tuple(plan.scored), plan.any_key, use)
 
 
 def features(plan: Plan, batch: MultiDataSet) -> dict[str, tuple[Any, Any]]:
@@ -58,6 +66,7 @@ def entry_values(plan: Plan, batch: MultiDataSet, axis_name: Hashable | None) ->
 
 
 def to_device(array: Any, what: str, real: Any = None) -> Any:
+    array = array.toarray() if sparse.is_sparse(array) else array
     if isinstance(array, np.ndarray) and not isinstance(real, jax.core.Tracer):
         check_integers(array, what, None if real is None else np.asarray(real))
     return None if array is None else jnp.asarray(array)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxdl._util import formats, trees
+from jaxdl._util import formats
+from jaxdl.data import sparse
 from jaxdl.data.batching import Batches
-from jaxdl.data.dataset import MultiDataSet, as_dataset
+from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers import Flax
 from jaxdl.network import config
 from jaxdl.parallel.strategy import Replica
@@ -76,10 +76,10 @@ def of_data(
         settings["the number of processes"] = processes
         if processes == 1 and isinstance(data, list | tuple) and data:  # each process has its own
             settings["the number of batches"], known = len(data), batches.first()
-            settings[_ALL_ROWS] = _checksum(map(as_dataset, data))
+            settings[_ALL_ROWS] = _checksum(map(batches.naming, data))
     if known is not None:  # all that version 1 of the checkpoint's format has
         sample = known[:: -(-len(known) // _SAMPLED_ROWS)]
-        settings[_SAMPLE] = f"{sum(map(trees.checksum, jax.tree.leaves(sample))) % 2**32:08x}"
+        settings[_SAMPLE] = f"{sum(map(sparse.checksum, jax.tree.leaves(sample))) % 2**32:08x}"
     if hasattr(data, "encoding_checksum"):
         settings[_ENCODING] = data.encoding_checksum
     return settings
@@ -88,9 +88,12 @@ def of_data(
 def _checksum(parts: Iterable[MultiDataSet]) -> str:
     """A few rows at a time, since an array that is not contiguous has to be copied."""
     sums = []
-    for array in (np.asarray(leaf) for part in parts for leaf in jax.tree.leaves(part)):
+    for array in (sparse.on_host(leaf) for part in parts for leaf in jax.tree.leaves(part)):
+        if sparse.is_sparse(array):
+            sums.append(sparse.checksum(array))
+            continue
         rows = max(_BYTES_AT_ONCE // max(array[:1].nbytes, 1), 1)
-        sums += [trees.checksum(array[n : n + rows]) for n in range(0, len(array), rows)]
+        sums += [sparse.checksum(array[n : n + rows]) for n in range(0, len(array), rows)]
     return formats.checksum(sums)
 
 

@@ -12,7 +12,7 @@ from jaxdl._util.options import check_counts
 from jaxdl._util.warning import warn
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.base import Params, State
-from jaxdl.network import foreign, shapes
+from jaxdl.network import feeding, foreign, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
@@ -65,6 +65,7 @@ class Trainer:
         if strategy is not None and not isinstance(strategy, Strategy):
             raise TypeError(f"strategy must be one such as parallel.AllReduce(), got {strategy!r}.")
         self.net, self.optimizer, self.strategy, self.loss_fn = net, optimizer, strategy, loss_fn
+        self._naming = feeding.naming(net.plan, labels=loss_fn is None)
         updater = Updater.of(net.plan, optimizer, sparse_optimizer)
         truncation = None if truncate is None else Truncation(net.plan, int(truncate))
         self._pure = PureStep(net, updater, strategy or AllReduce(), loss_fn, augment, truncation)
@@ -83,7 +84,7 @@ class Trainer:
         state: State | None = None,
     ) -> Any:
         """`init` for one device, neither compiled nor copying."""
-        sample = self._pure.sample(batch)
+        sample = self._pure.sample(self._naming.if_dict(batch))
         start = self._pure.starting_point(key, sample, params, state)
         return self._pure.start(*start, sample)
 
@@ -96,7 +97,7 @@ class Trainer:
         """
         if axis_name is None and self.strategy is not None and self.strategy.replicated:
             axis_name = AXIS
-        return step_uncompiled(self._pure, ts, as_dataset(batch), axis_name)
+        return step_uncompiled(self._pure, ts, as_dataset(self._naming.for_step(batch)), axis_name)
 
     def init(
         self,
@@ -107,6 +108,7 @@ class Trainer:
         state: State | None = None,
     ) -> Any:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
+        batch = self._naming.if_dict(batch)
         if (augment := self._pure.augment) is not None:
             for problem in foreign.inspect_augment(augment, shapes.abstract(as_dataset(batch))):
                 warn(f"augment {problem}")
@@ -122,6 +124,7 @@ class Trainer:
         `observe(trace)` is traced into a variant of the step, which is compiled once.
         """
         self.placement.check_alive(ts)
+        batch = self._naming.for_step(batch)
         if any(map(_would_wrap, jax.tree.leaves(batch))):  # unless they are masked, this raises
             labels, augment = self.loss_fn is None, self._pure.augment
             check_values(self.net.plan, as_dataset(batch), labels=labels, augment=augment)
