@@ -1,6 +1,17 @@
 """jaxdl: a functional neural network engine on JAX."""
 
-from jaxdl import data, gradcheck, kernels, layers, listeners, losses, parallel, spark, stats
+from jaxdl import (
+    data,
+    gradcheck,
+    kernels,
+    layers,
+    listeners,
+    losses,
+    metrics,
+    parallel,
+    spark,
+    stats,
+)
 from jaxdl._util.formats import FormatError
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.fit import FitResult, fit
@@ -46,6 +57,7 @@ __all__ = [
     "load",
     "load_weights",
     "losses",
+    "metrics",
     "parallel",
     "predict",
     "pretrain",

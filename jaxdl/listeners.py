@@ -9,6 +9,7 @@
 """
 
 from jaxdl.fitting.listeners import CSVLog, EarlyStopping, PeriodicEvaluation, ScoreLog, Throughput
+from jaxdl.fitting.plateau import ReduceOnPlateau
 from jaxdl.fitting.run import Run
 from jaxdl.training.step import StepTrace
 
@@ -16,6 +17,7 @@ __all__ = [
     "CSVLog",
     "EarlyStopping",
     "PeriodicEvaluation",
+    "ReduceOnPlateau",
     "Run",
     "ScoreLog",
     "StepTrace",

@@ -185,7 +185,7 @@ class CrossEntropy(_Smoothed):
         return _differ(labels, self.ignore)
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
-        factors = self.class_weights and jnp.asarray(self.class_weights, outputs.dtype)
+        factors = jnp.asarray(self.class_weights, outputs.dtype) if self.class_weights else None
         if labels.ndim == outputs.ndim:
             labels = labels.astype(outputs.dtype)
             targets = optax.losses.smooth_labels(labels, self.label_smoothing)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,17 +32,27 @@ def entry_weights(shape: tuple[int, ...], mask: Any, weights: Any, dtype: Any) -
     return fill(jnp.broadcast_to(along(given, len(shape)), shape), mask)
 
 
+class Sums(NamedTuple):
+    """A weighted sum and the sum of its weights."""
+
+    total: jax.Array
+    weight: jax.Array
+
+    @classmethod
+    def of(cls, values: jax.Array, weights: jax.Array) -> "Sums":
+        """A value of weight 0 may be anything."""
+        return cls((weights * fill(values, weights != 0)).sum(), weights.sum())
+
+    def mean(self, axis_name: Hashable | None = None) -> jax.Array:
+        """Over all devices of `axis_name`; 0 if the weights are all 0."""
+        total, weight = self if axis_name is None else lax.psum(self, axis_name)
+        return total / jnp.where(weight == 0, 1, weight)
+
+
 def weighted_mean(
     values: jax.Array, weights: jax.Array, axis_name: Hashable | None = None
 ) -> jax.Array:
-    """The mean over all devices of `axis_name`, or 0 if the weights are all 0.
-
-    A value of weight 0 may be anything.
-    """
-    total, weight = (weights * fill(values, weights != 0)).sum(), weights.sum()
-    if axis_name is not None:
-        total, weight = lax.psum((total, weight), axis_name)
-    return total / jnp.where(weight == 0, 1, weight)
+    return Sums.of(values, weights).mean(axis_name)
 
 
 def at_least_float32(x: Any) -> jax.Array:

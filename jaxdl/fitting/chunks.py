@@ -11,7 +11,7 @@ from jaxdl.data.batching import Batches
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.run import Run
 from jaxdl.training.placement.base import LoopedSteps, Placed
-from jaxdl.training.step import Observer
+from jaxdl.training.step import Observer, StepInfo
 
 _MOST_STEPS = 256
 _MOST_BYTES = 16 << 20
@@ -38,12 +38,12 @@ Work = MultiDataSet | Placed | StepChunk
 class Call:
     """The steps of one call to the device. Reading their figures waits for it.
 
-    For several steps, the `part` of each of the `figures` has a value for each step.
+    For several steps, the `part` of every stack in `each` has a value for each step.
     """
 
     work: MultiDataSet | StepChunk
     count: int = 1
-    figures: dict[str, Any] | None = None
+    each: StepInfo | None = None
     part: slice | None = None
 
     def batch(self, offset: int) -> MultiDataSet:
@@ -54,9 +54,9 @@ class Call:
 def take_steps(run: Run, work: Work, observers: Sequence[Observer]) -> Call:
     """Updates the run's state and `info`. With observers, a chunk has one batch."""
     if isinstance(work, StepChunk) and not observers:
-        run.train_state, run.info, figures = work.steps(run.train_state, work.start, work.stop)
+        run.train_state, run.info, each = work.steps(run.train_state, work.start, work.stop)
         if (count := work.stop - work.start) > 1:
-            return Call(work, count, figures, slice(work.start, work.stop))
+            return Call(work, count, each, slice(work.start, work.stop))
     else:
         batch = work.batch(work.start) if isinstance(work, StepChunk) else work
         run.train_state, run.info = run.trainer.placement.step(run.train_state, batch, observers)

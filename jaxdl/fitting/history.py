@@ -1,8 +1,9 @@
 """The figures of a run, by epoch and by step."""
 
 import array
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ class History(Mapping[str, list[float]]):
     """Maps "epoch", "step", "loss", "val_loss", "val_accuracy" and so on to a value per epoch.
 
     "loss" is the mean over the epoch's rows. A run that ends within an epoch gets a last entry for
-    that part. `pandas.DataFrame(dict(history))` gives a table; so does `history.steps`.
+    that part. With `validate_every` the entries are that many steps apart instead.
+    `pandas.DataFrame(dict(history))` gives a table; so does `history.steps`.
     """
 
     def __init__(self) -> None:
@@ -21,7 +23,7 @@ class History(Mapping[str, list[float]]):
 
     @property
     def steps(self) -> dict[str, np.ndarray]:
-        """A value per step: "loss", "examples", float16's "skipped", and a strategy's figures."""
+        """A value per step: "loss", "examples", "skipped", the step's figures, a strategy's."""
         return {name: np.array(values) for name, values in self._steps.items()}
 
     def __getitem__(self, name: str) -> list[float]:
@@ -60,6 +62,18 @@ class History(Mapping[str, list[float]]):
     def add_epoch(self, figures: Mapping[str, float]) -> None:
         self.epoch_rows.append(dict(figures))
 
+    @property
+    def last_entry_step(self) -> int:
+        return int(self.epoch_rows[-1]["step"]) if self.epoch_rows else 0
+
+    def latest(self, names: Iterable[str]) -> dict[str, float]:
+        return {name: self._steps[name][-1] for name in names if self._steps.get(name)}
+
+    def streak(self, name: str) -> int:
+        """For how many of the latest steps that figure has been 1."""
+        ones = itertools.takewhile(lambda value: value == 1, reversed(self._steps.get(name, ())))
+        return sum(1 for _ in ones)
+
     def loss_at(self, step: int) -> float:
         return self._steps["loss"][step - 1]
 
@@ -71,8 +85,10 @@ class History(Mapping[str, list[float]]):
     def means(self, count: int) -> dict[str, float]:
         """The figures of the last `count` steps, averaged (the loss by rows), and their rows."""
         recent = {name: np.array(values[-count:]) for name, values in self._steps.items()}
-        examples = recent.pop("examples")
-        loss = (recent.pop("loss") * examples).sum() / max(examples.sum(), 1)
+        losses, examples = recent.pop("loss"), recent.pop("examples")
+        counted = np.isfinite(losses)  # the others were skipped
+        losses, examples = losses[counted], examples[counted]
+        loss = (losses * examples).sum() / max(examples.sum(), 1) if counted.any() else math.nan
         return {
             "loss": float(loss),
             "examples": float(examples.sum()),

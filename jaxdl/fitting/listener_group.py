@@ -18,8 +18,11 @@ HOOKS = ("on_fit_start", "on_step", "on_epoch_end", "on_fit_end")
 class ListenerGroup:
     """A run's listeners. jaxdl/listeners.py lists the methods that they may have."""
 
-    def __init__(self, listeners: Sequence[Any], own: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, listeners: Sequence[Any], own: Sequence[Any] = (), first: Sequence[Any] = ()
+    ) -> None:
         self.listeners = [
+            *first,
             *(listeners if isinstance(listeners, list | tuple) else [listeners]),
             *own,
         ]

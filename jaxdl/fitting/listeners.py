@@ -17,13 +17,13 @@ import numpy as np
 
 from jaxdl._util.files import local_path
 from jaxdl._util.options import check_counts
-from jaxdl._util.text import did_you_mean, listing
 from jaxdl.fitting.history import History
 from jaxdl.fitting.listener_group import until_multiple
 from jaxdl.fitting.progress import describe
 from jaxdl.fitting.run import Run
 from jaxdl.inference.evaluation import Evaluator
-from jaxdl.metrics import Evaluation, improves_upwards
+from jaxdl.metrics.choice import Choice, Metrics
+from jaxdl.metrics.evaluation import Evaluation, improves_upwards
 
 Log = Callable[[str], Any]
 
@@ -63,10 +63,7 @@ class Throughput:
         if self._since is None:
             self._since = time.perf_counter()
             return
-        several = run.call.figures  # None for a call of one step
-        self._rows.append(
-            (several["examples"], run.call.part) if several else (run.info.examples, ())
-        )
+        self._rows.append(((run.call.each or run.info).examples, run.call.part or ()))
         if run.step % self.every == 0:
             rows = np.hstack([np.asarray(examples)[part] for examples, part in self._rows])
             now = time.perf_counter()
@@ -83,7 +80,7 @@ class PeriodicEvaluation:
     """Evaluates on `data` every so many steps or epochs; by default after each epoch.
 
     `results` maps the step to the figures. Those of an epoch's end also go into the history, as
-    "<name>_loss" and so on. `log=None` keeps it quiet.
+    "<name>_loss" and so on. `metrics` are by default those of `fit`. `log=None` keeps it quiet.
     """
 
     def __init__(
@@ -94,6 +91,7 @@ class PeriodicEvaluation:
         every_epochs: int | None = None,
         name: str = "test",
         batch_size: int = 128,
+        metrics: Metrics | None = None,
         log: Log | None = print,
     ) -> None:
         check_counts(every_steps=every_steps, every_epochs=every_epochs)
@@ -102,6 +100,7 @@ class PeriodicEvaluation:
             every_epochs or (None if every_steps else 1),
         )
         self.data, self.name, self.batch_size, self.log = data, name, batch_size, log
+        self._choice = None if metrics is None else Choice.of(metrics)
         self.results: dict[int, dict[str, float]] = {}
 
     def on_fit_start(self, run: Run) -> None:
@@ -110,6 +109,7 @@ class PeriodicEvaluation:
             run.net,
             self.data,
             self.batch_size,
+            choice=self._choice or run.choice,
             loss_fn=run.trainer.loss_fn,
             partitioning=None if strategy is None else strategy.partitioning(),
         )
@@ -126,7 +126,7 @@ class PeriodicEvaluation:
     def on_epoch_end(self, run: Run) -> None:
         if (
             self.every_epochs
-            and run.epoch % self.every_epochs == 0
+            and run.entry % self.every_epochs == 0
             and run.step not in self.results
         ):
             self._evaluate(run)
@@ -141,7 +141,8 @@ class PeriodicEvaluation:
         )
         self.results[run.step] = evaluation.scalars()
         if self.log is not None and run.is_chief:
-            self.log(f"step {run.step}  {self.name}: {describe(self.results[run.step])}")
+            line = describe(self.results[run.step], (self._choice or run.choice).items)
+            self.log(f"step {run.step}  {self.name}: {line}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"results": list(self.results.items())}
@@ -210,17 +211,8 @@ class EarlyStopping:
             run.stop(f"the loss {run.recent_loss:.6g} exceeded {self.max_loss}")
 
     def on_epoch_end(self, run: Run) -> None:
-        if self.metric is None:
+        if self.metric is None or (value := run.watched(self.metric, "EarlyStopping")) is None:
             return
-        if self.metric not in run.metrics:
-            if self.metric.startswith(tuple(run.pending)):
-                return
-            raise ValueError(
-                f"EarlyStopping watches {self.metric!r}, but the epoch has: "
-                f"{listing(run.metrics, 99)}. Give validation=, or list a PeriodicEvaluation first."
-                + did_you_mean(self.metric, run.metrics)
-            )
-        value = run.metrics[self.metric]
         score = self._sign * value  # a NaN is never better
         if score > (-math.inf if self.best is None else self._sign * self.best):
             self.best, self.best_epoch, self.best_step = value, run.epoch, run.step

@@ -10,7 +10,7 @@ from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.chunks import Chunker, Work, take_steps
 from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.interruption import Interruption
-from jaxdl.fitting.listener_group import ListenerGroup
+from jaxdl.fitting.listener_group import ListenerGroup, until_multiple
 from jaxdl.fitting.prefetching import Prefetcher
 from jaxdl.fitting.process_group import ProcessGroup
 from jaxdl.fitting.reading import Reader
@@ -24,7 +24,11 @@ from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
-    """`position` counts the batches done in `epoch`; with the seed, these fix what comes next."""
+    """`position` counts the batches done in `epoch`; with the seed, these fix what comes next.
+
+    The history gets an entry, and the listeners their `on_epoch_end`, after each epoch or else
+    after every `entry_every` steps.
+    """
 
     reader: Reader
     listener_group: ListenerGroup
@@ -33,6 +37,7 @@ class Loop:
     failure: HeldFailure
     epochs: int | None
     steps: int | None
+    entry_every: int | None = None
     saving: NoSaving = dataclasses.field(default_factory=NoSaving)
     process_group: ProcessGroup | None = None
     epoch: int = 1
@@ -73,6 +78,7 @@ class Loop:
         self.listener_group.call("on_fit_start", run)
         self.saving.catch_up(run)
         with self.failure.raised_afterwards():
+            self._enter_if_due()  # as it is if it failed before a resume
             while not self._done(synchronize=True) and self.epoch <= (self.epochs or math.inf):
                 run.epoch = self.epoch
                 if not (self._train_epoch() and self._end_epoch()):
@@ -82,12 +88,17 @@ class Loop:
             self._save()
         if signal := self._flags()[1]:
             return signal
-        if self.position:  # after the checkpoint, since a resumed run will finish this epoch
+        if self._steps_since_entry:  # after the checkpoint, since a resumed run will go on from it
+            run.epoch = self.epoch - (self.position == 0)
             self._measure_epoch()
             self.listener_group.call("on_epoch_end", run)
             run.history.add_epoch(run.metrics)
         self.listener_group.call("on_fit_end", run)
         return 0
+
+    @property
+    def _steps_since_entry(self) -> int:
+        return self._run.step - self._run.history.last_entry_step
 
     def _flags(self) -> tuple[int, ...]:
         return self.own_flags() if self.process_group is None else self.process_group.agreed
@@ -104,6 +115,7 @@ class Loop:
 
     def _steps_unattended(self) -> float:
         needed = self.listener_group.steps_until_needed(self._run)
+        needed = min(needed, until_multiple(self._run.step, self.entry_every))
         return min(needed, self.saving.steps_until_due(self._run), self._steps_left())
 
     @functools.cached_property
@@ -158,6 +170,8 @@ class Loop:
                 if self._done() or work is None:
                     return False
                 self._step(work)
+                if not self._enter_if_due():
+                    return False
         self._reports.drain()
         return not self.failure.anywhere()
 
@@ -176,9 +190,26 @@ class Loop:
 
     def _end_epoch(self) -> bool:
         """Whether the run can go on."""
-        run, due = self._run, False
         if self.position == 0:
             return self._run_dry()
+        if self.entry_every is None and self._steps_since_entry:
+            return self._enter(ends_epoch=True)
+        self.epoch, self.position = self.epoch + 1, 0
+        return True
+
+    def _enter_if_due(self) -> bool:
+        """Whether the run can go on."""
+        if not self.entry_every or self._run.step % self.entry_every or not self._steps_since_entry:
+            return True
+        self._reports.drain()
+        if self.failure.anywhere() or not self._enter(ends_epoch=False):
+            return False
+        self._done(synchronize=True)  # so that all processes stop here if a listener asked to
+        return True
+
+    def _enter(self, *, ends_epoch: bool) -> bool:
+        """Makes the history's next entry. Whether that went well."""
+        run, due = self._run, False
         self.saving.before_epoch_end(run, self.epoch, self.position)
         with self.failure:
             self._measure_epoch()
@@ -190,7 +221,8 @@ class Loop:
         if self.failure.anywhere():
             return False
         run.history.add_epoch(run.metrics)
-        self.epoch, self.position = self.epoch + 1, 0
+        if ends_epoch:
+            self.epoch, self.position = self.epoch + 1, 0
         processes.heartbeat()
         if due:
             self._save()
@@ -206,11 +238,11 @@ class Loop:
 
     def _measure_epoch(self) -> None:
         run = self._run
-        means = run.history.means(self.position)
+        means = run.history.means(self._steps_since_entry)
         examples = means.pop("examples")
         if self.process_group is not None:
             means["loss"] = self.process_group.mean_loss(means["loss"], examples)
-        run.metrics = {"epoch": self.epoch, "step": run.step, **means}
+        run.metrics = {"epoch": run.epoch, "step": run.step, **means}
         if self.validator is not None:
             variables = run.trainer.placement.variables(run.train_state, borrow=True)
             figures = self.validator(*variables).scalars()

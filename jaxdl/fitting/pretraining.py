@@ -51,9 +51,7 @@ def pretrain(
     if refused := {"loss_fn", "checkpoint_dir"} & set(options):
         raise TypeError(f"pretrain does not take {refused.pop()}=.")
     for name, given in (("data", data), ("validation", options.get("validation"))):
-        bare = kinds.is_array(given) or (
-            isinstance(given, dict) and len(given) <= len(net.inputs)
-        )
+        bare = kinds.is_array(given) or (isinstance(given, dict) and len(given) <= len(net.inputs))
         options[name] = MultiDataSet(given) if bare else given
 
     results = []

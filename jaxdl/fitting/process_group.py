@@ -106,7 +106,7 @@ class ProcessGroup:
 
     def mean_loss(self, loss: float, examples: float) -> float:
         losses, counts = processes.gather([loss, examples], np.float32).T
-        return float(losses @ counts / max(counts.sum(), 1))
+        return float(np.where(counts == 0, 0, losses) @ counts / max(counts.sum(), 1))
 
     def _blank(self, rows: int) -> MultiDataSet:
         def zeros(node: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rich.console import Console
 from rich.progress import Progress
@@ -12,11 +12,14 @@ from jaxdl.fitting.run import Run
 
 _SECONDS_BETWEEN_LINES = 30
 _SHOWN = ("loss", "accuracy", "auc", "mse")
+_USUAL = {"skipped": 0, "rate_scale": 1}
 
 
-def describe(figures: Mapping[str, float]) -> str:
-    """The headline figures on one line."""
-    shown = (name for name in figures if name.removeprefix("val_").rpartition("/")[2] in _SHOWN)
+def describe(figures: Mapping[str, float], named: Iterable[str] = ()) -> str:
+    """On one line: the headline figures, those that were asked for, and any that is unusual."""
+    wanted = {*_SHOWN, *(name.rpartition("/")[2] for name in named)}
+    wanted |= {name for name, usual in _USUAL.items() if figures.get(name, usual) != usual}
+    shown = (name for name in figures if name.removeprefix("val_").rpartition("/")[2] in wanted)
     return "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
 
 
@@ -42,7 +45,8 @@ class ProgressDisplay:
         if now - self._last_line < (_SECONDS_BETWEEN_LINES if self._bar is None else 0.1):
             return
         self._last_line = now
-        loss = "" if run.recent_loss is None else f"  loss {run.recent_loss:.4f}"
+        latest = run.history.latest(["loss", *_own_figures(run)])
+        loss = f"  {describe(latest, latest)}" if latest else ""
         if self._bar is None:
             total = "" if run.total_steps is None else f"/{run.total_steps}"
             self._console.print(f"epoch {run.epoch}  step {run.step}{total}{loss}")
@@ -50,9 +54,9 @@ class ProgressDisplay:
             self._bar.update(self._task, completed=run.step, description=f"epoch {run.epoch}{loss}")
 
     def on_epoch_end(self, run: Run) -> None:
-        now = time.monotonic()
+        now, named = time.monotonic(), [*run.choice.items, *_own_figures(run)]
         self._console.print(
-            f"epoch {run.epoch}  step {run.step}  {describe(run.metrics)}  "
+            f"epoch {run.epoch}  step {run.step}  {describe(run.metrics, named)}  "
             f"({now - self._epoch_began:.1f} s)"
         )
         self._epoch_began = self._last_line = now
@@ -64,3 +68,7 @@ class ProgressDisplay:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+
+def _own_figures(run: Run) -> Iterable[str]:
+    return () if run.info is None else run.info.figures

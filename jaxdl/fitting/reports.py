@@ -13,7 +13,7 @@ from jaxdl.fitting.chunks import Call
 from jaxdl.fitting.run import Run
 from jaxdl.network import feeding
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT
-from jaxdl.training.loss_scaling import uses_float16
+from jaxdl.training.loss_scaling import HALVINGS, uses_float16
 from jaxdl.training.step import StepInfo
 
 
@@ -26,13 +26,15 @@ class NonFiniteError(FloatingPointError, ValueError):
 
 
 class Reports:
-    """Moves each step's figures into the history, and stops the run at the first bad loss."""
+    """Moves each step's figures into the history, and stops the run at a bad loss."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._log = run.trainer.placement.pure.strategy.logger()
         self._waiting: collections.deque[tuple[int, StepInfo, Call]] = collections.deque()
         self._read_until = run.step
+        self._skips = run.trainer.placement.pure.skips_non_finite
+        self._most_skips = _MANY_SKIPPED + HALVINGS * uses_float16(run.net.plan)
         self._show_recent_loss()
 
     def add(self) -> None:
@@ -73,24 +75,36 @@ class Reports:
         self._read_until = step
 
     def _read_several(self, first_step: int, call: Call) -> None:
-        assert call.figures is not None
-        figures = {name: np.asarray(values)[call.part] for name, values in call.figures.items()}
-        losses = figures["loss"]
-        good = int(np.append(np.isfinite(losses), False).argmin())
-        self._run.history.add_steps({name: values[:good] for name, values in figures.items()})
-        if good < call.count:
-            raise self._bad_loss(float(losses[good]), first_step + good, call.batch(good))
+        assert call.each is not None
+        columns = {
+            name: np.asarray(stack)[call.part] for name, stack in _figures(call.each).items()
+        }
+        if np.isfinite(columns["loss"]).all() and not np.any(columns.get("skipped", 0)):
+            return self._run.history.add_steps(columns)
+        for offset in range(call.count):
+            figures = {name: float(column[offset]) for name, column in columns.items()}
+            self._check(first_step + offset, figures, call, offset)
+            self._run.history.add_step(figures)
 
-    def _bad_loss(self, loss: float, step: int, batch: MultiDataSet) -> NonFiniteError:
-        return NonFiniteError(f"The loss is {loss} at step {step}. {self._cause(batch)}", step)
+    def _check(self, step: int, figures: dict[str, float], call: Call, offset: int) -> None:
+        if not self._skips and not math.isfinite(loss := figures["loss"]):
+            cause = self._cause(call.batch(offset))
+            raise NonFiniteError(f"The loss is {loss} at step {step}. {cause}", step)
+        if self._skips and figures["skipped"] == 1:
+            count = self._run.history.streak("skipped") + 1
+            if count >= self._most_skips:
+                cause = (
+                    _SLOPE if math.isfinite(figures["loss"]) else self._cause(call.batch(offset))
+                )
+                raise NonFiniteError(
+                    f"{count} steps in a row were skipped, up to step {step}, since their losses "
+                    f"or gradients were not finite. {cause}",
+                    step - count + 1,
+                )
 
     def _read_one(self, step: int, info: StepInfo, call: Call) -> None:
-        loss = _number(info.loss)
-        if not math.isfinite(loss):
-            raise self._bad_loss(loss, step, call.batch(0))
-        figures = {"loss": loss, "examples": _number(info.examples)}
-        if info.skipped is not None:
-            figures["skipped"] = _number(info.skipped)
+        figures = {name: _number(value) for name, value in _figures(info).items()}
+        self._check(step, figures, call, 0)
         if info.sharing is not None:
             figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
             if count := figures.pop("non_finite"):
@@ -113,10 +127,11 @@ class Reports:
             return f"A sparse table gives NaN for ids that are not in the batch's inputs. {_ADVICE}"
         # The last step, at the least scale, is applied whatever its gradients are.
         skipped = self._run.history.steps.get("skipped", np.zeros(0))[:-1]
-        if (streak := np.append(skipped[::-1] == 1, False).argmin()) >= _MANY_SKIPPED:
+        streak = np.append(skipped[::-1] == 1, False).argmin()
+        if streak >= _MANY_SKIPPED and not self._skips:
             return (
-                f"The gradients have not been finite for {streak} steps, at any loss scale. Look "
-                "for an infinite slope, such as that of sqrt or of a norm at 0."
+                f"The gradients have not been finite for {streak} steps, at any loss scale. "
+                + _SLOPE
             )
         if uses_float16(trainer.net.plan):
             return f"{_ADVICE} Activations overflow float16 at 65,504; bfloat16 has far more range."
@@ -124,7 +139,13 @@ class Reports:
 
 
 _MANY_SKIPPED = 20
+_SLOPE = "Look for an infinite slope, such as that of sqrt or of a norm at 0."
 _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
+
+
+def _figures(info: StepInfo) -> dict[str, Any]:
+    skipped = {} if info.skipped is None else {"skipped": info.skipped}
+    return {"loss": info.loss, "examples": info.examples, **skipped, **info.figures}
 
 
 def _number(scalar: Any) -> float:

@@ -76,7 +76,7 @@ class Saver:
         every_steps, every_epochs = self._checkpoints.every_steps, self._checkpoints.every_epochs
         if every_steps and run.step % every_steps == 0 and self.unsaved(run):
             return True
-        by_epochs = every_epochs is not None and run.epoch % every_epochs == 0
+        by_epochs = every_epochs is not None and run.entry % every_epochs == 0
         return epoch_ended and (self._score(run) > self._best or by_epochs)
 
     def unsaved(self, run: Run) -> bool:
@@ -86,7 +86,7 @@ class Saver:
         self, run: Run, epoch: int, position: int, progress: Mapping[str, Any] | None = None
     ) -> None:
         """`progress` holds plain values that say more of how far the epoch has come."""
-        score = self._score(run) if position == 0 else math.nan
+        score = self._score(run) if run.history.last_entry_step == run.step else math.nan
         self._best = score if score > self._best else self._best
         stored = {
             "epoch": epoch,

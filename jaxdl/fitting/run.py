@@ -1,11 +1,17 @@
 """A run as its listeners see it."""
 
 import dataclasses
+import math
 from typing import Any
 
+import numpy as np
+import optax
+
+from jaxdl._util.text import did_you_mean, listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.history import History
 from jaxdl.layers.base import Params, State
+from jaxdl.metrics.choice import Choice
 from jaxdl.network.graph import Graph
 from jaxdl.training.step import StepInfo
 from jaxdl.training.trainer import Trainer
@@ -46,14 +52,21 @@ class Run:
     # Prefixes of figures that some epochs lack, because they are not evaluated after each.
     pending: set[str] = dataclasses.field(default_factory=set, repr=False)
     returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)
+    choice: Choice = dataclasses.field(default_factory=lambda: Choice.of(None), repr=False)
+    update_scales: dict[object, float] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def net(self) -> Graph:
         return self.trainer.net
 
-    def variables(self) -> tuple[Params, State]:
-        """Copies of `(params, state)` as they are now. With several processes, all must call it."""
-        return self.returned or self.trainer.variables(self.train_state)
+    def variables(self, *, averaged: bool = True) -> tuple[Params, State]:
+        """Copies of `(params, state)` as they are now; see `Trainer.variables`."""
+        returned = self.returned if averaged else None
+        return returned or self.trainer.variables(self.train_state, averaged=averaged)
+
+    def opt_state(self) -> optax.OptState:
+        """A copy of the optimiser's state as it is now; see `Trainer.opt_state`."""
+        return self.trainer.opt_state(self.train_state)
 
     def stop(self, reason: str = "a listener asked to stop") -> None:
         """Ends the run after the current step."""
@@ -62,3 +75,27 @@ class Run:
     def return_variables(self, params: Params, state: State) -> None:
         """In `on_fit_end`, makes `fit` return these and not the last ones."""
         self.returned = params, state
+
+    # The rest is for the built-in listeners, and not public.
+
+    @property
+    def entry(self) -> int:
+        """The number of the history's next entry: the epoch, unless `validate_every` was given."""
+        return len(self.history.epoch_rows) + 1
+
+    def watched(self, name: str, watcher: str) -> float | None:
+        """That figure of the epoch that is ending. None if it is one that some epochs lack."""
+        if name not in self.metrics and not name.startswith(tuple(self.pending)):
+            raise ValueError(
+                f"{watcher} watches {name!r}, but the epoch has: {listing(self.metrics, 99)}. Give "
+                f"validation=, or list a PeriodicEvaluation first."
+                + did_you_mean(name, self.metrics)
+            )
+        return self.metrics.get(name)
+
+    def scale_updates(self, owner: object, scale: float) -> None:
+        """From now on, by the product of all owners' scales."""
+        self.update_scales[owner] = scale
+        product = np.array(math.prod(self.update_scales.values()), np.float32)
+        placement = self.trainer.placement
+        self.train_state = placement.with_extra(self.train_state, "update_scale", product)

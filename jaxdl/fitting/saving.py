@@ -129,7 +129,8 @@ class Saving(NoSaving):
         if error := point.listeners.error:
             self._failure.note(error)
         incomplete = self._failure.on_any_process(error is not None)
-        if self._before_end is not None and (position or incomplete):
+        has_ended = run.history.last_entry_step == run.step
+        if self._before_end is not None and (incomplete or not has_ended):
             point = self._before_end
             del run.history.epoch_rows[point.finished_epochs :]
         failed, self._outdated = self._failure.anywhere(), False

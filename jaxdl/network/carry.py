@@ -203,9 +203,10 @@ def forward(
     axis_name: Hashable | None = None,
     forward_mode: bool = False,
     keep_all: bool = False,
+    ids: jax.Array | None = None,
 ) -> tuple[ForwardPass, Carry]:
     """The pass over one piece, and the next carry."""
-    values = feeding.entry_values(plan, batch, axis_name)
+    values = feeding.entry_values(plan, batch, axis_name, ids)
     mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, values), plan.warned)
     rows = values[plan.inputs[0]].rows
     carried = {s.path: own for s in plan.steps if (own := paths.get(carry, s.path))}

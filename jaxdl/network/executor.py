@@ -55,11 +55,11 @@ class Mode:
 
 @struct.dataclass
 class ForwardPass:
-    """The values by name, the new state, and the sum of the layers' own loss terms."""
+    """The values by name, the new state, and the layers' own terms of the loss."""
 
     values: dict[str, Value]
     state: State
-    loss: Any = 0.0
+    terms: tuple[masking.Sums, ...] = ()
 
 
 @contextlib.contextmanager
@@ -154,7 +154,7 @@ def _run_blocks(
 def _run_steps(
     steps: Sequence[Step], mode: Mode, params: Params, start: ForwardPass, key: Any
 ) -> ForwardPass:
-    values, state, loss = dict(start.values), start.state, start.loss
+    values, state, terms = dict(start.values), start.state, start.terms
     for step in steps:
         inputs = [values[name] for name in step.inputs]
         own_state = paths.get(state, step.owner)
@@ -166,9 +166,9 @@ def _run_steps(
                 new_state = _checked_state(own_state, result.state)
                 state = paths.put(state, step.owner, new_state) if new_state else state
             if result.loss is not None:
-                loss = loss + _mean_of_term(result.loss, value, mode)
+                terms += (_sums_of_term(result.loss, value),)
         values[step.path] = value
-    return ForwardPass(values, state, loss)
+    return ForwardPass(values, state, terms)
 
 
 def _apply(
@@ -366,7 +366,7 @@ def _checked_state(old: State, new: State) -> State:
     return jax.tree.map(lambda was, now: now.astype(jnp.result_type(was)), old, new)
 
 
-def _mean_of_term(term: Any, value: Value, mode: Mode) -> jax.Array:
+def _sums_of_term(term: Any, value: Value) -> masking.Sums:
     term = masking.at_least_float32(term)
     if term.shape not in (value.y.shape[:1], value.y.shape[:-1][:2]) or not term.shape:
         raise ValueError(
@@ -377,4 +377,4 @@ def _mean_of_term(term: Any, value: Value, mode: Mode) -> jax.Array:
     if real is not None and real.ndim > term.ndim:
         real = value.rows.mask
     weights = masking.entry_weights(term.shape, real, value.rows.weights, term.dtype)
-    return masking.weighted_mean(term, weights, mode.axis_name)
+    return masking.Sums.of(term, weights)

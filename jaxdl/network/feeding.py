@@ -46,13 +46,18 @@ def features(plan: Plan, batch: MultiDataSet) -> dict[str, tuple[Any, Any]]:
     return {name: (arrays[name], masks[name]) for name in plan.inputs}
 
 
-def entry_values(plan: Plan, batch: MultiDataSet, axis_name: Hashable | None) -> dict[str, Value]:
-    """The inputs with zeros in masked places, so that what was there reaches no layer."""
+def entry_values(
+    plan: Plan, batch: MultiDataSet, axis_name: Hashable | None, ids: jax.Array | None = None
+) -> dict[str, Value]:
+    """The inputs with zeros in masked places, so that what was there reaches no layer.
+
+    `ids` are the rows' places in the global batch, if this is only a part of a device's rows.
+    """
     weights = jax.tree.leaves(batch.weights)
     per_row = len(weights) == 1 and weights[0].ndim == 1 and len(plan.scored) <= 1
     shared = hasattr(batch.weights, "shape") and batch.weights.ndim == 1
     rows = Rows(
-        row_ids(len(batch), axis_name),
+        row_ids(len(batch), axis_name) if ids is None else ids,
         to_device(batch.row_mask, "row_mask"),
         jnp.asarray(weights[0]) if per_row or shared else None,
     )

@@ -1,7 +1,7 @@
 """A network's loss: its outputs against their labels, plus the layers' own terms and penalties."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -15,11 +15,14 @@ from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.kernels import logits
 from jaxdl.layers.base import Params, State
+from jaxdl.layers.outputs import Scored
+from jaxdl.metrics.choice import check_name
 from jaxdl.network import executor, feeding, foreign, fusion
 from jaxdl.network.executor import ForwardPass, Mode, Value
 from jaxdl.network.plan import Plan
 
-LossFn = Callable[..., tuple[jax.Array, State]]
+Figures = dict[str, jax.Array]
+LossFn = Callable[..., tuple[jax.Array, State] | tuple[jax.Array, State, Figures]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +60,9 @@ def forward(
     axis_name: Hashable | None = None,
     forward_mode: bool = False,
     keep_all: bool = False,
+    ids: jax.Array | None = None,
 ) -> ForwardPass:
-    inputs = feeding.entry_values(plan, batch, axis_name)
+    inputs = feeding.entry_values(plan, batch, axis_name, ids)
     mode = Mode(train, axis_name, forward_mode, feeding.float_dtype(params, inputs), plan.warned)
     wanted = list(plan.outputs.values())
     return executor.run(plan.steps, mode, params, state, inputs, key, wanted, keep_all)
@@ -78,8 +82,8 @@ def named_values(plan: Plan, run: ForwardPass) -> dict[str, Value]:
     return own | {alias: own[path] for alias, path in plan.aliases.items()}
 
 
-def targets(plan: Plan, batch: MultiDataSet) -> dict[str, Target]:
-    names = list(plan.scored)
+def targets(plan: Plan, batch: MultiDataSet, scored: Collection[str] = ()) -> dict[str, Target]:
+    names = list(scored or plan.scored)
     if not names:
         raise ValueError(
             f"None of this network's outputs ({listing(plan.outputs)}) has a loss. End it with "
@@ -95,18 +99,21 @@ def targets(plan: Plan, batch: MultiDataSet) -> dict[str, Target]:
     return {name: Target(labels[name], masks[name], weights[name]) for name in names}
 
 
-def has_labels(plan: Plan, batch: MultiDataSet) -> bool:
+def has_labels(plan: Plan, batch: MultiDataSet, scored: Collection[str] = ()) -> bool:
     """Whether the batch has labels for exactly the scored outputs."""
-    labels = batch.labels
+    labels, names = batch.labels, set(scored or plan.scored)
     if isinstance(labels, dict) and not plan.any_key:
-        return bool(labels) and labels.keys() == plan.scored.keys()
-    return 0 < len(jax.tree.leaves(labels)) == len(plan.scored)
+        return bool(labels) and labels.keys() == names
+    return 0 < len(jax.tree.leaves(labels)) == len(names)
 
 
-def entries(plan: Plan, run: ForwardPass, batch: MultiDataSet) -> dict[str, ScoredEntries]:
-    found = {}
-    for name, target in targets(plan, batch).items():
-        layer = plan.scored[name]
+def entries(
+    plan: Plan, run: ForwardPass, batch: MultiDataSet, scored: Mapping[str, Scored] | None = None
+) -> dict[str, ScoredEntries]:
+    """`scored` stands in for the plan's own."""
+    found, scored = {}, scored or plan.scored
+    for name, target in targets(plan, batch, scored).items():
+        layer = scored[name]
         loss, value = losses.resolve(layer.loss), run.values[plan.outputs[name]]
         with executor.blame(name, layer):
             found[name] = _entries(loss, value, target)
@@ -172,22 +179,41 @@ def penalties(plan: Plan, params: Params) -> Any:
     return total
 
 
-def total_loss(
-    plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
-) -> jax.Array:
-    total = run.loss + penalties(plan, params)
+def terms(plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet) -> list[masking.Sums]:
+    """Of this device's rows. The loss is the sum of the terms' means, and the penalties."""
+    found = list(run.terms)
     for name, e in entries(plan, run, batch).items():
         layer = plan.scored[name]
         if (head := large_head(plan, name, params, run)) is None:
-            mean = masking.weighted_mean(e.losses, e.weights, axis_name)
+            total = masking.Sums.of(e.losses, e.weights).total
         else:
-            summed = logits.total_loss(losses.resolve(layer.loss), head, e.labels, e.weights)
-            weight = e.weights.sum()
-            if axis_name is not None:
-                summed, weight = jax.lax.psum((summed, weight), axis_name)
-            mean = summed / jnp.where(weight == 0, 1, weight)
-        total = total + layer.loss_weight * mean
-    return total
+            total = logits.total_loss(losses.resolve(layer.loss), head, e.labels, e.weights)
+        found.append(masking.Sums(layer.loss_weight * total, e.weights.sum()))
+    return found
+
+
+def total_loss(
+    plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
+) -> jax.Array:
+    means = (term.mean(axis_name) for term in terms(plan, params, run, batch))
+    return sum(means, penalties(plan, params))
+
+
+def unpacked(returned: object) -> tuple[jax.Array, State, Figures]:
+    """What a `loss_fn` gave."""
+    if not isinstance(returned, tuple) or len(returned) not in (2, 3) or jnp.ndim(returned[0]):
+        raise TypeError(
+            "loss_fn must return (scalar loss, new state), as net.loss does, or "
+            "(scalar loss, new state, {'name': scalar})."
+        )
+    loss, state, figures = returned if len(returned) == 3 else (returned[0], returned[1], {})
+    if not isinstance(figures, Mapping):
+        raise TypeError(f"loss_fn's figures must be a dict, got {type(figures).__name__}.")
+    for name, value in figures.items():
+        check_name(name, "figure of loss_fn")
+        if not hasattr(value, "__float__") or jnp.ndim(value):
+            raise TypeError(f"loss_fn's figure {name!r} must be one number, got {value!r}.")
+    return loss, state, {name: masking.at_least_float32(v) for name, v in figures.items()}
 
 
 def large_head(plan: Plan, name: str, params: Params, run: ForwardPass) -> logits.Head | None:

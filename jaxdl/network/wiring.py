@@ -208,7 +208,7 @@ def _use(name: str, layer: Any, sources: Sequence[str], outputs: Sequence[str]) 
 def _succession(step: Step, before: Step) -> Iterator[str]:
     node, layer = f"Graph node {step.path!r} ({type(step.layer).__name__})", before.layer
     link = losses.resolve(step.layer.loss).link if isinstance(step.layer, Loss) else None
-    if link and link == _last_function(layer):
+    if link and link == last_function(layer):
         yield (
             f"{node} takes logits and applies {link} itself, but {before.path!r} has applied it "
             "already. Remove that activation, or override the network's with 'identity'."
@@ -234,7 +234,7 @@ def _tie(step: Step, plan: Plan) -> Iterator[str]:
         yield f"{node}, which has {table.size} rows, so it needs as many units, not {head.units}."
 
 
-def _last_function(layer: Layer) -> Any:
+def last_function(layer: Layer) -> Any:
     """The name of the function that the layer is known to end with, if any."""
     if not isinstance(layer, BuiltIn | Lambda) or isinstance(layer, VariationalAutoencoder):
         return None

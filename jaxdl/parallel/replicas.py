@@ -25,7 +25,9 @@ class Replicas(DeviceGroup):
             for group in (self.local, self.devices)
         )
 
-    def map(self, f: Callable[..., Any], *, same: Any = False, donate: bool = False) -> Any:
+    def map(
+        self, f: Callable[..., Any], *, in_axes: Any = 0, same: Any = False, donate: bool = False
+    ) -> Any:
         """`f` compiled to run on every replica.
 
         `same` marks, as a prefix of the result, the parts that are equal on all devices. These come
@@ -42,6 +44,7 @@ class Replicas(DeviceGroup):
             in_place if donate and self.devices[0].platform == "cpu" else f,
             AXIS,
             devices=self.devices,
+            in_axes=in_axes,
             out_axes=jax.tree.map(lambda flag: None if flag else 0, same),
             donate_argnums=(0,) if donate else (),
         )

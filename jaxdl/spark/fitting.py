@@ -38,7 +38,8 @@ def fit(
 ) -> FitResult:
     """Trains in one barrier stage, whose tasks each keep a share of the rows.
 
-    The tasks exchange updates among themselves. The driver gets only the result, as NumPy arrays.
+    The tasks exchange updates among themselves. The driver gets only the result, as NumPy arrays
+    and without its `opt_state`.
 
     Args:
       data: a Spark DataFrame, or a `Table` that holds one.

@@ -65,7 +65,11 @@ def _train(folder: Path, number: int) -> None:
     params, state = jax.tree.map(on_key_data(to_host), (result.params, result.state))
     if number == 0:
         with (folder / RESULT).open("wb") as out:
-            pickle.dump(dataclasses.replace(result, params=params, state=state), out, protocol=5)
+            pickle.dump(
+                dataclasses.replace(result, params=params, state=state, opt_state=None),
+                out,
+                protocol=5,
+            )
 
 
 def _mapped(path: Path) -> Any:

@@ -55,6 +55,18 @@ def injected_rates(
     return rates, groups
 
 
+def scaled(opt_state: Any, factor: jax.Array) -> Any:
+    """With each rate that it holds times `factor`."""
+
+    def times(node: Any) -> Any:
+        if not _holds_a_rate(node):
+            return node
+        rate = node.hyperparams["learning_rate"] * factor
+        return node._replace(hyperparams={**node.hyperparams, "learning_rate": rate})
+
+    return jax.tree.map(times, opt_state, is_leaf=_holds_a_rate)
+
+
 def _owner(keys: Keys, parameters: set[str]) -> str | None:
     """The parameter that has an optimiser state to itself, under its path, and so is a group."""
     for key in keys:

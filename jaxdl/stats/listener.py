@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdl.stats import learning_rates
 from jaxdl.stats.config import StatsConfig, as_config
 from jaxdl.stats.recorder import Recorder, checked_sinks, scalar_fields
 from jaxdl.stats.storage import Location, check_location
@@ -88,6 +89,10 @@ class StatsListener:
         if axis_name is not None:
             sharing = {"bytes_sent": info.bytes_sent, **scalar_fields(info.sharing)}
         order = [node["path"] for node in self._model["nodes"] if node["path"] in trace.activations]
+        rate, opt_state = _rate_at(self._learning_rate, trace.schedule_count), trace.opt_state
+        if trace.update_scale is not None:
+            rate = jax.tree.map(lambda given: given * trace.update_scale, rate)
+            opt_state = learning_rates.scaled(opt_state, trace.update_scale)
         self._recorder.record(
             info.step,
             loss,
@@ -98,9 +103,9 @@ class StatsListener:
             mask={path: trace.masks[path] for path in order},
             axis_name=axis_name,
             examples=examples,
-            opt_state=trace.opt_state,
-            learning_rate=_rate_at(self._learning_rate, trace.schedule_count),
-            scalars=None if info.skipped is None else {"skipped": info.skipped},
+            opt_state=opt_state,
+            learning_rate=rate,
+            scalars=info.figures | ({} if info.skipped is None else {"skipped": info.skipped}),
             sharing=sharing,
             conditional=self._watch_every_step,
         )

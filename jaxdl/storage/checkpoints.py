@@ -14,7 +14,7 @@ from jaxdl._util import files, paths, trees
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
-from jaxdl.metrics import improves_upwards
+from jaxdl.metrics.evaluation import improves_upwards
 from jaxdl.storage import identity, optimizer_identity
 from jaxdl.storage.checkpoint_arrays import as_stored
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
@@ -197,6 +197,9 @@ class Checkpoints:
                 for path, leaf in record.meta["trainer"].items()
                 if not _within(path, ["extras"])
             }
+        if current["ema"] and not record.meta.get("ema"):
+            advice = "pass its Checkpoints.variables() as params= and state= to go on with one"
+            self.refuse([f"it has no moving average for ema= ({advice})"], can_override=False)
         self.refuse(differences)
         # A strategy fits its own memory to the new devices and batch.
         ours = {p: leaf for p, leaf in wanted.items() if not _within(p, ["replica/memory"])}

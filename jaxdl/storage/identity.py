@@ -37,6 +37,7 @@ def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, An
         },
         "strategy": pure.strategy.update_rule,
         "truncate": pure.truncation and pure.truncation.size,
+        "ema": pure.ema is not None,
         **optimizer_identity.describe(pure.updater, replica, version),
     }
 
@@ -59,6 +60,8 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
         found.append(f"the strategy was {stored['strategy']} and is now {current['strategy']}")
     if stored.get("truncate") != current["truncate"]:
         found.append(f"truncate was {stored.get('truncate')} and is now {current['truncate']}")
+    if stored.get("ema") and not current["ema"]:
+        found.append("it has a moving average, which would be lost without ema=")
     return found or optimizer_identity.differences(stored, current)
 
 

@@ -1,6 +1,7 @@
 """Dynamic loss scaling, which keeps float16's gradients between underflow and overflow."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ R = TypeVar("R")
 
 # Powers of two, so that scaling rounds nothing. The first is the largest that float16 holds.
 _FIRST, _LEAST, _MOST = 2.0**15, 2.0**-15, 2.0**30
+HALVINGS = round(math.log2(_FIRST / _LEAST))
 _UPDATES_TO_DOUBLE = 2000
 
 
@@ -50,13 +52,10 @@ class LossScale:
 
         return scaled
 
-    def overflowed(self, grads: object, axis_name: Hashable | None) -> jax.Array:
-        """On any device. Never at the least factor, where the fault is real and must show."""
-        each = (~jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
-        found = functools.reduce(jnp.logical_or, each)
-        if axis_name is not None:
-            found = lax.psum(found.astype(jnp.int32), axis_name) > 0
-        return found & (self.factor > _LEAST)
+    @property
+    def can_fall(self) -> jax.Array:
+        """At the least factor a gradient that is not finite is a real fault, and must show."""
+        return jnp.asarray(self.factor > _LEAST)
 
     def after(self, overflowed: jax.Array) -> "LossScale":
         is_due = self.age + 1 >= _UPDATES_TO_DOUBLE
@@ -65,6 +64,13 @@ class LossScale:
             jnp.where(overflowed, self.factor / 2, grown),
             jnp.where(overflowed | is_due, 0, self.age + 1),
         )
+
+
+def any_non_finite(tree: object, axis_name: Hashable | None) -> jax.Array:
+    """In any float, on any device."""
+    floats = (leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact))
+    found = functools.reduce(jnp.logical_or, (~jnp.isfinite(leaf).all() for leaf in floats))
+    return found if axis_name is None else lax.psum(found.astype(jnp.int32), axis_name) > 0
 
 
 def without_overflow(grads: T, overflowed: jax.Array, loss: jax.Array) -> T:

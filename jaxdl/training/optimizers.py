@@ -39,7 +39,13 @@ _WHOLE_MODEL = {
     (contrib.SAMState,): "optax.contrib.sam",
     (optax.LookaheadState,): "optax.lookahead",
 }
-_EVALUATING_APART = (WithSlowParams, contrib.ScheduleFreeState, contrib.SAMState)
+# The optimisers that train other params than they give for use, and where they keep a second set.
+_COPY_OF_PARAMS = {
+    WithSlowParams: "slow",
+    contrib.ScheduleFreeState: "z",
+    contrib.SAMState: "cache",
+}
+_EVALUATING_APART = tuple(_COPY_OF_PARAMS)
 
 
 def states_of(state: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
@@ -162,6 +168,36 @@ def evaluated(params: Params, state: Any) -> Params:
         return params
     found = _evaluated(params, list(states_of(state, _EVALUATING_APART)))
     return jax.device_get(found) if isinstance(leaf, np.ndarray) else found
+
+
+def damped_apart(
+    factor: jax.Array, updates: Params, params: Params, before: Any, after: Any
+) -> tuple[Params, Any]:
+    """Shortens the step of the `evaluated` params, and carries the optimiser's copies along.
+
+    To scale the updates alone would leave it halfway back from a look around, such as SAM's.
+    """
+    old, new = evaluated(params, before), evaluated(optax.apply_updates(params, updates), after)
+    shift = jax.tree.map(lambda a, b: ((factor - 1) * (b - a)).astype(a.dtype), old, new)
+
+    def shifted(keys: Any, leaf: jax.Array) -> jax.Array:
+        by = paths.get(shift, paths.path_of(keys))
+        return leaf + by.astype(leaf.dtype) if isinstance(by, jax.Array) else leaf
+
+    def moved(node: Any) -> Any:
+        if (field := _COPY_OF_PARAMS.get(type(node))) is None:
+            return node
+        node = type(node)(*jax.tree.map(moved, tuple(node), is_leaf=is_apart))
+        return node._replace(**{field: jax.tree.map_with_path(shifted, getattr(node, field))})
+
+    def is_apart(node: Any) -> bool:
+        return isinstance(node, _EVALUATING_APART)
+
+    return optax.tree.add(updates, shift), jax.tree.map(moved, after, is_leaf=is_apart)
+
+
+def as_optax_has_it(state: Any) -> Any:
+    return state.inner if isinstance(state, WithSlowParams) else state
 
 
 @jax.jit

@@ -15,15 +15,18 @@ from jaxdl._util import paths
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
+from jaxdl.metrics.tally import Tally
 from jaxdl.network import shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.parallel.strategy import Replica, Strategy
-from jaxdl.training import optimizers
+from jaxdl.training import figures, microbatches, optimizers
+from jaxdl.training.figures import StepFigures, StepSums
 from jaxdl.training.loss_scaling import LossScale, uses_float16, without_overflow
 from jaxdl.training.task import Piece, Update, UpdateTask, per_device, real_rows, table_ids
 from jaxdl.training.truncation import Truncation
 from jaxdl.training.updater import Updater, unless
+from jaxdl.training.weight_average import Variables, WeightAverage
 
 Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 
@@ -45,11 +48,23 @@ class TrainState:
     evaluates_apart: bool = struct.field(pytree_node=False, default=False)
 
     @property
-    def variables(self) -> tuple[Params, State]:
+    def trained(self) -> Variables:
+        """The params that are not frozen, and the state, without a moving average."""
         params = self.replica.params
         if self.evaluates_apart:
             params = optimizers.evaluated(params, self.replica.opt_state)
-        return paths.merge(params, self.frozen), self.replica.state
+        return params, self.replica.state
+
+    @property
+    def variables(self) -> Variables:
+        params, state = self.trained
+        if "average" in self.extras:
+            params, state = self.extras["average"].over((params, state))
+        return paths.merge(params, self.frozen), state
+
+    def without_average(self) -> "TrainState":
+        extras = {name: value for name, value in self.extras.items() if name != "average"}
+        return dataclasses.replace(self, extras=extras)
 
 
 @struct.dataclass
@@ -63,8 +78,10 @@ class StepInfo:
       bytes_sent: the size of the message that this device handed to the collective. None under
         `Sharded`, where the compiler places the collectives.
       sharing: under `ThresholdSharing`, its figures; otherwise None.
-      skipped: in float16, 1 if the gradients overflowed and so nothing was updated, and else 0;
-        of several pieces or of devices that train alone, the share. In other dtypes None.
+      skipped: in float16 or with `on_non_finite="skip"`, 1 if something was not finite and so
+        nothing was updated, and else 0; of several pieces or of devices that train alone, the
+        share. Otherwise None.
+      figures: by name, the `train_metrics` of the global batch and the figures of the `loss_fn`.
     """
 
     loss: jax.Array
@@ -73,6 +90,9 @@ class StepInfo:
     bytes_sent: Any
     sharing: Any = None
     skipped: jax.Array | None = None
+    figures: dict[str, jax.Array] = struct.field(default_factory=dict)
+    # For `fit`, and not public: what the figures were made from.
+    sums: StepSums = struct.field(default_factory=dict, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +110,10 @@ class StepTrace:
       axis_name: the axis over which the devices run, or None.
       local: whether `info`, `params` and `updates` are this device's alone.
       schedule_count: the number at which this update read the optimiser's schedule.
+      update_scale: the factor by which `ReduceOnPlateau` shortens the updates, or None.
 
     With `truncate`, `info` is the whole step's, and the rest is of its last piece that has labels.
+    With `microbatches`, the activations are the first part's, or those where a NaN began.
     """
 
     info: StepInfo
@@ -104,6 +126,7 @@ class StepTrace:
     axis_name: Hashable | None
     local: bool
     schedule_count: jax.Array | None = None
+    update_scale: jax.Array | None = None
 
 
 class Observer(Protocol):
@@ -119,7 +142,11 @@ class PureStep:
     strategy: Strategy
     loss_fn: LossFn | None
     augment: Augment | None
+    figures: StepFigures
     truncation: Truncation | None = None
+    microbatches: int = 1
+    ema: float | None = None
+    skips_non_finite: bool = False
 
     def augmented(self, key: jax.Array, batch: MultiDataSet) -> MultiDataSet:
         changed = batch if self.augment is None else self.augment(key, batch)
@@ -199,6 +226,7 @@ class PureStep:
         self, key: jax.Array, params: Params, state: State, sample: MultiDataSet
     ) -> TrainState:
         """`sample` has the shapes of one device's batch."""
+        sample = jax.eval_shape(self._in_whole_parts, sample)
         touched = self._touched(self.truncation.first_piece(sample) if self.truncation else sample)
         trainable: Params = {}
         frozen: Params = {}
@@ -219,8 +247,20 @@ class PureStep:
             self.fresh_extras(),
             optimizers.evaluates_apart(opt_state) and not each_its_own,
         )
+        if self.ema is not None:
+            ts.extras["average"] = WeightAverage.first(ts.trained)
         # A weakly typed leaf would come out of the first step changed, and be compiled again.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), ts)
+
+    def _in_whole_parts(self, batch: MultiDataSet) -> MultiDataSet:
+        return microbatches.padded(batch, self.microbatches)
+
+    def joint_variables(self, ts: TrainState, axis_name: Hashable) -> Variables:
+        """What the replicas stand for together, under a strategy that lets them differ."""
+        variables = self.strategy.variables(ts.replica, axis_name)
+        if self.ema is not None and "average" in ts.extras:
+            variables = ts.extras["average"].taking(variables, self.ema, True).over(variables)
+        return paths.merge(variables[0], ts.frozen), variables[1]
 
     def step(
         self,
@@ -228,9 +268,15 @@ class PureStep:
         batch: MultiDataSet,
         axis_name: Hashable | None,
         observers: Sequence[Observer] = (),
+        extra: Any = None,
     ) -> tuple[TrainState, StepInfo]:
         batch = self.augmented(per_device(_keys(ts, ts.step)[1], axis_name), batch)
-        update = functools.partial(self._update, axis_name=axis_name, observed=bool(observers))
+        batch, loss_fn = self._in_whole_parts(batch), self.loss_fn
+        if loss_fn is not None and extra is not None:
+            loss_fn = functools.partial(loss_fn, extra=extra)
+        update = functools.partial(
+            self._update, loss_fn=loss_fn, axis_name=axis_name, observed=bool(observers)
+        )
         if self.truncation is None:
             new, done = update(ts, batch, None)
         else:
@@ -238,9 +284,9 @@ class PureStep:
 
         local, rows = not self.strategy.synchronous, real_rows(batch)
         examples = rows if local or axis_name is None else lax.psum(rows, axis_name)
-        info = StepInfo(
-            done.loss, ts.step + 1, examples, done.bytes_sent, done.sharing, done.skipped
-        )
+        found = figures.results(done.sums, self.tallies(batch))
+        reported = done.bytes_sent, done.sharing, done.skipped, found, done.sums
+        info = StepInfo(done.loss, ts.step + 1, examples, *reported)
         for observer in observers:
             tables = self.updater.split(new.replica.params)[1]
             params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
@@ -251,12 +297,18 @@ class PureStep:
             observer.observe(StepTrace(info, **seen, axis_name=axis_name, local=local))
         return dataclasses.replace(new, step=info.step), info
 
+    def tallies(self, sample: MultiDataSet) -> dict[str, Tally]:
+        """Those of the `train_metrics`."""
+        wanted = self.figures.needs_outputs
+        return self.figures.tallies(shapes.infer(self.net.plan, sample).values) if wanted else {}
+
     def _update(
         self,
         ts: TrainState,
         batch: MultiDataSet,
         piece: Piece | None,
         *,
+        loss_fn: LossFn | None,
         axis_name: Hashable | None,
         observed: bool,
     ) -> tuple[TrainState, Update]:
@@ -265,7 +317,11 @@ class PureStep:
         task = UpdateTask(
             plan=self.net.plan,
             updater=self.updater,
-            loss_fn=self.loss_fn,
+            loss_fn=loss_fn,
+            figures=self.figures,
+            microbatches=self.microbatches,
+            skips_non_finite=self.skips_non_finite,
+            update_scale=extras.get("update_scale"),
             frozen=ts.frozen,
             state=ts.replica.state,
             batch=batch,
@@ -280,13 +336,19 @@ class PureStep:
         found, extra = outcome.gradients, outcome.gradients.extra
         if piece is not None:
             extras["pieces"] = number + 1
-        grads, skipped = found.grads, None
+        grads = found.grads
+        skipped = None if extra.not_finite is None else extra.not_finite.astype(jnp.float32)
         if task.scale is not None:
             has_no_labels = None if piece is None else extra.weight == 0
             scale = task.scale.after(extra.overflowed)
             extras["loss_scale"] = unless(has_no_labels, scale, task.scale)
             grads = without_overflow(grads, extra.overflowed, found.loss) if observed else grads
-            skipped = extra.overflowed.astype(jnp.float32)
+        if self.ema is not None:
+            # Devices that train alone skip alone, and their params agree only when they meet.
+            counts = 1 if extra.skip is None or not self.strategy.synchronous else ~extra.skip
+            due = (number + 1) % self.strategy.period == 0
+            trained = dataclasses.replace(ts, replica=replica).trained
+            extras["average"] = extras["average"].counting(counts).taking(trained, self.ema, due)
         seen = {
             "params": self.updater.split(ts.replica.params)[0],
             "grads": grads,
@@ -294,9 +356,10 @@ class PureStep:
             "activations": extra.activations,
             "masks": extra.masks,
             "schedule_count": optimizers.schedule_count(ts.replica.opt_state, number),
+            "update_scale": task.update_scale,
         }
-        figures = found.loss, outcome.bytes_sent, outcome.sharing, skipped
-        done = Update(*figures, extra.carry, extra.weight, seen if observed else {})
+        reported = found.loss, outcome.bytes_sent, outcome.sharing, skipped
+        done = Update(*reported, extra.carry, extra.weight, extra.sums, seen if observed else {})
         return dataclasses.replace(ts, replica=replica, extras=extras), done
 
 

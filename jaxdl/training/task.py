@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,11 +11,12 @@ from flax import struct
 from jax import lax
 
 from jaxdl._util import masking, paths, sparse_rows
-from jaxdl._util.meshes import varying_axes
+from jaxdl._util.masking import Sums
+from jaxdl._util.meshes import vary_like, varying_axes
 from jaxdl._util.sparse_rows import SparseRows, TouchedRows
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.layers.base import Carry, Params, State
+from jaxdl.layers.base import Carry, Params, State, row_ids
 from jaxdl.network import carry as carrying
 from jaxdl.network import objective
 from jaxdl.network.executor import ForwardPass, Value
@@ -23,14 +24,17 @@ from jaxdl.network.objective import LossFn
 from jaxdl.network.plan import Plan
 from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.strategy import Gradients
-from jaxdl.training.loss_scaling import LossScale
+from jaxdl.training import figures, microbatches
+from jaxdl.training.figures import StepFigures, StepSums
+from jaxdl.training.loss_scaling import LossScale, any_non_finite
+from jaxdl.training.microbatches import Part, Partial
 from jaxdl.training.updater import Updater, unless
 
 # An optimiser's own gradients are not checked for overflow, so they are scaled this much less.
 _OPTIMIZERS_HEADROOM = 16
 
 
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Piece:
     """What a piece of a truncated batch has besides its data.
 
@@ -53,18 +57,15 @@ class Piece:
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), carry, self.carry)
         return dataclasses.replace(run, values=values), carry
 
-    def weight(
-        self, plan: Plan, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
-    ) -> jax.Array:
-        """The total of its labels, over the outputs and the devices."""
+    def weight(self, plan: Plan, run: ForwardPass, batch: MultiDataSet) -> jax.Array:
+        """The total of this device's labels, over the outputs."""
         entries = objective.entries(plan, run, batch)
         if whole := [name for name, e in entries.items() if e.losses.ndim < 2]:
             raise ValueError(
                 f"truncate= needs a loss for each time step, but that of {listing(whole)} scores "
                 "whole sequences. Let it keep the time axis, or leave truncate= out."
             )
-        weight = jnp.asarray(sum(e.weights.sum() for e in entries.values()))
-        return weight if axis_name is None else lax.psum(weight, axis_name)
+        return jnp.asarray(sum(e.weights.sum() for e in entries.values()))
 
 
 @struct.dataclass
@@ -73,7 +74,7 @@ class Update:
 
     Attributes:
       loss, bytes_sent, sharing, skipped: as in `StepInfo`.
-      carry, weight: as in `Byproducts`.
+      carry, weight, sums: as in `Byproducts`.
       seen: if it is observed, its fields of a `StepTrace`.
     """
 
@@ -83,6 +84,7 @@ class Update:
     skipped: jax.Array | None
     carry: Carry | None
     weight: jax.Array | None
+    sums: StepSums
     seen: dict[str, Any]
 
 
@@ -93,25 +95,37 @@ class Byproducts:
     Attributes:
       activations, masks: by layer, for observers.
       carry, weight: of a piece, the next one's carry and the total weight of its labels.
+      sums: for the step's figures.
       skip: whether the update is to leave the params, the state and the optimiser as they are.
-      overflowed: under a loss scale, whether that is because of the gradients.
+      not_finite: whether that is because something is not finite.
+      overflowed: under a loss scale, whether the scale is to blame.
     """
 
     activations: dict[str, jax.Array] | None = None
     masks: dict[str, jax.Array | None] | None = None
     carry: Carry | None = None
     weight: jax.Array | None = None
+    sums: StepSums = struct.field(default_factory=dict)
     skip: jax.Array | None = None
+    not_finite: jax.Array | None = None
     overflowed: jax.Array | None = None
+
+
+# From a task for some rows and the state before them, their loss, the new state and the rest.
+_Pass = Callable[["UpdateTask", State], tuple[jax.Array, State, Byproducts, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpdateTask:
-    """A `parallel.strategy.Task`. With a `piece`, `batch` holds only that piece's time steps."""
+    """A `parallel.strategy.Task`. With a `piece` or a `part`, `batch` holds only that."""
 
     plan: Plan
     updater: Updater
     loss_fn: LossFn | None
+    figures: StepFigures
+    microbatches: int
+    skips_non_finite: bool
+    update_scale: jax.Array | None
     frozen: Params
     state: State
     batch: MultiDataSet
@@ -121,6 +135,7 @@ class UpdateTask:
     axis_name: Hashable | None
     observed: bool
     scale: LossScale | None
+    part: Part | None = None
 
     @property
     def rows(self) -> jax.Array:
@@ -150,26 +165,101 @@ class UpdateTask:
                 )
             return dense
 
-        def loss_of(trainable: Any) -> tuple[jax.Array, tuple[State, Byproducts]]:
-            full = paths.merge(assemble(trainable[0], trainable[1], as_params=True), self.frozen)
-            return self._loss(full, state, self.observed, **mode)
+        def differentiated(task: UpdateTask, state: State, trainable: Any) -> Any:
+            def loss_of(trainable: Any) -> tuple[jax.Array, tuple[State, Byproducts]]:
+                full = paths.merge(assemble(trainable[0], trainable[1], True), self.frozen)
+                return task._loss(full, state, self.observed, **mode)
+
+            scaled = loss_of if self.scale is None else self.scale.around(loss_of)
+            (loss, rest), grads = jax.value_and_grad(scaled, has_aux=True)(trainable)
+            return loss, *rest, grads
 
         trainable = sparse_rows.without(params, touched), {p: t.rows for p, t in touched.items()}
-        scaled = loss_of if self.scale is None else self.scale.around(loss_of)
-        (loss, (new_state, extra)), grads = jax.value_and_grad(scaled, has_aux=True)(trainable)
-        if self.scale is not None:
-            overflowed = self.scale.overflowed(grads, axis_name)
-            skip = overflowed if extra.skip is None else extra.skip | overflowed
-            extra = dataclasses.replace(extra, skip=skip, overflowed=overflowed)
+        if self.microbatches == 1:
+            loss, new_state, extra, grads = differentiated(self, state, trainable)
+            grads = grads if axis_name is None else _as_terms_of_a_mean(grads, axis_name)
+        else:
+            if axis_name is not None:  # or a `shard_map` would sum each part's gradients
+                trainable = vary_like(trainable, lax.axis_index(axis_name))
+            each = functools.partial(differentiated, trainable=trainable)
+            loss, new_state, extra, grads = self._in_parts(each, params, state, **mode)
         if axis_name is not None:
-            grads = _as_terms_of_a_mean(grads, axis_name)
-            if self.loss_fn is not None:
-                loss = lax.pmean(loss, axis_name)  # in case it returned this device's own
+            if self.loss_fn is not None or self.microbatches > 1:
+                loss = lax.pmean(loss, axis_name)  # it may be this device's own
+            weight, sums = lax.psum((extra.weight, extra.sums), axis_name)
+            extra = dataclasses.replace(extra, weight=weight, sums=sums)
+        extra = self._judged(extra, loss, new_state, grads, axis_name)
         return Gradients(loss, unless(extra.skip, new_state, state), assemble(*grads), extra)
+
+    def _judged(
+        self,
+        extra: Byproducts,
+        loss: jax.Array,
+        state: State,
+        grads: Any,
+        axis_name: Hashable | None,
+    ) -> Byproducts:
+        """With the reasons to skip the update."""
+        bad = overflowed = None
+        if self.scale is not None:
+            bad = overflowed = self.scale.can_fall & any_non_finite(grads, axis_name)
+        if self.skips_non_finite:
+            bad, has_loss = any_non_finite((loss, state, grads), axis_name), jnp.isfinite(loss)
+            overflowed = None if overflowed is None else overflowed & has_loss
+            sums = jax.tree.map(lambda total: jnp.where(has_loss, total, 0), extra.sums)
+            extra = dataclasses.replace(extra, sums=sums)
+        reasons = [
+            r for r in (bad, None if extra.weight is None else extra.weight == 0) if r is not None
+        ]
+        skip = functools.reduce(jnp.logical_or, reasons) if reasons else None
+        return dataclasses.replace(extra, skip=skip, not_finite=bad, overflowed=overflowed)
+
+    def _in_parts(
+        self, run: _Pass, params: Params, state: State, **mode: Any
+    ) -> tuple[jax.Array, State, Byproducts, Any]:
+        """`run` on each micro-batch. Its last results, such as gradients, are added up."""
+        # Of this pass XLA keeps only what leads to the masks.
+        params = lax.stop_gradient(paths.merge(params, self.frozen))
+        weights = microbatches.mean_weights(self._terms(params, state, **mode), mode["axis_name"])
+
+        def one(number: jax.Array, rows: Any, state: State) -> Partial:
+            batch, piece, ids = rows
+            task = dataclasses.replace(
+                self, batch=batch, piece=piece, part=Part(number, ids, weights)
+            )
+            loss, state, extra, more = run(task, state)
+            seen = extra.activations, extra.masks
+            return Partial(loss, (extra.weight, extra.sums, more), state, extra.carry, seen)
+
+        rows = self.batch, self.piece, row_ids(len(self.batch), mode["axis_name"])
+        total = microbatches.accumulate(one, rows, state, self.microbatches)
+        (weight, sums, more), (activations, masks) = total.sums, total.seen
+        return (
+            total.loss,
+            total.state,
+            Byproducts(activations, masks, total.by_row, weight, sums),
+            more,
+        )
+
+    def _terms(self, params: Params, state: State, **mode: Any) -> list[Sums]:
+        """The loss's terms, for their weights. A `loss_fn` is taken for one mean.
+
+        That is over the labels of the network's one scored output if there are such, or the rows.
+        """
+        plan, batch = self.plan, self.batch
+        if self.loss_fn is None:
+            return objective.terms(plan, params, self._forward(params, state, **mode)[0], batch)
+        weight = self.rows.astype(jnp.float32)
+        if len(plan.scored) == 1 and objective.has_labels(plan, batch):
+            run = self._forward(params, state, **mode)[0]
+            (only,) = objective.entries(plan, run, batch).values()
+            weight = only.weights.sum()
+        return [Sums(weight, weight)]
 
     def _forward(
         self, params: Params, state: State, **mode: Any
     ) -> tuple[ForwardPass, Carry | None]:
+        mode["ids"] = None if self.part is None else self.part.ids
         if self.piece is None:
             return objective.forward(self.plan, params, state, self.batch, **mode), None
         return self.piece.forward(self.plan, params, state, self.batch, **mode)
@@ -177,29 +267,50 @@ class UpdateTask:
     def _loss(
         self, params: Params, state: State, observed: bool, forward_mode: bool = False, **mode: Any
     ) -> tuple[jax.Array, tuple[State, Byproducts]]:
-        extra = Byproducts()
-        if self.loss_fn is None or observed:
+        plan, extra = self.plan, Byproducts()
+        if self.loss_fn is None or observed or self.figures.needs_outputs:
             options = {"keep_all": observed, "forward_mode": forward_mode}
             run, carry = self._forward(params, state, **options, **mode)
+            extra = Byproducts(carry=carry, sums=self.figures.of_outputs(params, run, self.batch))
         if observed:
-            extra = Byproducts(
-                {path: run.values[path].y for path in self.plan.by_path},
-                {path: run.values[path].real for path in self.plan.by_path},
+            extra = dataclasses.replace(
+                extra,
+                activations={path: run.values[path].y for path in plan.by_path},
+                masks={path: run.values[path].real for path in plan.by_path},
             )
         if self.loss_fn is not None:
-            loss, new_state = _checked(self.loss_fn(params, state, self.batch, **mode))
-            return loss, (new_state, extra)
-        loss = objective.total_loss(self.plan, params, run, self.batch, mode["axis_name"])
+            loss, new_state, own = self._users_loss(self.loss_fn, params, state, **mode)
+            sums = extra.sums | figures.of_loss_fn(own, self.rows)
+            return loss, (new_state, dataclasses.replace(extra, sums=sums))
+        if self.part is None:
+            loss = objective.total_loss(plan, params, run, self.batch, mode["axis_name"])
+        else:
+            loss = self.part.share(objective.terms(plan, params, run, self.batch))
+            loss += objective.penalties(plan, params) / self.microbatches
         if self.piece is not None:
-            weight = self.piece.weight(self.plan, run, self.batch, mode["axis_name"])
-            extra = dataclasses.replace(extra, carry=carry, weight=weight, skip=weight == 0)
+            extra = dataclasses.replace(extra, weight=self.piece.weight(plan, run, self.batch))
         return loss, (run.state, extra)
+
+    def _users_loss(
+        self, loss_fn: LossFn, params: Params, state: State, **mode: Any
+    ) -> tuple[jax.Array, State, objective.Figures]:
+        if self.part is None:
+            return objective.unpacked(loss_fn(params, state, self.batch, **mode))
+        # It numbers the part's rows from 0, so their noise needs a key of the part's own.
+        own = mode | {"key": jax.random.fold_in(mode["key"], self.part.number)}
+        loss, new_state, found = objective.unpacked(loss_fn(params, state, self.batch, **own))
+        terms = self._terms(lax.stop_gradient(params), state, **mode)
+        (weight,) = microbatches.mean_weights(terms, mode["axis_name"])
+        return self.part.share([Sums.of(loss, weight)]), new_state, found
 
     def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
         loss_at = functools.partial(self._loss_at, sparse_rows.split(params, self.tables)[1])
-        return self.updater.update(
+        updates, new = self.updater.update(
             gradients.grads, opt_state, params, gradients.loss, loss_at, gradients.extra.skip
         )
+        if self.update_scale is None:
+            return updates, new
+        return self.updater.damped(self.update_scale, updates, params, opt_state, new)
 
     def _loss_at(self, tables: Params, dense: Params, forward_mode: bool = False) -> jax.Array:
         """The global batch's loss with the step's own noise, for optimisers that look around."""
@@ -208,13 +319,24 @@ class UpdateTask:
             dense = lax.pmean(dense, axis_name)
         mode = {"train": True, "key": self.key, "axis_name": axis_name}
 
-        def loss_of(dense: Params) -> tuple[jax.Array, tuple[State, Byproducts]]:
+        def loss_of(dense: Params) -> tuple[jax.Array, None]:
             params = paths.merge(paths.merge(dense, tables), self.frozen)
-            return self._loss(params, self.state, False, forward_mode, **mode)
+
+            def run(task: UpdateTask, state: State) -> tuple[jax.Array, State, Byproducts, None]:
+                loss, (state, _) = task._loss(params, state, False, forward_mode, **mode)
+                return loss, state, Byproducts(), None
+
+            def recomputed(task: UpdateTask, state: State) -> Any:
+                return jax.checkpoint(functools.partial(run, task))(state)
+
+            if self.microbatches == 1:
+                return run(self, self.state)[0], None
+            return self._in_parts(recomputed, params, self.state, **mode)[0], None
 
         scaled = loss_of if self.scale is None else self.scale.around(loss_of, _OPTIMIZERS_HEADROOM)
         loss = scaled(dense)[0]
-        return loss if self.loss_fn is None or axis_name is None else lax.pmean(loss, axis_name)
+        is_global = axis_name is None or (self.loss_fn is None and self.microbatches == 1)
+        return loss if is_global else lax.pmean(loss, axis_name)
 
     def apply(self, params: Params, updates: Params) -> Params:
         return self.updater.apply(params, updates)
@@ -256,9 +378,3 @@ def _as_terms_of_a_mean(grads: Any, axis_name: Hashable) -> Any:
         return grad * lax.axis_size(shared) if shared else grad
 
     return jax.tree.map(rescaled, grads)
-
-
-def _checked(returned: object) -> tuple[jax.Array, State]:
-    if not isinstance(returned, tuple) or len(returned) != 2 or jnp.ndim(returned[0]):
-        raise TypeError("loss_fn must return (scalar loss, new state), as net.loss does.")
-    return returned

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,16 +12,21 @@ from jaxdl._util.options import check_counts
 from jaxdl._util.warning import warn
 from jaxdl.data.dataset import as_dataset
 from jaxdl.layers.base import Params, State
+from jaxdl.metrics.choice import Metrics
 from jaxdl.network import feeding, foreign, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
 from jaxdl.network.value_checks import check_values
 from jaxdl.parallel.replicas import AXIS
 from jaxdl.parallel.strategy import AllReduce, Strategy
+from jaxdl.training import optimizers
+from jaxdl.training.closures import ClosureCheck
+from jaxdl.training.figures import StepFigures
 from jaxdl.training.placement import Placement, placement_for, step_uncompiled
 from jaxdl.training.step import Augment, Observer, PureStep, StepInfo
 from jaxdl.training.truncation import Truncation
 from jaxdl.training.updater import Updater
+from jaxdl.training.weight_average import check_decay
 
 
 class Trainer:
@@ -31,7 +36,8 @@ class Trainer:
       net: the network.
       optimizer: an Optax transformation. It sees only the params that are not frozen.
       strategy: from `jaxdl.parallel`; None trains on one device.
-      loss_fn: replaces `net.loss`, with the same signature.
+      loss_fn: replaces `net.loss`, with the same signature. It may return a third value, a dict of
+        scalars, which become the step's `figures`.
       augment: `augment(key, batch)` returns the batch to train on. It runs inside the step, on
         each device's rows with a key of that device's own.
       sparse_optimizer: for `Embedding(sparse=True)` tables, if not `optimizer`. It must be
@@ -39,6 +45,13 @@ class Trainer:
       truncate: truncated back-propagation. A step cuts its sequences into pieces of this many time
         steps and updates after each, with the carry kept and its gradient stopped. The optimiser's
         schedules count these updates; everything else counts steps, which are batches.
+      microbatches: runs each batch in so many parts, one after another, and makes one update of
+        them. That is the whole batch's, except that batch norm sees each part alone.
+      ema: a decay, such as 0.999, for a moving average of the params and of batch norm's
+        statistics. `variables` then gives the average.
+      train_metrics: such as `["accuracy"]`, taken from the step's own outputs, into `figures`.
+      on_non_finite: "skip" makes no update from a batch whose loss or gradients are not finite,
+        and says so in `skipped`. With "raise" it is left to the loop to look at the loss.
     """
 
     def __init__(
@@ -51,8 +64,15 @@ class Trainer:
         augment: Augment | None = None,
         sparse_optimizer: optax.GradientTransformation | None = None,
         truncate: int | None = None,
+        microbatches: int = 1,
+        ema: float | None = None,
+        train_metrics: Metrics = (),
+        on_non_finite: Literal["raise", "skip"] = "raise",
     ) -> None:
-        check_counts(truncate=truncate)
+        check_counts(truncate=truncate, microbatches=microbatches)
+        check_decay(ema)
+        if on_non_finite not in ("raise", "skip"):
+            raise ValueError(f"on_non_finite must be 'raise' or 'skip', got {on_non_finite!r}.")
         if truncate is not None and loss_fn is not None:
             raise ValueError(
                 "truncate= cannot be used with loss_fn=, which has no way to pass a carry on. Give "
@@ -68,7 +88,19 @@ class Trainer:
         self._naming = feeding.naming(net.plan, labels=loss_fn is None)
         updater = Updater.of(net.plan, optimizer, sparse_optimizer)
         truncation = None if truncate is None else Truncation(net.plan, int(truncate))
-        self._pure = PureStep(net, updater, strategy or AllReduce(), loss_fn, augment, truncation)
+        self._pure = PureStep(
+            net,
+            updater,
+            strategy or AllReduce(),
+            loss_fn,
+            augment,
+            StepFigures.of(net.plan, train_metrics),
+            truncation,
+            microbatches=int(microbatches or 1),
+            ema=ema,
+            skips_non_finite=on_non_finite == "skip",
+        )
+        self._closures = ClosureCheck(loss_fn)
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -89,7 +121,7 @@ class Trainer:
         return self._pure.start(*start, sample)
 
     def pure_step(
-        self, ts: Any, batch: Any, *, axis_name: Hashable | None = None
+        self, ts: Any, batch: Any, *, axis_name: Hashable | None = None, extra: Any = None
     ) -> tuple[Any, StepInfo]:
         """`step` for one device, uncompiled, for your own `vmap`, `scan` or `shard_map`.
 
@@ -97,7 +129,9 @@ class Trainer:
         """
         if axis_name is None and self.strategy is not None and self.strategy.replicated:
             axis_name = AXIS
-        return step_uncompiled(self._pure, ts, as_dataset(self._naming.for_step(batch)), axis_name)
+        self._check_extra(extra)
+        batch = as_dataset(self._naming.for_step(batch))
+        return step_uncompiled(self._pure, ts, batch, axis_name, extra)
 
     def init(
         self,
@@ -116,27 +150,46 @@ class Trainer:
         return self.placement.init(key, batch, params, state)
 
     def step(
-        self, ts: Any, batch: Any, *, observers: Sequence[Observer] = ()
+        self, ts: Any, batch: Any, *, observers: Sequence[Observer] = (), extra: Any = None
     ) -> tuple[Any, StepInfo]:
         """One step on a MultiDataSet or `(inputs, labels)`. It consumes `ts`.
 
         With several processes, `batch` holds this process's rows. Each observer's
         `observe(trace)` is traced into a variant of the step, which is compiled once.
+
+        `extra` is a pytree of arrays that may change from step to step, such as another network's
+        params. `loss_fn` gets it as `extra=`, and no gradient is taken for it.
         """
         self.placement.check_alive(ts)
+        if self.loss_fn is not None or extra is not None:
+            self._check_extra(extra)
+            self._closures.check()
         batch = self._naming.for_step(batch)
         if any(map(_would_wrap, jax.tree.leaves(batch))):  # unless they are masked, this raises
             labels, augment = self.loss_fn is None, self._pure.augment
             check_values(self.net.plan, as_dataset(batch), labels=labels, augment=augment)
-        return self.placement.step(ts, batch, observers)
+        return self.placement.step(ts, batch, observers, extra)
 
-    def variables(self, ts: Any) -> tuple[Params, State]:
+    def _check_extra(self, extra: Any) -> None:
+        if extra is not None and self.loss_fn is None:
+            raise TypeError("extra= is handed to the loss_fn, but this Trainer has none.")
+
+    def variables(self, ts: Any, *, averaged: bool = True) -> tuple[Params, State]:
         """Copies of `(params, state)`, which stay valid after further steps.
 
-        With several processes, all must call it.
+        With `ema=` they are the moving average, unless `averaged` is False. With several processes,
+        all must call it.
         """
         self.placement.check_alive(ts)
-        return self.placement.variables(ts)
+        return self.placement.variables(ts, averaged=averaged)
+
+    def opt_state(self, ts: Any) -> optax.OptState:
+        """A copy of the optimiser's state; the first device's, where each has its own.
+
+        With sparse tables it is a pair: the state for the other params, and a dict of the tables'.
+        """
+        self.placement.check_alive(ts)
+        return optimizers.as_optax_has_it(self.placement.opt_state(ts))
 
 
 def _would_wrap(leaf: Any) -> bool:

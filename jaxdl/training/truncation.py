@@ -136,6 +136,7 @@ def _joined(each: Update) -> Update:
     return dataclasses.replace(
         last,
         loss=masking.weighted_mean(each.loss, each.weight),
+        sums=jax.tree.map(lambda stack: stack.sum(0), each.sums),
         bytes_sent=None if each.bytes_sent is None else each.bytes_sent.sum(),
         sharing=each.sharing and last.sharing.replace(non_finite=each.sharing.non_finite.sum()),
         skipped=None if each.skipped is None else masking.weighted_mean(each.skipped, has_labels),

@@ -84,6 +84,23 @@ class Updater:
             updates = paths.put(updates, path, rows)
         return updates, SplitState(dense, own)
 
+    def damped(
+        self, factor: jax.Array, updates: Params, params: Params, before: Any, after: Any
+    ) -> tuple[Params, Any]:
+        """The updates and the new state for a step `factor` times as long."""
+
+        def times(update: Any) -> Any:
+            if sparse_rows.is_sparse(update):
+                return dataclasses.replace(update, rows=times(update.rows))
+            return update * factor.astype(update.dtype)
+
+        scaled = jax.tree.map(times, updates, is_leaf=sparse_rows.is_sparse)
+        if not optimizers.evaluates_apart(after):
+            return scaled, after
+        (dense, _), (dense_params, _) = self.split(updates), self.split(params)
+        dense, after = optimizers.damped_apart(factor, dense, dense_params, before, after)
+        return paths.merge(dense, self.split(scaled)[1]), after
+
     def apply(self, params: Params, updates: Params) -> Params:
         def add(update: Any, param: jax.Array) -> Any:
             sparse = sparse_rows.is_sparse(update)

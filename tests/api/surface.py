@@ -15,10 +15,12 @@ from jaxdl.gradcheck.options import Options
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
     *("Algorithm", "Strategy", "TableStream", "TrainState"),
-    *("Counted", "Encoder", "Partitioning", "Placement", "Pruned"),
+    *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
 }
 INTERNAL_MEMBERS = {
     *("Run.train_state", "Run.pending", "Run.returned", "History.epoch_rows"),
+    *("Run.choice", "Run.update_scales", "Run.entry", "Run.watched", "Run.scale_updates"),
+    *("History.last_entry_step", "History.latest", "History.streak", "StepInfo.sums"),
     *("Run.call", "History.add_steps", "ScoreLog.steps_until_needed", "CSVLog.steps_until_needed"),
     *("Throughput.steps_until_needed", "PeriodicEvaluation.steps_until_needed"),
     *("EarlyStopping.steps_until_needed",),
@@ -32,7 +34,7 @@ INTERNAL_MEMBERS = {
 }
 # Users get these and never make them, so their constructors are not public.
 RECORDS = {
-    *("Evaluation", "FitResult", "Run", "StepTrace", "UnseenValues"),
+    *("Curve", "Evaluation", "FitResult", "Run", "StepTrace", "UnseenValues"),
     *("Failure", "LeafReport", "PrecisionDrop", "Report"),
     *("BatchNormResult", "Explanation", "KernelCall", "Message", "SharingFigures"),
     *("Finding", "RunInfo", "StoredRun", "Summary"),

@@ -101,7 +101,7 @@ def test_a_class_that_is_never_predicted_is_not_dropped_from_the_average():
 def test_one_class_only_has_no_auc_and_too_many_scores_are_not_kept(monkeypatch):
     data = normal(20, 1), np.ones(20)
     assert np.isnan(jaxdl.evaluate(NETS["hinge"], {}, {}, data)["auc"])
-    monkeypatch.setattr(metrics, "MAX_AUC_SCORES", 10)
+    monkeypatch.setattr(metrics.curves, "MAX_AUC_SCORES", 10)
     with pytest.raises(KeyError, match="'auc' was not computed"):
         jaxdl.evaluate(NETS["hinge"], {}, {}, data, batch_size=8)["auc"]
 

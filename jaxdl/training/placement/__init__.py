@@ -14,10 +14,10 @@ from jaxdl.training.step import PureStep, StepInfo
 
 
 def step_uncompiled(
-    pure: PureStep, ts: Any, batch: MultiDataSet, axis_name: Hashable | None
+    pure: PureStep, ts: Any, batch: MultiDataSet, axis_name: Hashable | None, extra: Any = None
 ) -> tuple[Any, StepInfo]:
     """The pure step, on a state from `pure_init` or from one device's compiled step."""
-    return through(lambda ts: pure.step(ts, batch, axis_name), ts)
+    return through(lambda ts: pure.step(ts, batch, axis_name, (), extra), ts)
 
 
 def placement_for(pure: PureStep, strategy: Strategy | None) -> Placement:

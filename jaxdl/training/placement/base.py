@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
 from jaxdl._util import paths, trees
@@ -19,11 +20,12 @@ from jaxdl.parallel.devices import STEPS_IN_FLIGHT, DeviceGroup
 from jaxdl.training.optimizers import states_of
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.updater import ACCUMULATING
+from jaxdl.training.weight_average import Variables
 
-CompiledStep = Callable[[Any, Any], tuple[Any, StepInfo]]
-# From `(ts, start, stop)`: the new state, the last step's report, and by name the figures of the
-# steps, at their batches' places in the stack.
-LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, dict[str, Any]]]
+CompiledStep = Callable[[Any, Any, Any], tuple[Any, StepInfo]]
+# From `(ts, start, stop)`: the new state, the last step's report, and all steps' reports as one of
+# stacks, each at its batch's place.
+LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, StepInfo]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -58,11 +60,11 @@ class Placement(abc.ABC):
 
     Attributes:
       process, processes: this process's index among those that share the run, and their number.
-      local_devices: the rows that this process feeds are padded to a multiple of it.
+      row_multiple: the rows that this process feeds are padded to a multiple of it.
       has_begun_a_run: whether its Trainer has made a state, and not only been handed one.
     """
 
-    process, processes, local_devices = 0, 1, 1
+    process, processes, row_multiple = 0, 1, 1
     has_begun_a_run = False
 
     def __init__(self, pure: PureStep) -> None:
@@ -73,12 +75,14 @@ class Placement(abc.ABC):
     def init(self, key: jax.Array, batch: Any, params: Params | None, state: State | None) -> Any:
         """The state before the first step. It shares no buffer with `params` or `state`."""
 
-    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+    def step(
+        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
+    ) -> tuple[Any, StepInfo]:
         """Consumes `ts`. Each set of observers has a compiled variant of its own."""
         variant = tuple(map(id, observers)) if observers else ()
         if variant not in self._compiled:
             self._compiled[variant] = self._compile(tuple(observers))
-        return self._compiled[variant](ts, batch)
+        return self._compiled[variant](ts, batch, extra)
 
     @abc.abstractmethod
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep: ...
@@ -99,8 +103,16 @@ class Placement(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def variables(self, ts: Any, *, borrow: bool = False) -> tuple[Params, State]:
+    def variables(self, ts: Any, *, borrow: bool = False, averaged: bool = True) -> Variables:
         """Copies of `(params, state)`. With `borrow` they need only last until the next step."""
+
+    @abc.abstractmethod
+    def opt_state(self, ts: Any, *, borrow: bool = False) -> Any:
+        """The same for the optimiser's state; the first device's, where each has its own."""
+
+    @abc.abstractmethod
+    def with_extra(self, ts: Any, name: str, value: np.ndarray) -> Any:
+        """Consumes `ts`, and gives it with that entry in its `extras`."""
 
     def check_alive(self, ts: Any) -> None:
         if not isinstance(ts, TrainState):
@@ -153,13 +165,15 @@ class SharedPlacement(Placement):
     def __init__(self, pure: PureStep, group: DeviceGroup) -> None:
         super().__init__(pure)
         self.process, self.processes = group.process, group.processes
-        self.local_devices = len(group.local)
+        self.row_multiple = len(group.local) * pure.microbatches
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
-    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+    def step(
+        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
+    ) -> tuple[Any, StepInfo]:
         is_placed = isinstance(batch, Placed)
         divided = batch.on_devices if is_placed else self._divided(self._padded(batch))
-        ts, info = super().step(ts, divided, observers)
+        ts, info = super().step(ts, divided, observers, extra)
         self._in_flight.append(info.loss)
         if len(self._in_flight) > STEPS_IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
@@ -171,7 +185,7 @@ class SharedPlacement(Placement):
 
     def _padded(self, batch: Any) -> MultiDataSet:
         batch = as_dataset(batch)
-        rows = round_up(len(batch), self.local_devices)
+        rows = round_up(len(batch), self.row_multiple)
         return batch if rows == len(batch) else batch.pad(rows)
 
     def _check_same_start(self, key: jax.Array, params: Params | None) -> None:
@@ -191,6 +205,10 @@ def check_not_consumed(leaf: Any) -> None:
         raise ValueError(
             "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
         )
+
+
+def with_extras(ts: TrainState, extras: dict[str, Any]) -> TrainState:
+    return dataclasses.replace(ts, extras=ts.extras | extras)
 
 
 @jax.jit

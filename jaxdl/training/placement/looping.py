@@ -14,7 +14,7 @@ from jaxdl.training.placement.workspace import unless_jax_has_changed
 # A step that computes more values takes so many milliseconds that its call no longer counts.
 _MOST_VALUES = 1 << 23
 
-Step = Callable[[Any, Any], tuple[Any, jax.Array, jax.Array | None, jax.Array | None]]
+Step = Callable[[Any, Any], tuple[Any, ...]]
 
 
 def is_worth_looping(traced: jax.stages.Traced, state: Any) -> bool:
@@ -55,7 +55,7 @@ def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
         length = len(jax.tree.leaves(stack)[0])
         _, *figures = jax.eval_shape(step, state, batch(stack, span[0]))
         figures = jax.tree.map(jnp.zeros_like, figures)
-        rows = jax.tree.map(lambda zero: jnp.tile(zero, length), figures)
+        rows = jax.tree.map(lambda zero: lax.broadcast(zero, (length,)), figures)
         state, last, rows = lax.fori_loop(span[0], span[1], turn, (state, figures, rows))
         return state, last, noted(rows, span[1] - 1, last)
 

@@ -15,8 +15,15 @@ from jaxdl._util.arrays import on_key_data
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel.replicas import AXIS, Replicas
-from jaxdl.training.placement.base import CompiledStep, SharedPlacement, Storable, copied
+from jaxdl.training.placement.base import (
+    CompiledStep,
+    SharedPlacement,
+    Storable,
+    copied,
+    with_extras,
+)
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
+from jaxdl.training.weight_average import Variables
 
 
 class Replicated(SharedPlacement):
@@ -29,7 +36,7 @@ class Replicated(SharedPlacement):
     def init(
         self, key: jax.Array, batch: Any, params: Params | None, state: State | None
     ) -> TrainState:
-        sample = self.pure.sample(batch, len(self._padded(batch)) // self.local_devices)
+        sample = self.pure.sample(batch, len(self._padded(batch)) // len(self._replicas.local))
         start = self.pure.starting_point(key, sample, params, state)
         self._check_same_start(*start[:2])
         # The variables leave the first device before it gets its replica, and each device then
@@ -46,13 +53,14 @@ class Replicated(SharedPlacement):
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
         pure, replicas = self.pure, self._replicas
 
-        def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            return pure.step(ts, batch, AXIS, observers)
+        def train_step(ts: TrainState, batch: MultiDataSet, extra: Any) -> Any:
+            return pure.step(ts, batch, AXIS, observers, extra)
 
-        mapped = replicas.map(train_step, same=(False, pure.strategy.synchronous), donate=True)
+        same = False, pure.strategy.synchronous
+        mapped = replicas.map(train_step, in_axes=(0, 0, None), same=same, donate=True)
 
-        def step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            ts, info = mapped(ts, batch)
+        def step(ts: TrainState, batch: MultiDataSet, extra: Any) -> tuple[TrainState, StepInfo]:
+            ts, info = mapped(ts, batch, extra)
             return ts, info if pure.strategy.synchronous else _merge_local(info)
 
         return step
@@ -63,21 +71,27 @@ class Replicated(SharedPlacement):
     def placer(self, ts: TrainState) -> Callable[[MultiDataSet], MultiDataSet]:
         return self._replicas.scatter
 
-    def variables(self, ts: TrainState, *, borrow: bool = False) -> tuple[Params, State]:
+    def variables(
+        self, ts: TrainState, *, borrow: bool = False, averaged: bool = True
+    ) -> Variables:
+        ts = ts if averaged else ts.without_average()
         if ts.step.ndim == 0:  # from `pure_init`
             return copied(ts.variables)
         return self._replicas.first(self._joint_variables(ts))
 
-    def _joint_variables(self, ts: TrainState) -> tuple[Params, State]:
+    def _joint_variables(self, ts: TrainState) -> Variables:
         """Stacks of the variables that the replicas stand for together."""
-        if self._strategy.synchronous:
-            return ts.variables
-        params, state = self._joined(ts.replica)
-        return paths.merge(params, ts.frozen), state
+        return ts.variables if self._strategy.synchronous else self._joined(ts)
 
     @functools.cached_property
-    def _joined(self) -> Callable[..., tuple[Params, State]]:
-        return self._replicas.map(functools.partial(self._strategy.variables, axis_name=AXIS))
+    def _joined(self) -> Callable[[TrainState], Variables]:
+        return self._replicas.map(functools.partial(self.pure.joint_variables, axis_name=AXIS))
+
+    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> Any:
+        return (self._replicas.first if ts.step.ndim else copied)(ts.replica.opt_state)
+
+    def with_extra(self, ts: TrainState, name: str, value: np.ndarray) -> TrainState:
+        return with_extras(ts, {name: self._replicas.replicate(value)})
 
     def template(self, ts: TrainState) -> TrainState:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), ts)
@@ -90,7 +104,7 @@ class Replicated(SharedPlacement):
         variables = replicas.first_on_host(self._joint_variables(ts)) if apart else state.variables
         extras = {name: replicas.to_global(ts.extras[name]) for name in self._own_extras(ts)}
         per_device = *self._per_device, *(f"extras/{name}" for name in extras)
-        return Storable(_with_extras(state, extras), variables, per_device)
+        return Storable(with_extras(state, extras), variables, per_device)
 
     def _own_extras(self, ts: TrainState) -> list[str]:
         """A device that trains alone also overflows alone."""
@@ -126,15 +140,11 @@ class Replicated(SharedPlacement):
             {name: stored.extras[name] for name in self._own_extras(stored)},
         )
         shared = replicas.replicate(_with(stored, dict.fromkeys(stacks)))
-        return _with_extras(_with(shared, stacks), extras)
+        return with_extras(_with(shared, stacks), extras)
 
 
 def _with(ts: TrainState, fields: Mapping[str, Any]) -> TrainState:
     return dataclasses.replace(ts, replica=dataclasses.replace(ts.replica, **fields))
-
-
-def _with_extras(ts: TrainState, extras: dict[str, Any]) -> TrainState:
-    return dataclasses.replace(ts, extras=ts.extras | extras)
 
 
 @jax.jit
@@ -146,4 +156,9 @@ def _merge_local(info: StepInfo) -> StepInfo:
     skipped = info.skipped
     if skipped is not None:
         skipped = masking.weighted_mean(skipped, (info.examples > 0).astype(skipped.dtype))
-    return dataclasses.replace(first, loss=loss, examples=examples, skipped=skipped)
+    rows = info.examples.astype(jnp.float32)
+    figures = {name: masking.weighted_mean(v, rows) for name, v in info.figures.items()}
+    sums = jax.tree.map(lambda stack: stack.sum(0), info.sums)
+    return dataclasses.replace(
+        first, loss=loss, examples=examples, skipped=skipped, figures=figures, sums=sums
+    )

@@ -15,9 +15,16 @@ from jaxdl._util.warning import warn
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
-from jaxdl.parallel.partitioning import put
-from jaxdl.training.placement.base import CompiledStep, SharedPlacement, Storable, copied
+from jaxdl.parallel.partitioning import mesh_sharding, put
+from jaxdl.training.placement.base import (
+    CompiledStep,
+    SharedPlacement,
+    Storable,
+    copied,
+    with_extras,
+)
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
+from jaxdl.training.weight_average import Variables
 
 _TOLERATED_UNSPLIT = 0.05  # of the params' values
 
@@ -102,14 +109,14 @@ class OnMesh(SharedPlacement):
                 array = array.reshape(len(order), -1, *array.shape[1:])[order].reshape(array.shape)
             return jax.lax.with_sharding_constraint(array, rows)
 
-        def train_step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
-            return pure.step(ts, jax.tree.map(in_order, batch), None, observers)
+        def train_step(ts: TrainState, batch: MultiDataSet, extra: Any) -> Any:
+            return pure.step(ts, jax.tree.map(in_order, batch), None, observers, extra)
 
         shardings = self._shardings(ts)
         return jax.jit(
             train_step,
             donate_argnums=0,
-            in_shardings=(shardings, self._fed),
+            in_shardings=(shardings, self._fed, None),
             out_shardings=(shardings, self._split.whole),
             compiler_options=self._split.compiler_options,
         )
@@ -117,14 +124,18 @@ class OnMesh(SharedPlacement):
     def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
         by_shapes: dict[tuple[tuple[int, ...], ...], Any] = {}
 
-        def step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, StepInfo]:
+        def step(ts: TrainState, batch: MultiDataSet, extra: Any) -> tuple[TrainState, StepInfo]:
             sizes = tuple(leaf.shape for leaf in jax.tree.leaves(ts))
             if sizes not in by_shapes:
                 by_shapes[sizes] = self._jitted(ts, observers)
             with self._split.active():
-                return by_shapes[sizes](ts, batch)
+                return by_shapes[sizes](ts, batch, jax.tree.map(self._on_mesh, extra))
 
         return step
+
+    def _on_mesh(self, leaf: Any) -> jax.Array:
+        own = mesh_sharding(leaf)
+        return leaf if own and own.mesh == self._split.mesh else put(leaf, self._split.whole)
 
     def _divided(self, batch: MultiDataSet) -> MultiDataSet:
         return jax.tree.map(self._feed, batch)
@@ -144,12 +155,22 @@ class OnMesh(SharedPlacement):
         with self._split.active():
             template = self._template_for(batch)
             return self._jitted(template, tuple(observers)).lower(
-                template, shapes.abstract(batch, self._global_rows(batch))
+                template, shapes.abstract(batch, self._global_rows(batch)), None
             )
 
-    def variables(self, ts: TrainState, *, borrow: bool = False) -> tuple[Params, State]:
+    def variables(
+        self, ts: TrainState, *, borrow: bool = False, averaged: bool = True
+    ) -> Variables:
         with self._split.active():
-            return ts.variables if borrow else copied(ts.variables)
+            variables = (ts if averaged else ts.without_average()).variables
+            return variables if borrow else copied(variables)
+
+    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> Any:
+        with self._split.active():
+            return ts.replica.opt_state if borrow else copied(ts.replica.opt_state)
+
+    def with_extra(self, ts: TrainState, name: str, value: np.ndarray) -> TrainState:
+        return with_extras(ts, {name: put(value, self._split.whole)})
 
     def finite(self, ts: TrainState) -> dict[str, bool]:
         with self._split.active():

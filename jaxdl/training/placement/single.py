@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jax.tree_util import tree_leaves
@@ -25,6 +26,7 @@ from jaxdl.training.placement.looping import is_worth_looping, looped
 from jaxdl.training.placement.packing import Packed, pack, through, unpack
 from jaxdl.training.placement.workspace import ReusingJit, Workspace, is_debugging
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
+from jaxdl.training.weight_average import Variables
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(MultiDataSet))
 _fields_of = operator.attrgetter(*_FIELDS)
@@ -52,18 +54,23 @@ class Single(Placement):
         ts.steps = np.int32(0)
         return ts
 
-    def step(self, ts: Any, batch: Any, observers: Sequence[Observer] = ()) -> tuple[Any, StepInfo]:
+    def step(
+        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
+    ) -> tuple[Any, StepInfo]:
         if type(ts) is not Packed:  # from `pure_init`, so it may hold the caller's own params
             ts = _packed(base.copied, (ts,), ts.variables[0])
-        return super().step(ts, batch, observers)
+        return super().step(ts, batch, observers, extra)
 
     def _jitted(self, observers: tuple[Observer, ...], counts_rows: bool) -> ReusingJit:
         pure = self.pure
 
         def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
-            batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=True)))
-            new, info = through(lambda ts: pure.step(ts, batch, None, observers), ts)
-            return new, info.loss, info.examples if counts_rows else None, info.skipped
+            """After the batch's fields may come the `extra` of `Trainer.step`."""
+            batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=False)))
+            extra = fields[len(_FIELDS) :]
+            new, info = through(lambda ts: pure.step(ts, batch, None, observers, *extra), ts)
+            options = info.skipped, info.figures, info.sums
+            return new, info.loss, info.examples if counts_rows else None, options
 
         return ReusingJit(train_step, self.workspace)
 
@@ -71,15 +78,15 @@ class Single(Placement):
         pure, counting = self.pure, self._jitted(observers, True)
         usual = self._jitted(observers, pure.augment is not None) if observers else self._usual
 
-        def step(ts: Packed, batch: Any) -> tuple[Packed, StepInfo]:
-            fields = _fields(batch)
+        def step(ts: Packed, batch: Any, extra: Any) -> tuple[Packed, StepInfo]:
+            fields = _fields(batch) if extra is None else (*_fields(batch), extra)
             mask = fields[_ROW_MASK]
             known = pure.augment is not None or mask is None or type(mask) is np.ndarray
-            new, loss, examples, skipped = (usual if known else counting)(ts, fields)
+            new, loss, examples, options = (usual if known else counting)(ts, fields)
             if examples is None:
                 rows = len(tree_leaves(fields[0])[0]) if mask is None else np.count_nonzero(mask)
                 examples = np.int32(rows)
-            return new, _report(ts, new, 1, loss, examples, skipped)
+            return new, _report(ts, new, 1, loss, examples, options)
 
         return step
 
@@ -113,16 +120,13 @@ class Single(Placement):
         mask, shape = stack.row_mask, tree_leaves(stack)[0].shape[:2]
         rows = (np.ones(shape, bool) if mask is None else mask).sum(1, np.int32)
 
-        def steps(ts: Packed, start: int, stop: int) -> tuple[Packed, StepInfo, dict[str, Any]]:
-            new, last, (losses, examples, skipped) = loop(
-                ts, fields, np.array((start, stop), np.int32)
-            )
+        def steps(ts: Packed, start: int, stop: int) -> tuple[Packed, StepInfo, StepInfo]:
+            span = np.array((start, stop), np.int32)
+            new, last, (losses, examples, options) = loop(ts, fields, span)
             if examples is None:
                 last[1], examples = rows[stop - 1], rows
-            figures = {"loss": losses, "examples": examples}
-            if skipped is not None:
-                figures["skipped"] = skipped
-            return new, _report(ts, new, stop - start, *last), figures
+            each = StepInfo(losses, None, examples, None, None, *options)
+            return new, _report(ts, new, stop - start, *last), each
 
         return steps
 
@@ -132,8 +136,17 @@ class Single(Placement):
         elif ts.steps is None:
             base.check_not_consumed(ts.buffers[-1])
 
-    def variables(self, ts: Any, *, borrow: bool = False) -> tuple[Params, State]:
-        return _copied_variables(ts)
+    def variables(self, ts: Any, *, borrow: bool = False, averaged: bool = True) -> Variables:
+        return _copied_variables(ts, averaged)
+
+    def opt_state(self, ts: Any, *, borrow: bool = False) -> Any:
+        is_packed = type(ts) is Packed and len(ts.buffers) < len(ts.layout.shapes)
+        return unpack(ts).replica.opt_state if borrow and not is_packed else _copied_opt_state(ts)
+
+    def with_extra(self, ts: Any, name: str, value: np.ndarray) -> Packed:
+        new, _ = through(lambda ts: (base.with_extras(ts, {name: jnp.array(value)}), None), ts)
+        new.steps = ts.steps
+        return new
 
     def finite(self, ts: Any) -> dict[str, bool]:
         return paths.flatten(jax.device_get(_all_finite(ts)))
@@ -176,12 +189,12 @@ def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: P
 
 
 def _report(
-    old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any, skipped: jax.Array | None
+    old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any, options: tuple[Any, ...]
 ) -> StepInfo:
     """It also moves the host's count of steps on to the new state."""
     new.steps = _steps(new) if old.steps is None else old.steps + count
     old.steps = None
-    return StepInfo(loss, new.steps, examples, _NO_BYTES, None, skipped)
+    return StepInfo(loss, new.steps, examples, _NO_BYTES, None, *options)
 
 
 def _fields(batch: Any) -> tuple[Any, ...]:
@@ -206,9 +219,14 @@ def _read_steps(ts: Packed) -> jax.Array:
     return unpack(ts).step
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _copied_variables(ts: Any, averaged: bool) -> Variables:
+    return base.copied((unpack(ts) if averaged else unpack(ts).without_average()).variables)
+
+
 @jax.jit
-def _copied_variables(ts: Any) -> tuple[Params, State]:
-    return base.copied(unpack(ts).variables)
+def _copied_opt_state(ts: Any) -> Any:
+    return base.copied(unpack(ts).replica.opt_state)
 
 
 @jax.jit
