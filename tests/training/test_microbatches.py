@@ -81,7 +81,7 @@ def test_whatever_the_masks_weights_noise_and_padding(count, parts, seed):
         parallel.AllReduce(),
         parallel.Sharded(),
         parallel.ParameterAveraging(2),
-        parallel.ThresholdSharing(),
+        parallel.ThresholdSharing(lookahead=False),  # or each worker has a penalty of its own
     ],
     ids=lambda strategy: type(strategy).__name__,
 )
