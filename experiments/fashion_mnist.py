@@ -1,4 +1,4 @@
-"""Trains a two-convolution network on Fashion-MNIST and plots its learning curve.
+"""Classifies Fashion-MNIST: augmentation, AdamW, a warm-up and averaged weights.
 
 The test set decides nothing: the figure reported is the last epoch's. fashion_data.py says where
 the data is published.
@@ -7,6 +7,8 @@ the data is published.
 import argparse
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import optax
 
@@ -17,23 +19,45 @@ from jaxdl import layers as L
 BATCH_SIZE = 128
 
 
+def block(filters: int) -> list[L.Layer]:
+    return [L.Conv2D(filters, 3, use_bias=False), L.BatchNorm(), L.Activation("relu")]
+
+
 def network() -> jaxdl.Sequential:
     return jaxdl.Sequential([
-        L.Conv2D(32, 3), L.BatchNorm(), L.Activation("relu"), L.MaxPool2D(2),
-        L.Conv2D(64, 3), L.BatchNorm(), L.Activation("relu"), L.MaxPool2D(2),
-        L.Flatten(), L.Dense(128, activation="relu"), L.Dropout(0.3),
-        L.Output(10, loss="cross_entropy"),
+        *block(32), *block(32), L.MaxPool2D(2),
+        *block(64), *block(64), L.MaxPool2D(2),
+        *block(128), *block(128), L.MaxPool2D(2),
+        L.Flatten(), L.Dropout(0.3),
+        L.Output(10, loss=jaxdl.losses.CrossEntropy(label_smoothing=0.1)),
     ])  # fmt: skip
 
 
+def augment(key: jax.Array, batch: jaxdl.MultiDataSet) -> jaxdl.MultiDataSet:
+    """Mirrors half of the images, and moves each by up to a pixel either way."""
+
+    def one(key: jax.Array, image: jax.Array) -> jax.Array:
+        mirror_key, shift_key = jax.random.split(key)
+        image = jnp.where(jax.random.bernoulli(mirror_key), image[:, ::-1], image)
+        framed = jnp.pad(image, ((1, 1), (1, 1), (0, 0)), constant_values=image.min())
+        top, left = jax.random.randint(shift_key, (2,), 0, 3)
+        return jax.lax.dynamic_slice(framed, (top, left, 0), image.shape)
+
+    return batch.replace(features=jax.vmap(one)(jax.random.split(key, len(batch)), batch.features))
+
+
+def optimizer(steps: int) -> optax.GradientTransformation:
+    """Biases and batch norm's scales have one axis, and do not decay."""
+    rate = optax.warmup_cosine_decay_schedule(0.0, 4e-3, steps // 10, steps)
+    return optax.adamw(rate, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda a: a.ndim > 1, p))
+
+
 def plot(history, path: Path) -> None:
-    figure, (losses, accuracy) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-    losses.plot(history["epoch"], history["loss"], "o-", label="training")
-    losses.plot(history["epoch"], history["val_loss"], "o-", label="test")
-    losses.set(xlabel="epoch", ylabel="cross-entropy")
-    losses.legend()
-    accuracy.plot(history["epoch"], [100 * a for a in history["val_accuracy"]], "o-", color="C1")
-    accuracy.set(xlabel="epoch", ylabel="test accuracy (%)")
+    figure, axes = plt.subplots(figsize=(5, 3.2), layout="constrained")
+    for name, label in (("accuracy", "training, augmented"), ("val_accuracy", "test, averaged")):
+        axes.plot(history["epoch"], [100 * a for a in history[name]], "o-", label=label)
+    axes.set(xlabel="epoch", ylabel="accuracy (%)", ylim=(85, 100))
+    axes.legend()
     figure.suptitle("Fashion-MNIST")
     figure.savefig(path, dpi=90)
 
@@ -41,15 +65,22 @@ def plot(history, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     fashion_data.add_argument(parser)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=14)
     parser.add_argument("--plot", type=Path, default=Path("fashion_mnist.png"))
     args = parser.parse_args()
 
     train, test = fashion_data.load(args.data)
-    steps = args.epochs * -(-len(train) // BATCH_SIZE)
-    optimizer = optax.adamw(optax.cosine_onecycle_schedule(steps, 2e-3, 0.15), weight_decay=0.05)
     result = jaxdl.fit(
-        network(), optimizer, train, epochs=args.epochs, batch_size=BATCH_SIZE, validation=test
+        network(),
+        optimizer(args.epochs * -(-len(train) // BATCH_SIZE)),
+        train,
+        epochs=args.epochs,
+        batch_size=BATCH_SIZE,
+        augment=augment,
+        ema=0.995,
+        validation=test,
+        metrics=["accuracy"],
+        train_metrics=["accuracy"],
     )
     plot(result.history, args.plot)
     print(f"Test accuracy {result.history['val_accuracy'][-1]:.2%}; the curve is in {args.plot}.")

@@ -185,9 +185,11 @@ def test_statistics_show_the_lowered_rate_and_the_figures(injected):
     storage = stats.MemoryStorage()
     optimizer = optax.inject_hyperparams(optax.sgd)(0.1) if injected else optax.sgd(0.1)
     rate = None if injected else 0.1
-    watcher = stats.StatsListener(storage, stats.StatsConfig(frequency=4), learning_rate=rate)
+    watcher = stats.StatsListener(
+        storage, stats.StatsConfig(reporting_frequency=4), learning_rate=rate
+    )
     fit(optimizer=optimizer, listeners=[halving(), watcher], train_metrics=["f1"], microbatches=2)
-    reports = stats.read(storage).reports
+    reports = stats.read(storage)
     assert [r.learning_rates["all"] for r in reports] == pytest.approx([0.1, 0.1, 0.05])
     assert "f1" in reports[0].scalars
 
