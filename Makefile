@@ -41,6 +41,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m experiments.benchmarks.steps.epochs
 	$(BIN)/python -m experiments.benchmarks.steps.scaling
 	$(BIN)/python -m experiments.benchmarks.kernels
+	$(BIN)/python -m experiments.benchmarks.dimensions
 	$(BIN)/python -m experiments.benchmarks.attention
 	$(BIN)/python -m experiments.benchmarks.sharded_memory
 	$(BIN)/python -m experiments.benchmarks.gradcheck speed

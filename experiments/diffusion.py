@@ -37,13 +37,13 @@ def network() -> jaxdl.Graph:
         nodes[f"{name}_more"] = (jaxdl.Sequential([*residual, L.Conv2D(width, 3)]), f"{name}_told")
         nodes[name] = (L.ElementWise("add"), f"{name}_told", f"{name}_more")
 
-    stage("half", "noisy", L.Conv2D(32, 4, strides=2), 32)
-    stage("quarter", "half", L.Conv2D(64, 3, strides=2), 64)
+    stage("half", "noisy", L.Conv2D(32, 4, stride=2), 32)
+    stage("quarter", "half", L.Conv2D(64, 3, stride=2), 64)
     stage("middle", "quarter", L.Conv2D(64, 3), 64)
-    nodes["wider"] = (L.Conv2DTranspose(32, 2, strides=2), "middle")
+    nodes["wider"] = (L.Conv2DTranspose(32, 2, stride=2), "middle")
     nodes["joined"] = (L.Merge(), "wider", "half")
     stage("up", "joined", L.Conv2D(32, 1), 32)
-    nodes["pixels"] = (L.Conv2DTranspose(1, 4, strides=2), "up")
+    nodes["pixels"] = (L.Conv2DTranspose(1, 4, stride=2), "up")
     nodes["velocity"] = (L.Loss("mse"), "pixels")
     return jaxdl.Graph(["noisy", "condition"], nodes, ["velocity"])
 

@@ -43,7 +43,7 @@ def u_net() -> jaxdl.Graph:
     for level in (1, 2, 3):
         nodes[f"down_{level}"] = (block(widths[level], L.MaxPool2D(2)), f"down_{level - 1}")
     for level in (2, 1, 0):
-        nodes[f"wider_{level}"] = (L.Conv2DTranspose(widths[level], 2, strides=2), last)
+        nodes[f"wider_{level}"] = (L.Conv2DTranspose(widths[level], 2, stride=2), last)
         last = f"up_{level}"
         nodes[f"joined_{level}"] = (L.Merge(), f"wider_{level}", f"down_{level}")
         nodes[last] = (block(widths[level]), f"joined_{level}")
