@@ -10,11 +10,13 @@ from jaxdl.kernels.inspection import Explanation, KernelCall, explain
 from jaxdl.kernels.normalization import BatchNormResult, batch_norm, batch_norm_backward
 from jaxdl.kernels.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from jaxdl.kernels.sdpa.passes import attention
+from jaxdl.kernels.swapping.accelerating import accelerate
 
 __all__ = [
     "BatchNormResult",
     "Explanation",
     "KernelCall",
+    "accelerate",
     "attention",
     "avg_pool",
     "avg_pool_backward",

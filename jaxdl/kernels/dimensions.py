@@ -5,7 +5,8 @@ Arrays are (batch, *axes, channels), and filters (*axes, channels / groups, filt
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -96,24 +97,40 @@ def convolve_transposed(
     forward_mode: bool = False,
 ) -> jax.Array:
     """Each cell adds `w` times itself to the output, which then loses `crops` at its edges."""
-    if x.ndim == 3 and stride[0] > 1 and dilation[0] <= stride[0]:
-        dilated = pad_image(w[None], ((0, 0), (0, 0)), spread=(dilation[0], 1))[0]
-        full = _by_phases(x, dilated, stride[0], forward_mode)
-        (low, high), spare = crops[0], -len(dilated) % stride[0]
-        return pad_image(full, ((-low, -high - spare),))
+    if max(stride) > 1 and all(map(operator.le, dilation, stride)):
+        return _by_phases(x, _spread_taps(w, dilation), stride, crops, forward_mode)
     reach = [d * (k - 1) for k, d in zip(w.shape[:-2], dilation, strict=True)]
     edges = tuple((r - low, r - high) for r, (low, high) in zip(reach, crops, strict=True))
     spread, flipped = pad_image(x, edges, spread=stride), lax.rev(w, range(len(stride)))
     return convolve(spread, flipped, padding="VALID", dilation=dilation, forward_mode=forward_mode)
 
 
-def _by_phases(x: jax.Array, w: jax.Array, stride: int, forward_mode: bool) -> jax.Array:
-    """Skips the zeros between a sequence's steps: each place in a stride has its own filters."""
-    taps, (features, filters) = math.ceil(len(w) / stride), w.shape[1:]
-    filled = jnp.pad(w, ((0, taps * stride - len(w)), (0, 0), (0, 0)))
-    phases = lax.rev(filled.reshape(taps, stride, features, filters), (0,)).swapaxes(1, 2)
-    y = convolve(x, phases.reshape(taps, features, -1), padding=taps - 1, forward_mode=forward_mode)
-    return y.reshape(len(x), y.shape[1] * stride, filters)
+def _spread_taps(w: jax.Array, dilation: Sizes) -> jax.Array:
+    return pad_image(w[None], ((0, 0),) * (w.ndim - 1), spread=(*dilation, 1))[0]
+
+
+def _by_phases(
+    x: jax.Array, w: jax.Array, stride: Sizes, crops: Edges, forward_mode: bool
+) -> jax.Array:
+    """Skips the zeros between the cells: each place in a stride has its own filters."""
+    rank, (features, filters) = len(stride), w.shape[-2:]
+    spare = [-size % step for size, step in zip(w.shape, stride, strict=False)]
+    filled = jnp.pad(w, (*((0, n) for n in spare), (0, 0), (0, 0)))
+    taps = [size // step for size, step in zip(filled.shape, stride, strict=False)]
+    phases = filled.reshape(*_interleaved(taps, stride), features, filters)
+    # As (*taps, features, *stride, filters).
+    phases = phases.transpose(*range(0, 2 * rank + 1, 2), *range(1, 2 * rank + 2, 2))
+    phases = lax.rev(phases, range(rank)).reshape(*taps, features, -1)
+    y = convolve(x, phases, padding=[n - 1 for n in taps], forward_mode=forward_mode)
+    cells, axes = y.shape[1:-1], range(1, rank + 1)
+    y = y.reshape(len(x), *cells, *stride, filters)
+    y = y.transpose(0, *_interleaved(axes, [axis + rank for axis in axes]), 2 * rank + 1)
+    full = y.reshape(len(x), *map(operator.mul, cells, stride), filters)
+    return pad_image(full, tuple((-a, -b - n) for (a, b), n in zip(crops, spare, strict=True)))
+
+
+def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
+    return [n for pair in zip(first, second, strict=True) for n in pair]
 
 
 def pool(

@@ -147,5 +147,15 @@ def _calls(jaxpr: Any, count: int, platform: str) -> Iterator[KernelCall]:
         if kernels:
             continue
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        for inner in core.jaxprs_in_params(eqn.params):
+        branch = platform_branch(eqn, platform)
+        for inner in core.jaxprs_in_params(eqn.params) if branch is None else [branch]:
             yield from _calls(inner, count * repeats, platform)
+
+
+def platform_branch(eqn: core.JaxprEqn, platform: str) -> core.Jaxpr | None:
+    """What a `lax.platform_dependent` runs on that platform; None for any other equation."""
+    name = "cuda" if platform == "gpu" else platform
+    for number, names in enumerate(eqn.params.get("branches_platforms") or ()):
+        if names is None or name in names:
+            return eqn.params["branches"][number].jaxpr
+    return None

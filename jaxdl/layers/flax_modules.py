@@ -1,6 +1,7 @@
 """Flax modules, Linen or NNX, as layers."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from jaxdl._util import paths
 from jaxdl._util.masking import combine
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
+from jaxdl.kernels.swapping.accelerating import run_swapped
 from jaxdl.layers.base import Context, Layer, Params, Result, State
 from jaxdl.layers.core import survivors
 from jaxdl.layers.normalization import ONE_FEATURE, ONE_ROW, sees_one_row
@@ -41,9 +43,10 @@ class Flax(Layer):
 
     An argument named `train`, `training`, `is_training`, `deterministic` or `use_running_average`
     is told the mode. Flax's own BatchNorm and Dropout inside the module are replaced by jaxdl's,
-    so that they too ignore padding and the number of devices. Masked time steps reach the module
-    as zeros; if it removes the time axis, set `keeps_time=False`. A module that lets padding into
-    its result in another way gets a warning.
+    so that they too ignore padding and the number of devices, and its convolutions and pools run
+    as under `kernels.accelerate`. Masked time steps reach the module as zeros; if it removes the
+    time axis, set `keeps_time=False`. A module that lets padding into its result in another way
+    gets a warning.
     """
 
     module: Any
@@ -89,7 +92,8 @@ class Flax(Layer):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         run = _run_linen if isinstance(self.module, linen.Module) else _run_nnx
-        y, state = run(self.module, params, state, ctx, xs, self._mode(ctx.train))
+        call = functools.partial(run, self.module, params, state, ctx, xs, self._mode(ctx.train))
+        y, state = call() if ctx.forward_mode else run_swapped(call)
         if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating):
             y = ctx.cast(y)
         if self.keeps_time:

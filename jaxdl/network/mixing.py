@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxdl.kernels.inspection import platform_branch
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -118,6 +120,8 @@ def follow(jaxpr: core.Jaxpr, inputs: Sequence[Facts], *, time: bool) -> list[Fa
         operands, inner = [read(var) for var in eqn.invars], body(eqn)
         if eqn.primitive.name in ("optimization_barrier", "jaxdl_reverse_only"):
             results = operands
+        elif (plain := platform_branch(eqn, "any")) is not None:  # all compute the same
+            results = follow(plain, operands[1:], time=time)
         elif inner is None:
             results = [_Operation(eqn, operands, time).result()] * len(eqn.outvars)
         elif eqn.primitive.name == "scan":

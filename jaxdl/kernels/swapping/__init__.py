@@ -1,0 +1,1 @@
+"""`accelerate`: puts these kernels into anyone's function."""

@@ -1,0 +1,83 @@
+"""Rewrites a jaxpr, and those within its calls, loops and branches."""
+
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from typing import TypeVar
+
+import jax
+from jax.extend import core
+
+from jaxdl.kernels.inspection import kernels_of
+from jaxdl.kernels.swapping.derivatives import standing_in
+from jaxdl.kernels.swapping.translations import translate
+
+T = TypeVar("T")
+
+# Others keep their bodies, above all the calls that have derivative rules of their own.
+_ENTERED = ("jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2")
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
+_JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
+_OUR_SOURCE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# JAX keys its caches on a jaxpr's identity, so each is rewritten once. None means unchanged.
+_done: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+
+
+def rewritten(value: T) -> T:
+    """A jaxpr, or an equation's option that may hold some. It is `value` if nothing is swapped."""
+    if type(value) is tuple:
+        parts = tuple(map(rewritten, value))
+        return value if all(a is b for a, b in zip(parts, value, strict=True)) else parts  # type: ignore[return-value]
+    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return value
+    if value not in _done:
+        jaxpr = getattr(value, "jaxpr", value)
+        eqns = list(map(_equation, jaxpr.eqns))
+        new = jaxpr.replace(eqns=eqns)
+        new = new if jaxpr is value else core.ClosedJaxpr(new, value.consts)
+        _done[value] = None if all(a is b for a, b in zip(eqns, jaxpr.eqns, strict=True)) else new
+    return _done[value] or value  # type: ignore[return-value]
+
+
+def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    if (kernel := translate(eqn)) is not None:
+        swapped = standing_in(kernel, functools.partial(eqn.primitive.bind, **eqn.params))
+        (call,) = jax.make_jaxpr(swapped)(*(variable.aval for variable in eqn.invars)).eqns
+        is_alike = call.outvars[0].aval == eqn.outvars[0].aval  # a weak type would not be
+        return eqn.replace(primitive=call.primitive, params=call.params) if is_alike else eqn
+    is_by_platform = eqn.params.get("branches_platforms") is not None  # its author has chosen
+    if eqn.primitive.name not in _ENTERED or is_by_platform or kernels_of(eqn):
+        return eqn
+    options = {name: rewritten(option) for name, option in eqn.params.items()}
+    is_same = all(options[name] is option for name, option in eqn.params.items())
+    return eqn if is_same else eqn.replace(params=options)
+
+
+def check_rules(jaxpr: core.Jaxpr) -> None:
+    """Raises if a user's derivative rule closes over a value of the trace that made `jaxpr`."""
+    for eqn in _users_rules(jaxpr):
+        alone = core.Jaxpr((), (), (), [eqn], eqn.effects, jaxpr.debug_info)
+        read = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, core.Var)))
+        alone = alone.replace(invars=read, outvars=eqn.outvars)
+
+        def there_and_back(*operands: jax.Array, alone: core.Jaxpr = alone) -> object:
+            out, pull_back = jax.vjp(functools.partial(jax.core.eval_jaxpr, alone, ()), *operands)
+            return pull_back(out)
+
+        try:
+            closed = jax.make_jaxpr(there_and_back)(*(variable.aval for variable in read))
+            jax.eval_shape(functools.partial(jax.lax.optimization_barrier, closed.consts))
+        except jax.errors.UnexpectedTracerError:
+            raise ValueError("a derivative rule in it closes over one of its arrays") from None
+        except Exception:  # it is raised again if anyone asks for that derivative
+            continue
+
+
+def _users_rules(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _WITH_RULES:
+            source = next(core.jaxprs_in_params(eqn.params)).debug_info.func_src_info
+            if _JAX_SOURCE not in source and _OUR_SOURCE not in source:
+                yield eqn
