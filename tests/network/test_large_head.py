@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxdl
 from jaxdl import gradcheck, kernels, losses, parallel
 from jaxdl import layers as L
-from jaxdl.inference.evaluation import _BY_OUTPUTS
+from jaxdl.inference.evaluation import _BatchScorer
 from jaxdl.kernels import logits
 from tests.helpers import assert_close, normal
 
@@ -151,7 +151,9 @@ def test_the_logits_are_never_all_held(program):
     params, state = jax.eval_shape(net.init, jax.random.key(0), batch)
     run = {
         "training": jax.grad(lambda params, batch: net.loss(params, state, batch)[0]),
-        "evaluating": lambda params, batch: _BY_OUTPUTS(net.plan, params, state, batch),
+        "evaluating": lambda params, batch: _BatchScorer(None, False, False)(
+            net.plan, params, state, batch
+        ),
     }[program]
     memory = jax.jit(run).lower(params, batch).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 4096 * 50_000 * 4 / 4

@@ -51,7 +51,7 @@ def apply_layer(layer: L.Layer, x: Any, *others: Any, name: str) -> Any:
             return K.Add()([x, *others])
         case L.Merge():
             return K.Concatenate()([x, *others])
-    raise TypeError(f"{layer} has no translation to Keras.")
+    raise Unavailable(f"{type(layer).__name__} has no translation to Keras here")
 
 
 def compiled_model(problem: Problem, **options: Any) -> keras.Model:

@@ -16,8 +16,17 @@ RIVALS = {
     "flax": f"{__package__}.flax_peer:Flax",
     "keras": f"{__package__}.keras_peer:Keras",
     "torch": f"{__package__}.torch_peer:Torch",
+    "compiled": f"{__package__}.torch_peer:Compiled",
+    "accelerated": f"{__package__}.flax_peer:Accelerated",
 }
-TITLES = {"jaxdl": "jaxdl", "flax": "Flax", "keras": "Keras", "torch": "PyTorch"}
+TITLES = {
+    "jaxdl": "jaxdl",
+    "flax": "Flax",
+    "keras": "Keras",
+    "torch": "PyTorch",
+    "compiled": "torch.compile",
+    "accelerated": "Flax, accelerated",
+}
 CHECKED_STEPS = 3
 
 

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -56,23 +56,25 @@ def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
 
 
 def check_rules(jaxpr: core.Jaxpr) -> None:
-    """Raises if a user's derivative rule closes over a value of the trace that made `jaxpr`."""
+    """Raises if a user's derivative rule closes over a tracer, whose trace may be over by now."""
     for eqn in _users_rules(jaxpr):
-        alone = core.Jaxpr((), (), (), [eqn], eqn.effects, jaxpr.debug_info)
         read = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, core.Var)))
-        alone = alone.replace(invars=read, outvars=eqn.outvars)
+        alone = jaxpr.replace(constvars=[], invars=read, outvars=eqn.outvars, eqns=[eqn])
+        if any(isinstance(value, jax.core.Tracer) for value in _read_by_derivative(alone)):
+            raise ValueError("a derivative rule in it closes over a traced array.")
 
-        def there_and_back(*operands: jax.Array, alone: core.Jaxpr = alone) -> object:
-            out, pull_back = jax.vjp(functools.partial(jax.core.eval_jaxpr, alone, ()), *operands)
-            return pull_back(out)
 
-        try:
-            closed = jax.make_jaxpr(there_and_back)(*(variable.aval for variable in read))
-            jax.eval_shape(functools.partial(jax.lax.optimization_barrier, closed.consts))
-        except jax.errors.UnexpectedTracerError:
-            raise ValueError("a derivative rule in it closes over one of its arrays") from None
-        except Exception:  # it is raised again if anyone asks for that derivative
-            continue
+def _read_by_derivative(jaxpr: core.Jaxpr) -> Sequence[object]:
+    def there_and_back(*operands: jax.Array) -> object:
+        out, pull_back = jax.vjp(functools.partial(jax.core.eval_jaxpr, jaxpr, ()), *operands)
+        return pull_back(out)
+
+    try:
+        return jax.make_jaxpr(there_and_back)(*(variable.aval for variable in jaxpr.invars)).consts
+    except jax.errors.UnexpectedTracerError:
+        raise
+    except Exception:  # it is raised again if anyone asks for that derivative
+        return ()
 
 
 def _users_rules(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
