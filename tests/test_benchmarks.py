@@ -38,6 +38,11 @@ TINY_MODELS = [
     models.Model("mobilenet", models.mobilenet, (8, 16, 16, 3)),
     models.Model("lstm", models.lstm, (4, 5, 3)),
     models.Model("clicks", functools.partial(models.clicks, 100), (16, 4)),
+    models.Model("gpt", functools.partial(models.gpt, 1, 8, 2, 11, 6), (2, 6)),
+    models.Model("vit", functools.partial(models.vit, 1, 8, 2, 4), (2, 8, 8, 3)),
+    models.Model("grus", functools.partial(models.stacked, L.GRU, 4), (4, 5, 3)),
+    models.Model("dilated", models.dilated, (2, 20, 3)),
+    models.Model("decoder", models.encoder_decoder, (2, 8, 8, 3)),
 ]
 TINY_CASES = [
     Conv("tiny", (2, 7, 6, 4), (1, 3), 6, stride=2, dilation=2, groups=2),
@@ -94,7 +99,7 @@ def test_the_loss_check_fails_on_nan():
         suite.check_losses({"jaxdl": [2.0, 1.0], "flax": [2.0, np.nan]})
 
 
-@pytest.mark.parametrize("peer", steps.PEERS)
+@pytest.mark.parametrize("peer", ["flax", "keras", "torch"])
 @pytest.mark.parametrize("model", TINY_MODELS, ids=lambda model: model.name)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.usefixtures("rank_promotion")
@@ -161,7 +166,7 @@ def test_compile_time_is_a_new_workers_first_step_less_a_usual_one(monkeypatch, 
 @pytest.mark.parametrize(
     ("main", "arguments", "message"),
     [
-        (steps.main, ["--models", "a,z"], "'z' is not one of a,b,c,d,e,f,g"),
+        (steps.main, ["--models", "a,z"], "'z' is not one of a,b,c,d,e,f,g,h"),
         (steps.main, ["--rounds", "0"], "must be at least 1"),
         (steps.main, ["--json", "missing/run.json"], "not a file in a folder that exists"),
         (kernels.main, ["--only", "fourier"], "no kernel's name holds 'fourier'"),

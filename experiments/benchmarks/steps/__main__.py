@@ -1,4 +1,4 @@
-"""Whole Adam steps of seven models, against Flax, Keras and PyTorch where they are installed."""
+"""Whole Adam steps of fourteen models, against Flax, Keras and PyTorch where they are installed."""
 
 import argparse
 import statistics
@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from experiments.benchmarks.options import add_shared_options, print_conditions, write_figures
-from experiments.benchmarks.steps.models import CONVOLUTIONAL, MODELS
+from experiments.benchmarks.steps.models import GROUPS, MODELS
 from experiments.benchmarks.steps.options import add_models_option, some_of
 from experiments.benchmarks.steps.suite import TITLES, Result, measure
 from experiments.benchmarks.timing import megabytes, print_table
 
-PEERS = ("flax", "keras", "torch")
+PEERS = ("flax", "keras", "torch", "compiled", "accelerated")
 
 
 def speedups(results: dict[str, Result]) -> dict[str, float]:
@@ -29,8 +29,8 @@ class Report:
 
     def measured_rows(self, keys: list[str], **schedule: Any) -> Iterator[list[str]]:
         for key in keys:
-            peers = [peer for peer in self.peers if peer not in self.skipped]
-            self.results[key], skipped = measure(MODELS[key].problem(self.dtype), peers, **schedule)
+            problem = MODELS[key].problem(self.dtype)
+            self.results[key], skipped = measure(problem, self.peers, **schedule)
             self.skipped |= skipped
             yield self.row(key, lambda result: str(result.timing))
 
@@ -41,23 +41,27 @@ class Report:
         results = [self.results[key].get(name) for name in ("jaxdl", *self.peers)]
         return [f"({key}) {MODELS[key].name}", *(cell(r) if r else "skipped" for r in results)]
 
-    def geometric_means(self) -> dict[str, float]:
-        """Over the convolutional models, and only if all of them were run."""
-        if not set(CONVOLUTIONAL) <= set(self.results):
-            return {}
-        each = [speedups(self.results[key]) for key in CONVOLUTIONAL]
-        return {peer: statistics.geometric_mean(s[peer] for s in each) for peer in each[0]}
+    def geometric_means(self) -> dict[str, dict[str, float]]:
+        """For each group that was run whole, against the peers that ran all of it."""
+        means = {}
+        for title, keys in GROUPS.items():
+            if set(keys) <= set(self.results):
+                each = [speedups(self.results[key]) for key in keys]
+                peers = [peer for peer in self.peers if all(peer in s for s in each)]
+                means[title] = {p: statistics.geometric_mean(s[p] for s in each) for p in peers}
+        return means
 
     def print_comparisons(self) -> None:
         ratios = {f"({k}) {MODELS[k].name}": speedups(r) for k, r in self.results.items()}
-        if means := self.geometric_means():
-            ratios["(a) to (d), geometric mean"] = means
+        ratios |= {f"{title}, geometric mean": m for title, m in self.geometric_means().items()}
         rows = [
             [title, *(f"{ratio[p]:.2f}x" if p in ratio else "skipped" for p in self.peers)]
             for title, ratio in ratios.items()
         ]
         if self.peers:
             print_table(["jaxdl's speed against", *(TITLES[peer] for peer in self.peers)], rows)
+        if gains := self.gains_of_accelerating():
+            print_table(["accelerate", "Flax's speed over its own without"], gains)
         for title, cell in (
             ("compile time", lambda result: f"{result.timing.compile:.2f} s"),
             ("peak memory", lambda result: megabytes(result.peak_bytes)),
@@ -66,6 +70,16 @@ class Report:
             print_table(self.header(title), (self.row(key, cell) for key in self.results))
         for peer, reason in self.skipped.items():
             print(f"\n{TITLES[peer]} was skipped: {reason}.")
+
+    def gains_of_accelerating(self) -> list[list[str]]:
+        return [
+            [
+                f"({key}) {MODELS[key].name}",
+                f"{r['accelerated'].timing.speedup_over(r['flax'].timing):.2f}x",
+            ]
+            for key, r in self.results.items()
+            if {"flax", "accelerated"} <= r.keys()
+        ]
 
     def record(self) -> dict[str, Any]:
         models = {

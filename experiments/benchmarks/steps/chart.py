@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from experiments.benchmarks.steps.suite import TITLES
 
-COLORS = {"flax": "#0072b2", "keras": "#d55e00", "torch": "#009e73"}
+COLORS = {"flax": "#0072b2", "keras": "#d55e00", "torch": "#009e73", "compiled": "#cc79a7"}
 
 
 def draw_panel(axes: Axes, run: dict[str, Any]) -> None:
@@ -24,10 +24,10 @@ def draw_panel(axes: Axes, run: dict[str, Any]) -> None:
         for row, model in enumerate(models.values()):
             if (ratio := model["speedups"].get(peer)) is None:
                 continue
-            y = row + 0.28 * (n - 1)
+            y = row + 0.22 * (n - 1.5)
             rounds = np.divide(model["rivals"][peer]["rounds"], model["rivals"]["jaxdl"]["rounds"])
             quartiles = np.percentile(rounds, [25, 75])
-            axes.barh(y, ratio - 1, 0.25, left=1, color=color, label=TITLES[peer])
+            axes.barh(y, ratio - 1, 0.2, left=1, color=color, label=TITLES[peer])
             axes.plot(quartiles, [y, y], color="black", linewidth=0.8)
             text = f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
             axes.text(max(quartiles[1], 1) * 1.06, y, text, va="center", fontsize=8)
@@ -53,7 +53,7 @@ def draw(runs: list[dict[str, Any]]) -> Figure:
         bars, names = axes.get_legend_handles_labels()
         legend |= dict(zip(names, bars, strict=True))
     figure.suptitle("jaxdl's training speed against each peer (median and quartiles)", fontsize=11)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

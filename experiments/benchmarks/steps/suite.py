@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.benchmarks.isolation import Worker, race_workers, workers
+from experiments.benchmarks.isolation import Unavailable, Worker, race_workers, workers
 from experiments.benchmarks.steps.models import Problem
 from experiments.benchmarks.timing import Timing
 
@@ -80,7 +80,13 @@ def measure(
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """By library, the results, and the reasons for skipping those that have none."""
     with workers({name: RIVALS[name] for name in ("jaxdl", *peers)}) as (rivals, skipped):
-        starts = {name: start(worker, problem) for name, worker in rivals.items()}
+        starts = {}
+        for name in list(rivals):
+            try:
+                starts[name] = start(rivals[name], problem)
+            except Unavailable as reason:
+                skipped[name] = str(reason)
+                del rivals[name]
         losses = {name: losses for name, (_, losses) in starts.items()}
         check_losses(losses, bfloat16=problem.bfloat16)
         return finish(rivals, starts, rounds), skipped
