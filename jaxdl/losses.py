@@ -259,14 +259,18 @@ class Dice(Loss):
 
     Attributes:
       ignore: a label, such as 255, whose entries are masked.
+      cross_entropy: adds so many times each entry's cross-entropy, which steadies the first steps.
     """
 
     ignore: int | None = None
+    cross_entropy: float = 0.0
 
     link = "softmax"
 
     def __post_init__(self) -> None:
         _check_ignore(self)
+        if not self.cross_entropy >= 0:
+            raise ValueError(f"cross_entropy must not be negative, got {self.cross_entropy}.")
 
     def for_units(self, units: int) -> Loss:
         return BinaryCrossEntropy() if units == 1 else CrossEntropy(ignore=self.ignore)
@@ -304,7 +308,10 @@ class Dice(Loss):
         found = self.predict(outputs)
         overlap = (weights * found * targets).sum(pixels, keepdims=True)
         sizes = (weights * (found + targets)).sum(pixels, keepdims=True)
-        return jnp.broadcast_to(1 - ((2 * overlap + 1) / (sizes + 1)).mean(-1), outputs.shape[:-1])
+        loss = jnp.broadcast_to(1 - ((2 * overlap + 1) / (sizes + 1)).mean(-1), outputs.shape[:-1])
+        if not self.cross_entropy:
+            return loss
+        return loss + self.cross_entropy * self.for_units(units)(outputs, labels)
 
     def predict(self, outputs: jax.Array) -> jax.Array:
         return self.for_units(outputs.shape[-1]).predict(outputs)
@@ -452,6 +459,7 @@ BY_NAME: dict[str, type[Loss]] = {
     "poisson": Poisson,
     "kl": KL,
     "cosine": Cosine,
+    "dice": Dice,
 }
 
 

@@ -228,4 +228,5 @@ def as_dataset(data: Any) -> MultiDataSet:
         return MultiDataSet(*data)
     raise TypeError(
         f"Expected a MultiDataSet or a pair (features, labels), got {type(data).__name__}."
+        + " Weights go in as MultiDataSet(x, y, weights=w)." * isinstance(data, tuple | list)
     )

@@ -1,19 +1,21 @@
 """pretrain: unsupervised training of one layer after another."""
 
-import functools
+import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jaxdl._util import paths
+from jaxdl._util import masking, paths
 from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.fit import FitResult, fit
 from jaxdl.fitting.history import History
 from jaxdl.layers.base import Params, State
 from jaxdl.network import objective
+from jaxdl.network.executor import Value
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Step
 
@@ -62,7 +64,7 @@ def pretrain(
             optimizer,
             params=params,
             state=state,
-            loss_fn=functools.partial(_layer_loss, net, steps[owner]),
+            loss_fn=_LayerLoss(net, steps[owner]),
             **options,
         )
         params, state = result.params, result.state
@@ -71,26 +73,43 @@ def pretrain(
     return FitResult(result.params, result.state, history, sum(r.steps for r in results))
 
 
-def _layer_loss(
-    net: Graph,
-    step: Step,
-    params: Params,
-    state: State,
-    batch: MultiDataSet,
-    *,
-    train: bool,
-    key: jax.Array,
-    axis_name: Hashable | None,
-) -> tuple[jax.Array, State]:
-    run = objective.forward(net.plan, params, state, batch, axis_name=axis_name, keep_all=True)
-    value = run.values[step.inputs[0]]
-    layer: Any = step.layer
-    loss = layer.pretrain_loss(
-        paths.get(params, step.owner),
-        jax.lax.stop_gradient(value.y),
-        key=key,
-        mask=value.real,
-        weights=value.rows.weights,
-        axis_name=axis_name,
-    )
-    return loss, state
+@dataclasses.dataclass(frozen=True, eq=False)
+class _LayerLoss:
+    """A `loss_fn`."""
+
+    net: Graph
+    step: Step
+
+    def _input(
+        self, params: Params, state: State, batch: MultiDataSet, axis_name: Hashable | None = None
+    ) -> Value:
+        plan = self.net.plan
+        run = objective.forward(plan, params, state, batch, axis_name=axis_name, keep_all=True)
+        return run.values[self.step.inputs[0]]
+
+    def total_weight(self, params: Params, state: State, batch: MultiDataSet) -> jax.Array:
+        value = self._input(params, state, batch)
+        entries = value.y.shape[:-1]
+        return masking.entry_weights(entries, value.real, value.rows.weights, jnp.float32).sum()
+
+    def __call__(
+        self,
+        params: Params,
+        state: State,
+        batch: MultiDataSet,
+        *,
+        train: bool,
+        key: jax.Array,
+        axis_name: Hashable | None,
+    ) -> tuple[jax.Array, State]:
+        value = self._input(params, state, batch, axis_name)
+        layer: Any = self.step.layer
+        loss = layer.pretrain_loss(
+            paths.get(params, self.step.owner),
+            jax.lax.stop_gradient(value.y),
+            key=key,
+            mask=value.real,
+            weights=value.rows.weights,
+            axis_name=axis_name,
+        )
+        return loss, state

@@ -87,9 +87,9 @@ class Run:
         """That figure of the epoch that is ending. None if it is one that some epochs lack."""
         if name not in self.metrics and not name.startswith(tuple(self.pending)):
             raise ValueError(
-                f"{watcher} watches {name!r}, but the epoch has: {listing(self.metrics, 99)}. Give "
-                f"validation=, or list a PeriodicEvaluation first."
-                + did_you_mean(name, self.metrics)
+                f"{watcher} watches {name!r}, but the epoch has: {listing(self.metrics, 99)}. It "
+                "needs validation= or a PeriodicEvaluation before it, and a list of metrics= must "
+                "name it." + did_you_mean(name, self.metrics)
             )
         return self.metrics.get(name)
 

@@ -29,6 +29,8 @@ from jaxdl.network.plan import Plan
 from jaxdl.parallel.partitioning import Partitioning
 from jaxdl.parallel.strategy import Strategy
 
+_MOST_LABELS = 1 << 19  # in one device's batch; each takes about 100 bytes while it is scored
+
 
 def evaluate(
     net: Graph,
@@ -88,7 +90,9 @@ class Evaluator:
     ) -> None:
         self._plan, self._choice = net.plan, choice
         self._runner = Runner(net.plan, partitioning, by_row=loss_fn is None)
-        self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None)
+        # A loss_fn may depend on the batch, which must then be as the user gave it.
+        most = _MOST_LABELS if loss_fn is None else None
+        self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None, most=most)
         # Compiled anew for each `loss_fn`, since what it reads may have changed.
         fresh = None if loss_fn is None else functools.partial(loss_fn)
         self._score = _BatchScorer(fresh, bool(choice.items), choice.needs_outputs)

@@ -120,7 +120,8 @@ def _source(batches: object, masks: object) -> object:
 def _is_batch(item: object) -> bool:
     """Whether an item of a list can be neither one of the inputs nor a row of one."""
     if isinstance(item, list | tuple):
-        return len({getattr(part, "shape", ()) for part in item}) > 1
+        found = [getattr(part, "shape", ()) for part in item]
+        return len(set(found)) > 1 or (len(found) == 1 and len(found[0]) > 1)
     return isinstance(item, MultiDataSet) or _is_dict(item)
 
 

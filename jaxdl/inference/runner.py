@@ -42,11 +42,16 @@ class Runner:
         self._plan, self._partitioning, self._by_row = plan, partitioning, by_row
         self._parts = partitioning.mesh.shape[BATCH_AXIS] if partitioning else 1
 
-    def batches(self, data: Any, batch_size: int, *, labels: bool | None) -> batching.Batches:
-        """`labels` is as for `feeding.naming`."""
+    def batches(
+        self, data: Any, batch_size: int, *, labels: bool | None, most: int | None = None
+    ) -> batching.Batches:
+        """`labels` is as for `feeding.naming`. Data in memory comes `most` labels to a device."""
         naming = feeding.naming(self._plan, labels=labels)
         dataset = kinds.in_memory(data, naming)
         if dataset is not None and len(dataset) and is_size(batch_size):  # else Batches refuses
+            per_row = sum(math.prod(a.shape[1:]) for a in jax.tree.leaves(dataset.labels))
+            if most and per_row:
+                batch_size = min(batch_size, max(most // per_row, 1) * self._parts)
             arrays = jax.tree.leaves(dataset.features)
             row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays)
             batch_size = rows_to_pad_to(len(dataset), batch_size, row_bytes)

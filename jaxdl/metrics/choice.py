@@ -20,18 +20,20 @@ _NAMES = (
     *curves.figures(limited=False),
     *regression.FIGURES,
 )
+_ELSEWHERE = {"acc": "accuracy", "roc_auc": "auc", "average_precision": "pr_auc", "jaccard": "iou"}
 # The history has these of its own.
 _RESERVED = ("loss", "epoch", "step", "examples", "skipped", "bytes_sent", "non_finite")
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """What decides an output's figures. `task` and `link` are as in `losses.Loss`."""
+    """What decides an output's figures. `task`, `link` and `ignore` are its loss's."""
 
     name: str
     task: str
     link: str | None
     units: int
+    ignore: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,14 +134,19 @@ class Choice:
         one_unit = output.task == "other" and output.units == 1
         task = "binary" if output.task == "binary" or one_unit else "classes"
         threshold = self.threshold if _is_yes_or_no(output) else None
+        if threshold is not None and output.link is not None and not 0 <= threshold <= 1:
+            raise ValueError(f"threshold must be a probability, from 0 to 1, got {threshold}.")
+        is_void = output.units > 2 and output.ignore in range(output.units)
+        classes = [n for n in range(output.units) if n != output.ignore] if is_void else None
+        scope = classification.Scope(task, output.units, threshold, classes)
         if isinstance(item, BuiltInMetric):
-            return item._figure(task, output.units, threshold)
+            return item._figure(scope)
         if top := _TOP.fullmatch(item):
             if task == "binary":
                 raise ValueError("it ranks classes, and that output gives a yes or no.")
             return classification.top_accuracy(int(top[1]))
         if item in _SCORES:
-            return classification.averaged(item, task, threshold)
+            return classification.averaged(item, scope)
         return {
             "accuracy": classification.accuracy(threshold),
             "log_loss": classification.log_loss(),
@@ -186,7 +193,7 @@ def _checked(name: object, item: Item) -> Item:
         if own not in _NAMES and not _TOP.fullmatch(own):
             raise ValueError(
                 f"Unknown metric {item!r}. Give a function, a jaxdl.metrics.Metric or one of: "
-                f"{listing(_NAMES, 99)}.{did_you_mean(own, _NAMES)}"
+                f"{listing(_NAMES, 99)}.{did_you_mean(_ELSEWHERE.get(own, own), _NAMES)}"
             )
     elif not (isinstance(item, Metric) or callable(item)):
         raise TypeError(

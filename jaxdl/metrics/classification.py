@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -92,10 +93,18 @@ def confusion_matrix(threshold: float | None) -> Figure:
     return Figure(dataclasses.replace(_source(_confusion, threshold), merge=np.add), np.asarray)
 
 
-def averaged(
-    name: str, task: str, threshold: float | None, classes: Sequence[int] | None = None
-) -> Figure:
+class Scope(NamedTuple):
+    """What is scored. `classes` are those to average, if not all."""
+
+    task: str
+    units: int
+    threshold: float | None
+    classes: Sequence[int] | None
+
+
+def averaged(name: str, scope: Scope) -> Figure:
     """Two classes are scored on class 1; more, by the mean over those that occur."""
+    task, _, threshold, classes = scope
 
     def result(counts: Array) -> Array:
         xp, units = namespace(counts), counts.shape[1]
@@ -112,7 +121,7 @@ def averaged(
 class BuiltInMetric(Metric):
     """One that needs more than the predictions, so it is not run through `summarize`."""
 
-    def _figure(self, task: str, units: int, threshold: float | None) -> Figure:
+    def _figure(self, scope: Scope) -> Figure:
         raise NotImplementedError
 
 
@@ -129,11 +138,18 @@ class _Overlap(BuiltInMetric):
                 raise ValueError(f"classes must be class ids, such as [1, 2], got {self.classes}.")
             vars(self)["classes"] = tuple(ids.tolist())
 
-    def _scored(self, name: str, task: str, units: int, threshold: float | None) -> Figure:
-        if absent := [n for n in self.classes or () if not 0 <= n < units]:
-            raise ValueError(f"it is to score class {absent[0]}, but the output has {units} units.")
-        own = threshold if self.threshold is None else self.threshold
-        return averaged(name, task, own, self.classes)
+    def _scored(self, name: str, scope: Scope) -> Figure:
+        classes = self.classes
+        if scope.units == 1 and classes is not None:
+            if classes != (1,):
+                raise ValueError("one unit is scored on class 1 alone. Leave out classes=.")
+            classes = None
+        if absent := [n for n in classes or () if not 0 <= n < scope.units]:
+            raise ValueError(
+                f"it is to score class {absent[0]}, but there are {scope.units} units."
+            )
+        own = scope.threshold if self.threshold is None else self.threshold
+        return averaged(name, scope._replace(threshold=own, classes=classes or scope.classes))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -147,23 +163,23 @@ class Dice(_Overlap):
       threshold: the probability above which the answer is yes, in place of 0.5.
     """
 
-    def _figure(self, task: str, units: int, threshold: float | None) -> Figure:
-        return self._scored("f1", task, units, threshold)
+    def _figure(self, scope: Scope) -> Figure:
+        return self._scored("f1", scope)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IoU(_Overlap):
     """Intersection over union, `hits / (predicted + true - hits)`, with the options of `Dice`."""
 
-    def _figure(self, task: str, units: int, threshold: float | None) -> Figure:
-        return self._scored("iou", task, units, threshold)
+    def _figure(self, scope: Scope) -> Figure:
+        return self._scored("iou", scope)
 
 
 @dataclasses.dataclass(frozen=True)
 class Perplexity(BuiltInMetric):
     """`exp` of the mean log loss of the true classes. Smoothing and class weights stay out."""
 
-    def _figure(self, task: str, units: int, threshold: float | None) -> Figure:
+    def _figure(self, scope: Scope) -> Figure:
         return Figure(_source(_log_losses), lambda sums: namespace(sums[0]).exp(mean_of(sums)))
 
 

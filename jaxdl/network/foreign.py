@@ -32,7 +32,8 @@ _LAYER_FIXES = (
 )
 _LOSS_FIXES = (
     ", or train with a loss_fn= that reads batch.row_mask",
-    "Return a loss for each step, which jaxdl masks",
+    "Return a loss for each step or pixel, which jaxdl masks. For Dice with cross-entropy, use "
+    "losses.Dice(cross_entropy=1.0)",
 )
 
 
@@ -105,6 +106,9 @@ def inspect_loss(
     if not (traced := _trace(lambda *args: loss(*args), outputs, labels)):
         return []
     jaxpr, real = traced[0].jaxpr, masks[0]
+    if real is not None and real.ndim > 2:  # an image's rows of pixels are followed as steps are
+        real = real.all(tuple(range(2, real.ndim)))
+        masks = [real, *masks[1:]]
     own = [real, real if real is not None and labels.shape[: real.ndim] == real.shape else None]
     found = _follow(jaxpr, (outputs, labels), own, masks, zero_rows=True)
     # Narrow labels are mostly 0 and 1, for which `1 - labels` is right and `2 * labels - 1` is not.

@@ -50,7 +50,7 @@ def scorers(plan: Plan) -> dict[str, Scored]:
 
 def describe(plan: Plan, name: str, units: int) -> choice.Output:
     loss = losses.resolve(scorers(plan)[name].loss).for_units(units)
-    return choice.Output(name, loss.task, loss.link, units)
+    return choice.Output(name, loss.task, loss.link, units, getattr(loss, "ignore", None))
 
 
 def tallies(plan: Plan, chosen: choice.Choice, units: Mapping[str, int]) -> dict[str, Tally]:

@@ -18,7 +18,7 @@ from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Carry, Params, State, row_ids
 from jaxdl.network import carry as carrying
-from jaxdl.network import objective
+from jaxdl.network import feeding, objective
 from jaxdl.network.executor import ForwardPass, Value
 from jaxdl.network.objective import LossFn
 from jaxdl.network.plan import Plan
@@ -245,12 +245,16 @@ class UpdateTask:
         """The loss's terms, for their weights. A `loss_fn` is taken for one mean.
 
         That is over the labels of the network's one scored output if there are such, or the rows.
+        One of jaxdl's own says what it is over, by its `total_weight`.
         """
         plan, batch = self.plan, self.batch
         if self.loss_fn is None:
             return objective.terms(plan, params, self._forward(params, state, **mode)[0], batch)
-        weight = self.rows.astype(jnp.float32)
-        if len(plan.scored) == 1 and objective.has_labels(plan, batch):
+        rows = feeding.entry_values(plan, batch, None)[plan.inputs[0]].rows
+        weight = masking.entry_weights(rows.ids.shape, rows.mask, rows.weights, jnp.float32).sum()
+        if hasattr(self.loss_fn, "total_weight"):
+            weight = self.loss_fn.total_weight(params, state, batch)
+        elif len(plan.scored) == 1 and objective.has_labels(plan, batch):
             run = self._forward(params, state, **mode)[0]
             (only,) = objective.entries(plan, run, batch).values()
             weight = only.weights.sum()

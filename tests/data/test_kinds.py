@@ -62,6 +62,11 @@ def test_batches_to_predict_need_no_labels(plain, wrap):
     assert_close(found, jaxdl.predict(NET, plain.params, {}, X))
 
 
+def test_a_list_of_a_loaders_batches_is_not_one_array(plain):
+    found = jaxdl.predict(NET, plain.params, {}, [[X[:10]], [X[10:]]])
+    assert_close(found, jaxdl.predict(NET, plain.params, {}, X))
+
+
 def test_keys_name_inputs_outputs_masks_and_weights():
     nodes = {
         "words": (L.Embedding(5, 3), "ids"),

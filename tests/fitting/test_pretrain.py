@@ -46,3 +46,14 @@ def test_choosing_layers():
     assert changed("sec*")[0] == {"second"}
     with pytest.raises(ValueError, match="'output_0' matches no pretrainable layer"):
         changed("output_0")
+
+
+def test_microbatches_keep_the_weights_and_masks():
+    net = jaxdl.Sequential([L.AutoEncoder(3, corruption=0.0), L.Output(2)])
+    mask, weights = np.arange(3) <= np.arange(8)[:, None] % 3, 1 + 9.0 * (np.arange(8) % 2)
+    data = jaxdl.MultiDataSet(normal(8, 3, 4), feature_masks=mask, weights=weights)
+    whole, parts = (
+        jaxdl.pretrain(net, optax.sgd(0.5), data, steps=1, microbatches=n, progress=False)
+        for n in (1, 2)
+    )
+    assert_close((parts.params, parts.history["loss"]), (whole.params, whole.history["loss"]))

@@ -129,3 +129,34 @@ def test_several_outputs_over_time_add_up_to_the_networks_loss(strategy):
 def test_nothing_unmasked():
     with pytest.raises(ValueError, match="nothing to evaluate"):
         jaxdl.evaluate(NETS["mse"], {}, {}, jaxdl.MultiDataSet([[1.0]], [1.0], label_masks=[0]))
+
+
+def test_an_ignored_class_stays_out_of_the_averages():
+    net = jaxdl.Sequential([L.Loss(jaxdl.losses.CrossEntropy(ignore=0))])
+    data = np.eye(3, dtype="f4")[[0, 1, 2, 2, 1]], np.array([1, 1, 2, 2, 0])
+    found = jaxdl.evaluate(net, {}, {}, data, metrics=["recall", "iou"])
+    assert found["recall"] == found["iou"] == (1 / 2 + 1) / 2
+
+
+def test_one_unit_has_class_1_and_a_threshold_that_is_a_probability():
+    net = jaxdl.Sequential([L.Loss("binary_cross_entropy")])
+    data = np.float32([[1], [1], [-1], [-1]]), np.array([1, 0, 0, 0])
+    found = jaxdl.evaluate(net, {}, {}, data, metrics=jaxdl.metrics.Dice(classes=[1]))
+    assert found["dice"] == pytest.approx(2 / 3)
+    with pytest.raises(ValueError, match="class 1 alone"):
+        jaxdl.evaluate(net, {}, {}, data, metrics=jaxdl.metrics.Dice(classes=[0]))
+    with pytest.raises(ValueError, match="from 0 to 1, got 30"):
+        jaxdl.evaluate(net, {}, {}, data, threshold=30)
+
+
+def test_large_masks_are_scored_a_few_at_a_time():
+    seen = []
+
+    def right(predictions, labels):
+        seen.append(len(labels))
+        return (predictions > 0.5) == labels
+
+    x = np.ones((20, 256, 256, 1), "f4")
+    net = jaxdl.Sequential([L.Loss("binary_cross_entropy")])
+    assert jaxdl.evaluate(net, {}, {}, (x, x > 0), metrics=[right])["right"] == 1
+    assert seen == [8, 8, 8]

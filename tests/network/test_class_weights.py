@@ -161,3 +161,17 @@ def test_parts_with_and_without_masks_of_pixels_are_joined():
 def test_mistakes_are_named(loss, labels, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxdl.evaluate(jaxdl.Sequential([L.Loss(loss())]), {}, {}, (LOGITS, labels))
+
+
+@pytest.mark.parametrize("units", [1, 3])
+def test_dice_with_cross_entropy_is_their_sum_and_a_sum_by_hand_gets_a_warning(units):
+    z, y = normal(2, 4, 4, units), np.arange(32).reshape(2, 4, 4) % max(units, 2)
+    data = jaxdl.MultiDataSet(z, y, label_masks=normal(2, 4, 4, seed=1) > 0)
+
+    def loss(function):
+        return jaxdl.Sequential([L.Loss(function)]).loss({}, {}, data, train=False)[0]
+
+    plain = losses.BinaryCrossEntropy() if units == 1 else losses.CrossEntropy()
+    assert_close(loss(losses.Dice(cross_entropy=0.5)), loss("dice") + 0.5 * loss(plain))
+    with pytest.warns(UserWarning, match=r"losses\.Dice\(cross_entropy=1\.0\)"):
+        loss(lambda z, y: losses.Dice()(z, y) + plain(z, y))
