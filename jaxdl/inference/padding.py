@@ -1,4 +1,4 @@
-"""How far a few rows are padded: to the batch's size, unless that costs more than compiling."""
+"""How far a few rows are padded: to one of a few sizes, unless that costs more than compiling."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -6,7 +6,12 @@ from collections.abc import Collection, Iterator
 import jax
 from jax.extend import core
 
+FEW_ROWS = (1, 8, 32)
 _MAX_PADDING_BYTES = 4 << 20
+
+
+def bucket(rows: int, batch_size: int) -> int:
+    return next((size for size in FEW_ROWS if rows <= size < batch_size), batch_size)
 
 
 def rows_to_pad_to(rows: int, batch_size: int, row_bytes: float) -> int:

@@ -1,4 +1,4 @@
-"""predict: outputs for any number of rows, from one compiled program."""
+"""predict: outputs for any number of rows, from a few compiled programs."""
 
 import functools
 from collections.abc import Mapping
@@ -12,11 +12,15 @@ from jaxdl._util import masking
 from jaxdl._util.text import listing
 from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.inference import requests
+from jaxdl.inference.padding import bucket
 from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.layers.base import Params, State
+from jaxdl.layers.checks import is_size
 from jaxdl.network import feeding, objective, shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan
+from jaxdl.network.user_code import has_user_code
 from jaxdl.parallel.strategy import Strategy
 
 
@@ -39,10 +43,15 @@ def predict(
       inputs: an array, a list by position, a dict by name, a MultiDataSet, or batches as for `fit`,
         which need no labels. Rows that a `row_mask` marks as padding are left out.
       masks: for the inputs, in the same form.
-      batch_size: rows are padded to it, so that a new number of rows needs no new compilation.
+      batch_size: rows are padded to 1, 8, 32 or this, so that any number of them needs at most
+        four compilations.
       strategy: spreads each batch over that strategy's devices in this process. `Sharded` uses
         its whole mesh, as do params that lie on one; all processes must then pass the same inputs.
     """
+    if masks is None and strategy is None:
+        outputs = requests.answer(predictions, net.plan, params, state, inputs, batch_size)
+        if outputs is not None:
+            return objective.one_or_many(outputs)
     data = _data(net.plan, inputs, masks)
     if isinstance(data, MultiDataSet) and not len(data):
         empty = jax.eval_shape(
@@ -52,6 +61,9 @@ def predict(
             {n: np.zeros((0, *a.shape[1:]), a.dtype) for n, a in empty.items()}
         )
 
+    if isinstance(data, MultiDataSet) and is_size(batch_size):
+        # A user's layer may squeeze a single row away.
+        batch_size = bucket(max(len(data), 1 + has_user_code(net.plan)), batch_size)
     runner = Runner(net.plan, partitioning_for(strategy, params))
     batches = runner.batches(data, batch_size, labels=None)
     found = runner.map(predictions, params, state, map(_features, batches.epoch()))

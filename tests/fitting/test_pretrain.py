@@ -5,7 +5,7 @@ import pytest
 
 import jaxdl
 from jaxdl import layers as L
-from tests.helpers import assert_identical, normal
+from tests.helpers import assert_close, assert_identical, normal
 
 X = normal(60, 2) @ normal(2, 6)
 NET = jaxdl.Sequential([

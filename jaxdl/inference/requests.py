@@ -1,0 +1,118 @@
+"""A few rows, as a server gets them: all that depends only on their shapes is done once."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.tree_util import PyTreeDef, tree_flatten, tree_leaves
+
+from jaxdl.data.dataset import MultiDataSet
+from jaxdl.inference.padding import FEW_ROWS, bucket, largest_array, rows_to_pad_to
+from jaxdl.inference.programs import BatchFunction
+from jaxdl.layers import Embedding
+from jaxdl.layers.base import Params, State
+from jaxdl.network import feeding
+from jaxdl.network.plan import Plan
+from jaxdl.network.user_code import has_user_code
+
+Kinds = tuple[tuple[tuple[int, ...], np.dtype], ...]  # each array's shape and dtype
+Range = tuple[int, int, int]  # an array's place, its least value and its greatest
+
+_ONE_ARRAY = jax.tree.structure(0)
+
+
+@dataclasses.dataclass
+class _Route:
+    program: jax.stages.Wrapped
+    ranges: list[Range]
+    rows: int
+    padded: int | None = None
+
+
+def answer(
+    f: BatchFunction, plan: Plan, params: Params, state: State, inputs: object, batch_size: int
+) -> dict[str, np.ndarray] | None:
+    """`f` of NumPy's arrays. None for anything unusual, which is left to the general path."""
+    if type(inputs) is np.ndarray:
+        arrays, structure = [inputs], _ONE_ARRAY
+    elif type(inputs) in (dict, MultiDataSet) or _lists_inputs(plan, inputs):
+        arrays, structure = tree_flatten(inputs)
+    else:
+        return None
+    if not arrays or any(type(a) is not np.ndarray or not a.ndim for a in arrays):
+        return None
+    if not 0 < len(arrays[0]) <= FEW_ROWS[-1] or type(batch_size) is not int or _on_mesh(params):
+        return None
+    kinds = tuple([(a.shape, a.dtype) for a in arrays])
+    if (route := _route(f, plan, structure, kinds, batch_size)) is None:
+        return None
+    for place, least, greatest in route.ranges:
+        if not least <= arrays[place].min() <= arrays[place].max() <= greatest:
+            return None
+    if route.padded is None:
+        route.padded = _rows_to_run(route, params, state, kinds, batch_size)
+    if route.padded > route.rows:  # built-in layers treat each row alone, so no mask is needed
+        rows = np.minimum(np.arange(route.padded), route.rows - 1)
+        arrays = [array[rows] for array in arrays]
+    outputs = route.program(params, state, *arrays)
+    return {name: np.array(outputs[name])[: route.rows] for name in plan.outputs}
+
+
+def _lists_inputs(plan: Plan, inputs: object) -> bool:
+    return isinstance(inputs, list | tuple) and len(inputs) == len(plan.inputs) > 1
+
+
+def _on_mesh(params: Params) -> bool:
+    return NamedSharding in [type(getattr(leaf, "sharding", None)) for leaf in tree_leaves(params)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _route(
+    f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds, batch_size: int
+) -> _Route | None:
+    rows, tables = kinds[0][0][0], [s for s in plan.steps if isinstance(s.layer, Embedding)]
+    is_plain = all(n[0] == rows and 0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
+    is_checked = all(table.inputs[0] in plan.inputs for table in tables)
+    if not (is_plain and is_checked) or rows > batch_size or has_user_code(plan):
+        return None
+    arrays = [np.empty(*kind) for kind in kinds]
+    given = jax.tree.unflatten(structure, arrays)
+    has_more = isinstance(given, dict) and len(given) > len(plan.inputs)
+    if has_more or getattr(given, "row_mask", None) is not None:
+        return None
+    try:
+        features = feeding.features(plan, feeding.as_batch(given))
+    except (TypeError, ValueError):
+        return None
+    ranges, places = [], {id(array): place for place, array in enumerate(arrays)}
+    for name, (array, _) in features.items():
+        sizes = [table.layer.size for table in tables if table.inputs == (name,)]  # type: ignore[attr-defined]
+        if id(array) not in places:
+            return None
+        if sizes:
+            ranges.append((places[id(array)], 0, min(sizes) - 1))
+        elif array.dtype.kind in "iu" and array.dtype.itemsize == 8:  # JAX would wrap them round
+            ranges.append((places[id(array)], -(2**31), 2**31 - 1))
+    return _Route(_program(f, plan, structure), ranges, rows)
+
+
+@functools.lru_cache(maxsize=32)
+def _program(f: BatchFunction, plan: Plan, structure: PyTreeDef) -> jax.stages.Wrapped:
+    def request(params: Params, state: State, *arrays: jax.Array) -> dict[str, jax.Array]:
+        batch = feeding.as_batch(jax.tree.unflatten(structure, arrays))
+        return f(
+            plan, params, state, MultiDataSet(batch.features, feature_masks=batch.feature_masks)
+        )
+
+    return jax.jit(request)
+
+
+def _rows_to_run(route: _Route, params: Params, state: State, kinds: Kinds, batch_size: int) -> int:
+    if (rows := bucket(route.rows, batch_size)) == route.rows:
+        return rows
+    arrays = [np.broadcast_to(np.zeros((), dtype), (rows, *shape[1:])) for shape, dtype in kinds]
+    traced = route.program.trace(params, state, *arrays)
+    weights = {np.size(leaf) for leaf in tree_leaves((params, state))}
+    return rows_to_pad_to(route.rows, rows, largest_array(traced.jaxpr.jaxpr, weights) / rows)
