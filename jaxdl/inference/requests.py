@@ -43,7 +43,9 @@ def answer(
         return None
     if not arrays or any(type(a) is not np.ndarray or not a.ndim for a in arrays):
         return None
-    if not 0 < len(arrays[0]) <= FEW_ROWS[-1] or type(batch_size) is not int or _on_mesh(params):
+    if not 0 < len(arrays[0]) <= FEW_ROWS[-1] or type(batch_size) is not int:
+        return None
+    if has_user_code(plan) or _on_mesh(params):
         return None
     kinds = tuple([(a.shape, a.dtype) for a in arrays])
     if (route := _route(f, plan, structure, kinds, batch_size)) is None:
@@ -75,7 +77,7 @@ def _route(
     rows, tables = kinds[0][0][0], [s for s in plan.steps if isinstance(s.layer, Embedding)]
     is_plain = all(n[0] == rows and 0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
     is_checked = all(table.inputs[0] in plan.inputs for table in tables)
-    if not (is_plain and is_checked) or rows > batch_size or has_user_code(plan):
+    if not (is_plain and is_checked) or rows > batch_size:
         return None
     arrays = [np.empty(*kind) for kind in kinds]
     given = jax.tree.unflatten(structure, arrays)

@@ -87,3 +87,41 @@ def test_a_row_is_not_padded_to_a_full_batch_if_the_networks_insides_are_large(s
     assert_close(jaxdl.predict(net, {}, {}, x, strategy=strategy), x * x.sum(), 1e-4)
     jax.effects_barrier()
     assert set(ran) == {1}
+
+
+def tagger():
+    nodes = {
+        "words": (L.Embedding(5, 3), "ids"),
+        "mean": (L.GlobalAvgPool(), "words"),
+        "both": (L.Merge(), "mean", "x"),
+        "norm": (L.BatchNorm(), "both"),
+        "z": (L.Output(2), "norm"),
+        "a": (L.Output(1, loss="mse"), "norm"),
+    }
+    net = jaxdl.Graph(["ids", "x"], nodes, ["z", "a"])
+    inputs = {"ids": np.arange(120).reshape(40, 3) % 5, "x": normal(40, 2)}
+    return jaxdl.Model(net, *net.init(jax.random.key(0), inputs)), inputs
+
+
+def test_a_few_rows_get_what_many_do_from_four_programs(caplog):
+    model, inputs = tagger()
+    data = jaxdl.MultiDataSet(inputs, feature_masks={"ids": inputs["ids"] != 1})
+    with jax.log_compiles():
+        found = [model.predict(data[:rows]) for rows in range(1, 41)]
+    assert sum(record.getMessage().startswith("Compiling") for record in caplog.records) == 4
+    for some in found:
+        assert list(some) == ["z", "a"]
+        assert some["z"].flags.writeable
+        assert_close(some, {name: y[: len(some["z"])] for name, y in found[-1].items()}, floor=1)
+
+
+def test_a_few_rows_are_checked_each_time_and_follow_the_params():
+    model, inputs = tagger()
+    ids, x = inputs["ids"][:2], inputs["x"][:2]
+    before = model.predict([ids, x])["a"]
+    with pytest.raises(ValueError, match="holds 5 in row 0"):
+        model.predict([ids + 3, x])
+    with pytest.raises(ValueError, match="rows"):
+        model.predict([ids, x[:1]])
+    model.params["a"]["bias"] += 1
+    assert_close(model.predict([ids, x])["a"], before + 1)
