@@ -61,9 +61,9 @@ def predict(
             {n: np.zeros((0, *a.shape[1:]), a.dtype) for n, a in empty.items()}
         )
 
-    if isinstance(data, MultiDataSet) and is_size(batch_size):
-        # A user's layer may squeeze a single row away.
-        batch_size = bucket(max(len(data), 1 + has_user_code(net.plan)), batch_size)
+    # A user's layer may squeeze a single row away.
+    if isinstance(data, MultiDataSet) and is_size(batch_size) and not has_user_code(net.plan):
+        batch_size = bucket(len(data), batch_size)
     runner = Runner(net.plan, partitioning_for(strategy, params))
     batches = runner.batches(data, batch_size, labels=None)
     found = runner.map(predictions, params, state, map(_features, batches.epoch()))

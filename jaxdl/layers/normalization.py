@@ -176,17 +176,19 @@ class GroupNorm(_Norm):
         return None
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
-        (x,), (mask,) = xs, ctx.masks
-        grouped = masking.at_least_float32(x).reshape(
-            *x.shape[:-1], self.groups, x.shape[-1] // self.groups
-        )
-        axes = (*range(1, x.ndim - 1), x.ndim)
-        count = masking.fill(jnp.ones_like(grouped), mask).sum(axes, keepdims=True)
+        x, (mask,) = masking.at_least_float32(xs[0]), ctx.masks
+        places, width = tuple(range(1, x.ndim - 1)), x.shape[-1] // self.groups
 
-        def mean(values: jax.Array) -> jax.Array:
-            return masking.fill(values, mask).sum(axes, keepdims=True) / jnp.maximum(count, 1)
+        def group_sums(values: jax.Array) -> jax.Array:
+            """For each channel. XLA is slow to sum over the places and a few channels at once."""
+            sums = masking.fill(values, mask).sum(places, keepdims=True)
+            by_group = sums.reshape(*sums.shape[:-1], self.groups, width).sum(-1)
+            return jnp.repeat(by_group, width, axis=-1)
 
-        centred = masking.fill(grouped - mean(grouped), mask)
+        count = math.prod(x.shape[1:]) // self.groups
+        count = count if mask is None else jnp.maximum(group_sums(jnp.ones_like(x)), 1)
+        centred = masking.fill(x - group_sums(x) / count, mask)
         rows = ctx.mask if ctx.mask is None else ctx.mask.reshape(len(x), -1).any(1)
-        z = centred * self._inverse_root(mean(jnp.square(centred)), rows)
-        return self._rescale(params, ctx, z.reshape(x.shape))
+        scale = self._inverse_root(group_sums(jnp.square(centred)) / count, rows)
+        y = centred * (scale * trailing(params["scale"], scale))
+        return Result(ctx.cast(add_bias(params, y)))

@@ -146,7 +146,7 @@ class _Overlap(BuiltInMetric):
             classes = None
         if absent := [n for n in classes or () if not 0 <= n < scope.units]:
             raise ValueError(
-                f"it is to score class {absent[0]}, but there are {scope.units} units."
+                f"it is to score class {absent[0]}, but it has {scope.units} units."
             )
         own = scope.threshold if self.threshold is None else self.threshold
         return averaged(name, scope._replace(threshold=own, classes=classes or scope.classes))
