@@ -27,9 +27,10 @@ class Upsampling2D(BuiltIn):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, (down, across) = as_input(ctx, xs[0], 2), as_sizes(self.size, "size")
-        if self.method == "nearest":
-            return Result(jnp.repeat(jnp.repeat(x, down, axis=1), across, axis=2))
         shape = (x.shape[0], x.shape[1] * down, x.shape[2] * across, x.shape[3])
+        if self.method == "nearest":
+            # The gradient of a stack adds up slices, which is faster than a reduction.
+            return Result(jnp.stack([jnp.stack([x] * across, 3)] * down, 2).reshape(shape))
         return Result(jax.image.resize(x, shape, "bilinear"))
 
 

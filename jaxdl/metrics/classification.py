@@ -145,9 +145,7 @@ class _Overlap(BuiltInMetric):
                 raise ValueError("one unit is scored on class 1 alone. Leave out classes=.")
             classes = None
         if absent := [n for n in classes or () if not 0 <= n < scope.units]:
-            raise ValueError(
-                f"it is to score class {absent[0]}, but it has {scope.units} units."
-            )
+            raise ValueError(f"it is to score class {absent[0]}, but it has {scope.units} units.")
         own = scope.threshold if self.threshold is None else self.threshold
         return averaged(name, scope._replace(threshold=own, classes=classes or scope.classes))
 

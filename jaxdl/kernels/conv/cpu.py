@@ -4,6 +4,7 @@ experiments/benchmarks/kernels.py measures the outcome.
 """
 
 import math
+import operator
 from collections.abc import Callable
 
 import jax
@@ -95,7 +96,11 @@ def _suits_patches(op: str, conv: Conv, images: int) -> bool:
         return thin and not strided and window.taps > 9
     if op == "conv2d":
         return False
-    return conv.channels >= _WIDE or (strided and _NARROW <= conv.channels < 2 * _NARROW)
+    # The filter gradient is a convolution with `dout`, which may overhang in the same way.
+    if any(map(operator.gt, window.out, window.image)):
+        return True
+    wide = conv.channels >= (2 * _NARROW if window.image[0] == 1 else _WIDE)
+    return wide or (strided and _NARROW <= conv.channels < 2 * _NARROW)
 
 
 def _suits_winograd(conv: Conv, images: int) -> bool:
