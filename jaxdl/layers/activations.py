@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxdl._util import masking
-from jaxdl._util.platforms import recomputed
 from jaxdl.layers.checks import look_up
 
 ActivationLike = str | Callable[[jax.Array], jax.Array]
@@ -50,7 +49,7 @@ def activate(
     if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:
         raise ValueError(ONE_UNIT_SOFTMAX)
     if function in _WITH_INTERMEDIATES:
-        return recomputed(function)(x)
+        return jax.checkpoint(function)(x)  # to redo it costs less than to store its steps
     if real is None or not is_users(activation) or real.shape != x.shape[:-1][: real.ndim]:
         return function(x)
     # On padding its value or slope may be NaN, which would reach the weights' gradients as 0 * NaN.

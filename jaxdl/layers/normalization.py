@@ -11,7 +11,6 @@ from jax import lax
 
 from jaxdl import kernels
 from jaxdl._util import masking, meshes
-from jaxdl._util.platforms import recomputed
 from jaxdl.kernels.moments import summed_over
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
@@ -54,7 +53,7 @@ class _Norm(BuiltIn):
             power = jnp.square(x).mean(-1, keepdims=True)
             return self._rescale(params, ctx, x * self._inverse_root(power, _entries(ctx, x))).y
 
-        return Result(recomputed(normalize)(params, x))
+        return Result(jax.checkpoint(normalize)(params, x))
 
     def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
         return Result(ctx.cast(add_bias(params, z * trailing(params["scale"], z))))

@@ -15,12 +15,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxdl.kernels.inspection import kernels_of
 
 _log = logging.getLogger(__name__)
 
 _WORTH_KEEPING_BYTES = 8 << 20
+_LEAST_VALUES = 1 << 15
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
 
 
@@ -125,17 +127,31 @@ def _committed_to(leaves: Sequence[Any]) -> set[Any]:
 
 
 def _activations(closed: Any) -> list[Any]:
-    """The inputs and outputs of the convolutions that are trained, unless they are small.
+    """Those that XLA stores for the backward pass anyway, unless they are small in all.
 
-    They are all alive when the backward pass starts, so keeping them adds little to the peak.
+    These are the inputs and outputs of the convolutions that are trained, and what the backward
+    pass's products, loops and recomputations read.
     """
     eqns = closed.jaxpr.eqns
     kernels = [kernel for e in eqns for kernel in kernels_of(e)]
     read_back = {id(k.inputs[0]) for k in kernels if k.op == "conv2d_backward_filter"}
     trained = [k for k in kernels if k.op == "conv2d" and id(k.inputs[0]) in read_back]
     wanted = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
-    computed = [variable for e in eqns for variable in e.outvars if id(variable) in wanted]
+    forward = [e for e in eqns if not _is_backward(e)]
+    readers = [e for e in eqns if _is_backward(e) and _reads_whole_arrays(e)]
+    wanted |= {id(v) for e in readers for v in e.invars if math.prod(v.aval.shape) >= _LEAST_VALUES}
+    computed = [variable for e in forward for variable in e.outvars if id(variable) in wanted]
     # The CPU works on half floats in wider copies, so these would be kept as well as those.
     kept = [variable for variable in computed if variable.aval.dtype.itemsize >= 4]
     size = sum(math.prod(v.aval.shape) * v.aval.dtype.itemsize for v in kept)
     return kept if size > _WORTH_KEEPING_BYTES else []
+
+
+def _is_backward(eqn: core.JaxprEqn) -> bool:
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def _reads_whole_arrays(eqn: core.JaxprEqn) -> bool:
+    """Other operations are fused with what comes before them, which is then never stored."""
+    is_attention = any(kernel.op == "attention_backward" for kernel in kernels_of(eqn))
+    return is_attention or eqn.primitive.name in ("dot_general", "scan", "checkpoint", "remat2")
