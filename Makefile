@@ -40,6 +40,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m experiments.benchmarks.steps.compiling
 	$(BIN)/python -m experiments.benchmarks.steps.epochs
 	$(BIN)/python -m experiments.benchmarks.steps.scaling
+	$(BIN)/python -m experiments.benchmarks.prediction
 	$(BIN)/python -m experiments.benchmarks.kernels
 	$(BIN)/python -m experiments.benchmarks.dimensions
 	$(BIN)/python -m experiments.benchmarks.attention

@@ -31,6 +31,8 @@ __all__ = [
 ]
 
 LossFunction = Callable[[jax.Array, jax.Array], jax.Array]
+# Marks, in the trace of a user's function, a call of a loss that needed the entries' weights.
+BLIND_TO_MASKS = "blind_to_masks"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -291,7 +293,8 @@ class Dice(Loss):
         return _differ(labels, self.ignore)
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
-        return self.weighted(outputs, labels, jnp.ones(outputs.shape[:-1], outputs.dtype))
+        with jax.named_scope(BLIND_TO_MASKS):
+            return self.weighted(outputs, labels, jnp.ones(outputs.shape[:-1], outputs.dtype))
 
     def weighted(self, outputs: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
         units, pixels = outputs.shape[-1], tuple(range(1, outputs.ndim - 1))

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import KEEP, Context, Result
+from jaxdl.losses import BLIND_TO_MASKS
 from jaxdl.network import mixing, overflow
 from jaxdl.network.mixing import Facts, Place
 
@@ -111,6 +112,8 @@ def inspect_loss(
         masks = [real, *masks[1:]]
     own = [real, real if real is not None and labels.shape[: real.ndim] == real.shape else None]
     found = _follow(jaxpr, (outputs, labels), own, masks, zero_rows=True)
+    if found[1] and any(BLIND_TO_MASKS in str(e.source_info.name_stack) for e in jaxpr.eqns):
+        found[1].append(Facts(leak="Dice's sums"))
     # Narrow labels are mostly 0 and 1, for which `1 - labels` is right and `2 * labels - 1` is not.
     ranges = [overflow.Range(), overflow.Range((0, 1), from_input=True)]
     return list(_cautions(jaxpr, *found, masks, ranges, _LOSS_FIXES))
