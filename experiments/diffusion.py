@@ -67,7 +67,7 @@ def sample(net: jaxdl.Graph, params, kinds: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     fashion_data.add_argument(parser)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--plot", type=Path, default=Path("diffusion.png"))
     args = parser.parse_args()
 
@@ -79,9 +79,9 @@ def main() -> None:
         steps=args.steps,
         batch_size=64,
         augment=add_noise,
-        ema=0.995,
+        ema=0.99,
         validation=add_noise(jax.random.key(0), test[:1024]),
-        validate_every=1000,
+        validate_every=500,
         metrics=[],
     )
     images = sample(net, result.params, np.tile(np.arange(10), ROWS))

@@ -54,7 +54,7 @@ def u_net() -> jaxdl.Graph:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     fashion_data.add_argument(parser)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=800)
     args = parser.parse_args()
 
     train, test = fashion_data.load(args.data)

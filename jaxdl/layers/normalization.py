@@ -184,8 +184,8 @@ class GroupNorm(_Norm):
             by_group = sums.reshape(*sums.shape[:-1], self.groups, width).sum(-1)
             return jnp.repeat(by_group, width, axis=-1)
 
-        count = math.prod(x.shape[1:]) // self.groups
-        count = count if mask is None else jnp.maximum(group_sums(jnp.ones_like(x)), 1)
+        whole = math.prod(x.shape[1:]) // self.groups
+        count = whole if mask is None else jnp.maximum(group_sums(jnp.ones_like(x)), 1)
         centred = masking.fill(x - group_sums(x) / count, mask)
         rows = ctx.mask if ctx.mask is None else ctx.mask.reshape(len(x), -1).any(1)
         scale = self._inverse_root(group_sums(jnp.square(centred)) / count, rows)

@@ -1,10 +1,11 @@
 """Rewrites a jaxpr, and those within its calls, loops and branches."""
 
 import functools
+import operator
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import jax
 from jax.extend import core
@@ -27,18 +28,25 @@ _done: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
 def rewritten(value: T) -> T:
     """A jaxpr, or an equation's option that may hold some. It is `value` if nothing is swapped."""
-    if type(value) is tuple:
-        parts = tuple(map(rewritten, value))
-        return value if all(a is b for a, b in zip(parts, value, strict=True)) else parts  # type: ignore[return-value]
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return value
-    if value not in _done:
-        jaxpr = getattr(value, "jaxpr", value)
-        eqns = list(map(_equation, jaxpr.eqns))
-        new = jaxpr.replace(eqns=eqns)
-        new = new if jaxpr is value else core.ClosedJaxpr(new, value.consts)
-        _done[value] = None if all(a is b for a, b in zip(eqns, jaxpr.eqns, strict=True)) else new
-    return _done[value] or value  # type: ignore[return-value]
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if value not in _done:
+            _done[value] = _changed(value)
+        return cast(T, _done[value] or value)
+    if isinstance(value, tuple) and not _are_same(parts := tuple(map(rewritten, value)), value):
+        return cast(T, parts)
+    return value
+
+
+def _changed(whole: core.Jaxpr | core.ClosedJaxpr) -> core.Jaxpr | core.ClosedJaxpr | None:
+    jaxpr = whole.jaxpr if isinstance(whole, core.ClosedJaxpr) else whole
+    if _are_same(eqns := list(map(_equation, jaxpr.eqns)), jaxpr.eqns):
+        return None
+    new = jaxpr.replace(eqns=eqns)
+    return core.ClosedJaxpr(new, whole.consts) if isinstance(whole, core.ClosedJaxpr) else new
+
+
+def _are_same(first: Iterable[object], second: Iterable[object]) -> bool:
+    return all(map(operator.is_, first, second))
 
 
 def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
@@ -51,8 +59,7 @@ def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
     if eqn.primitive.name not in _ENTERED or is_by_platform or kernels_of(eqn):
         return eqn
     options = {name: rewritten(option) for name, option in eqn.params.items()}
-    is_same = all(options[name] is option for name, option in eqn.params.items())
-    return eqn if is_same else eqn.replace(params=options)
+    return eqn if _are_same(options.values(), eqn.params.values()) else eqn.replace(params=options)
 
 
 def check_rules(jaxpr: core.Jaxpr) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,16 @@ def translate(eqn: core.JaxprEqn) -> Kernel | None:
     """A function of the equation's operands that gives its result, or None if there is none."""
     if (translation := _TRANSLATIONS.get(eqn.primitive.name)) is None:
         return None
-    types = [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
-    dtypes = {aval.dtype for aval in types}
-    is_float = len(dtypes) == 1 and jnp.issubdtype(*dtypes, jnp.floating)
+    types = list(map(_type_of, (*eqn.invars, *eqn.outvars)))
+    dtype, *others = {aval.dtype for aval in types}
+    is_float = not others and jnp.issubdtype(dtype, jnp.floating)
     if not is_float or any(0 in aval.shape or any(aval.sharding.spec) for aval in types):
         return None
     return translation(eqn)
+
+
+def _type_of(variable: core.Var | core.Literal) -> jax.core.ShapedArray:
+    return cast(jax.core.ShapedArray, variable.aval)
 
 
 def _convolution(eqn: core.JaxprEqn) -> Kernel | None:
@@ -75,14 +80,14 @@ def _pool(is_sum: bool, eqn: core.JaxprEqn) -> Kernel | None:
         return None
     others = [a for a in range(ndim) if a not in pooled]
     order = [*others[:-1], *pooled, *others[-1:]]  # the last of the others serves as the channels
-    window = [tuple(option[a] for a in pooled) for option in (size, stride, edges)]
+    window = [size[a] for a in pooled], [stride[a] for a in pooled], [edges[a] for a in pooled]
 
     def pool(x: jax.Array) -> jax.Array:
         channels = x.shape[others[-1]] if others else 1
         images = x.transpose(order).reshape(-1, *(x.shape[a] for a in pooled), channels)
         y = dimensions.pool(avg_pool if is_sum else max_pool, "pool", images, *window)
         y = y * math.prod(size) if is_sum else y
-        shape = [eqn.outvars[0].aval.shape[a] for a in order]
+        shape = [_type_of(eqn.outvars[0]).shape[a] for a in order]
         return y.reshape(shape).transpose(np.argsort(order))
 
     return pool
