@@ -187,6 +187,5 @@ def figures(*, limited: bool) -> dict[str, Figure]:
     source = Source(_scores, (room,), merge=_Scores.extended, needs_task=True)
     areas = _Column.auc, _Column.pr_auc
     curves = _Column.roc_curve, _Column.pr_curve, _Column.calibration_curve
-    results = {f.__name__: functools.partial(_mean_area, f) for f in areas}
-    plots = {f.__name__: functools.partial(_curves, f) for f in curves}
-    return {name: Figure(source, f) for name, f in (*results.items(), *plots.items())}
+    results = {f.__name__: Figure(source, functools.partial(_mean_area, f)) for f in areas}
+    return results | {f.__name__: Figure(source, functools.partial(_curves, f)) for f in curves}
