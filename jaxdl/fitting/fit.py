@@ -203,6 +203,11 @@ def fit(
         if strategy is not None and batches.batch_size == 1 and not batches.is_iterable:
             placement.pure.warn_of_one_row(run.sample)
         loop.prepare(run)
+        run.options = {"batch_size": None if batches.is_iterable else batches.batch_size}
+        run.options |= {"seed": seed, "shuffle": shuffle, "epochs": epochs, "steps": steps}
+        run.options |= {"validate_every": validate_every, "truncate": truncate}
+        if checkpoint_dir is None and (count == 1 or batches.dataset is not None):
+            run.final_step = run.total_steps
         if checkpoint_dir is not None:
             stack.enter_context(interruption.held())
             if run.step and run.is_chief:

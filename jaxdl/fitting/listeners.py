@@ -139,7 +139,8 @@ class PeriodicEvaluation:
         evaluation: Evaluation = self._evaluator(
             *run.trainer.placement.variables(run.train_state, borrow=True)
         )
-        self.results[run.step] = evaluation.scalars()
+        self.results[run.step] = figures = evaluation.scalars()
+        run.evaluations.append((run.step, {f"{self.name}_{k}": v for k, v in figures.items()}))
         if self.log is not None and run.is_chief:
             line = describe(self.results[run.step], (self._choice or run.choice).items)
             self.log(f"step {run.step}  {self.name}: {line}")

@@ -87,6 +87,7 @@ class Loop:
             self.failure.anywhere()  # so that all processes raise
             self._save()
         if signal := self._flags()[1]:
+            run.is_interrupted = True
             return signal
         if self._steps_since_entry:  # after the checkpoint, since a resumed run will go on from it
             run.epoch = self.epoch - (self.position == 0)

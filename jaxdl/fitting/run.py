@@ -54,6 +54,15 @@ class Run:
     returned: tuple[Params, State] | None = dataclasses.field(default=None, repr=False)
     choice: Choice = dataclasses.field(default_factory=lambda: Choice.of(None), repr=False)
     update_scales: dict[object, float] = dataclasses.field(default_factory=dict, repr=False)
+    # For a `StatsListener`: some of `fit`'s options; each `PeriodicEvaluation`'s steps and figures;
+    # the last step, if all processes know it and no checkpoint could take the run further; and
+    # whether a signal has ended the run.
+    options: dict[str, object] = dataclasses.field(default_factory=dict, repr=False)
+    evaluations: list[tuple[int, dict[str, float]]] = dataclasses.field(
+        default_factory=list, repr=False
+    )
+    final_step: int | None = dataclasses.field(default=None, repr=False)
+    is_interrupted: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def net(self) -> Graph:

@@ -69,7 +69,7 @@ def _uses(layer: LayerArrays, functions: set[str]) -> bool:
     if layer.node is None:
         return True
     names = layer.node["layer"], *layer.options.values()
-    return any(str(name) in functions for name in names)
+    return any(str(name).partition("(")[0] in functions for name in names)
 
 
 def dead(evidence: Evidence) -> Found:
@@ -221,10 +221,16 @@ def too_slow(evidence: Evidence) -> Found:
             )
 
 
+def is_between_exchanges(report: Report) -> bool:
+    return report.sharing.get("bytes_sent") == 0
+
+
 def growing_residual(evidence: Evidence) -> Found:
     """Every residual grows until it meets the threshold; a sick one passes it, or never sends."""
     reports, layers = evidence.reports, evidence.layers
-    later = [r for r in reports if "residual_norm" in r.sharing and 2 * r.step >= reports[-1].step]
+    # Between exchanges the residual is meant to grow.
+    exchanges = [r for r in reports if "residual_norm" in r.sharing and not is_between_exchanges(r)]
+    later = [report for report in exchanges if 2 * report.step >= reports[-1].step]
     norms = np.array([report.sharing["residual_norm"] for report in later])
     if len(later) < 3 or not norms[-1] > _RESIDUAL_GROWTH * norms[0]:
         return

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from jaxdl.stats import checks
 from jaxdl.stats.layout import layers_of
 from jaxdl.stats.non_finite import explain_non_finite
-from jaxdl.stats.records import StoredRun
+from jaxdl.stats.records import StoredRun, is_measured
 from jaxdl.stats.storage import Location, read_run
 
 REPORTS_READ = 200
@@ -41,9 +41,14 @@ def diagnose(run: Location | StoredRun) -> list[Finding]:
     findings = []
     if failure is not None:
         layer, message = explain_non_finite(failure, layers)
+        if run.info.settings.get("on_non_finite") == "skip":
+            message += " With on_non_finite='skip', that step updated nothing."
         findings.append(Finding(kind="non_finite", layer=layer, step=failure.step, message=message))
+    reports, last = list(run.reports), run.last_measured
+    if last is not None and is_measured(last) and (not reports or last.step > reports[-1].step):
+        reports.append(last)
     # A step that was skipped has zeros for its updates, and for the gradients that overflowed.
-    reports = [r for r in run.reports if r.is_finite and not r.scalars.get("skipped")]
+    reports = [r for r in reports if r.is_finite and not r.scalars.get("skipped")]
     first = run.first_measured
     if first is None or first.scalars.get("skipped"):
         first = next(iter(reports), None)

@@ -37,7 +37,14 @@ def _plain(value: Any) -> Any:
 
 
 def report_from_json(text: str) -> Report:
-    fields = json.loads(text)
+    return _report(json.loads(text))
+
+
+def reports_from_json(text: str) -> list[Report]:
+    return [_report(fields) for fields in json.loads(text)]
+
+
+def _report(fields: dict[str, Any]) -> Report:
     fields["loss"] = float(fields["loss"])
     _check_numbers([fields["step"], fields["time"]])
     for kind in KINDS:
@@ -58,6 +65,8 @@ def info_from_json(text: str) -> RunInfo:
             raise ValueError("a node of its model lacks its 'path', 'layer' or 'inputs'")
     for shapes in info.shapes.values():
         _check_numbers(size for shape in shapes.values() for size in shape)
+    if any(isinstance(value, dict | list) for value in info.settings.values()):
+        raise TypeError("a setting is neither a number nor a text")
     return info
 
 

@@ -1,7 +1,10 @@
 """What the host measures: speed, memory, garbage collection, software and hardware."""
 
+import contextlib
 import gc
+import hashlib
 import importlib.metadata
+import os
 import platform
 import time
 from typing import Any
@@ -34,20 +37,24 @@ class Pace:
         self._examples += new_steps * (examples or 0)
         self._step = max(step, self._step or 0)
 
-    def report(self, now: float, step: int) -> Performance:
+    def totals(self, now: float, step: int) -> Performance:
+        return Performance(
+            total_seconds=now - self._origin,
+            total_batches=step,
+            total_examples=self._examples or None,
+        )
+
+    def report(self, now: float, step: int, *, reset: bool) -> Performance:
+        """With the rates since the last one that had `reset`."""
         rates = {}
         if self._last is not None and now > self._last[0] and step > self._last[1]:
             then, last_step, last_examples = self._last
             rates["batches_per_second"] = (step - last_step) / (now - then)
             if self._examples:
                 rates["examples_per_second"] = (self._examples - last_examples) / (now - then)
-        self._last = now, step, self._examples
-        return Performance(
-            total_seconds=now - self._origin,
-            total_batches=step,
-            total_examples=self._examples or None,
-            **rates,
-        )
+        if reset:
+            self._last = now, step, self._examples
+        return Performance(**{**vars(self.totals(now, step)), **rates})
 
 
 class CollectionTimer:
@@ -65,11 +72,12 @@ class CollectionTimer:
             self._count += 1
             self._seconds += time.perf_counter() - self._began
 
-    def report(self) -> GarbageCollection:
-        (count, seconds), self._reported = self._reported, (self._count, self._seconds)
-        return GarbageCollection(
-            collections=self._reported[0] - count, seconds=self._reported[1] - seconds
-        )
+    def report(self, *, reset: bool) -> GarbageCollection:
+        """Since the last one that had `reset`."""
+        before, now = self._reported, (self._count, self._seconds)
+        if reset:
+            self._reported = now
+        return GarbageCollection(collections=now[0] - before[0], seconds=now[1] - before[1])
 
     def close(self) -> None:
         gc.callbacks.remove(self._on_collection)
@@ -86,6 +94,30 @@ def memory() -> Memory:
         available_bytes=psutil.virtual_memory().available,
         devices=devices,
     )
+
+
+def this_process() -> str:
+    """For `has_ended`. It does not show the machine's name."""
+    return f"{_machine()} {os.getpid()}"
+
+
+def has_ended(process: str) -> bool:
+    """Whether that process is known to be gone. Only its own machine can tell."""
+    machine, _, number = process.partition(" ")
+    if machine != _machine() or not number.isdecimal():
+        return False
+    try:
+        return psutil.Process(int(number)).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+def _machine() -> str:
+    """Containers that share a host name number their processes apart, and users may hide theirs."""
+    parts = [platform.node(), os.path.expanduser("~")]
+    with contextlib.suppress(OSError):
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def software() -> dict[str, Any]:

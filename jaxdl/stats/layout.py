@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from jaxdl._util import paths
@@ -9,7 +10,9 @@ from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import StoredRun
 
 # What Flax Linen puts around a module's name in its variables and captured intermediates.
-_LINEN_WRAPPING = re.compile(r"^(params|intermediates)/|/?__call__/0$")
+_LINEN_COLLECTION = re.compile(r"^(params|intermediates)/")
+_LINEN_OUTPUT = re.compile(r"(^|/)__call__/\d+(/.*)?$")
+_WHOLE_MODEL = "(model)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,29 +31,55 @@ class LayerArrays:
     def options(self) -> dict[str, Any]:
         return (self.node or {}).get("options", {})
 
+    def label(self, path: str) -> str:
+        """What tells one of its arrays from the others, such as "kernel"; empty for its output."""
+        for own in (path, _LINEN_COLLECTION.sub("", path)):
+            if own == self.name or own.startswith(f"{self.name}/") or self.name == _WHOLE_MODEL:
+                own = _LINEN_COLLECTION.sub("", own).removeprefix(self.name).lstrip("/")
+                return re.sub(r"^__call__/(0$)?", "", own)
+        return _LINEN_COLLECTION.sub("", path)
+
 
 def layers_of(run: StoredRun) -> list[LayerArrays]:
     """In the graph's order; without a graph, in that of the activations and then the parameters."""
     nodes = {node["path"]: node for node in run.info.model.get("nodes", ())}
     layers = {name: LayerArrays(name, node) for name, node in nodes.items()}
-    latest = [*run.reports[-1:], *filter(None, [run.first_non_finite])]
+    latest = [*run.reports[-1:], *filter(None, [run.first_non_finite, run.last_measured])]
     for kind in ("activations", *KINDS[:-1]):
         shapes: dict[str, Any] = dict(run.info.shapes.get(kind, {}))
         for report in latest:
             shapes |= {path: summary.shape for path, summary in getattr(report, kind).items()}
-        for path, shape in shapes.items():
-            name = _layer_name(kind, path, nodes)
+        names = {path: _layer_name(kind, path, nodes) for path in shapes}
+        if is_alphabetical(shapes):  # then JAX has sorted them, and numbers are the best guide
+            names = dict(sorted(names.items(), key=lambda item: _by_numbers(item[1])))
+        for path, name in names.items():
             layer = layers.setdefault(name, LayerArrays(name, None))
             layer.paths[kind].append(path)
-            if kind != "activations" and len(shape) > 1 and path not in layer.weights:
+            if kind != "activations" and len(shapes[path]) > 1 and path not in layer.weights:
                 layer.weights.append(path)
     return list(layers.values())
+
+
+def is_alphabetical(array_paths: Iterable[str]) -> bool:
+    parts = [path.split("/") for path in array_paths]
+    return parts == sorted(parts)
+
+
+def _by_numbers(name: str) -> list[tuple[bool, list[str | int]]]:
+    """Block_2 comes before Block_10, and a module's own output after those of its parts."""
+    parts = [] if name == _WHOLE_MODEL else name.split("/")
+    pieces = (enumerate(re.split(r"(\d+)", part)) for part in parts)
+    return [*((False, [int(p) if n % 2 else p for n, p in each]) for each in pieces), (True, [])]
 
 
 def _layer_name(kind: str, path: str, nodes: dict[str, Any]) -> str:
     if holders := [prefix for prefix in paths.ancestors(path) if prefix in nodes]:
         return holders[-1]
-    name = _LINEN_WRAPPING.sub("", path)
+    name = _unwrapped(path)
     if kind != "activations":
         name = name.rpartition("/")[0] or name
-    return name or path or kind
+    return name or (_WHOLE_MODEL if path else kind)
+
+
+def _unwrapped(path: str) -> str:
+    return _LINEN_OUTPUT.sub("", _LINEN_COLLECTION.sub("", path))

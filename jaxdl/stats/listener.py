@@ -1,8 +1,10 @@
 """StatsListener: a Recorder attached to `fit`."""
 
 import collections
-import dataclasses
+import math
+import numbers
 import statistics
+import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +15,9 @@ from jax import lax
 
 from jaxdl.stats import learning_rates
 from jaxdl.stats.config import StatsConfig, as_config
-from jaxdl.stats.recorder import Recorder, checked_sinks, scalar_fields
+from jaxdl.stats.model import model_of, settings_of
+from jaxdl.stats.recorder import INTERRUPTIONS, Recorder, checked_sinks, scalar_fields
+from jaxdl.stats.settings import as_settings
 from jaxdl.stats.storage import Location, check_location
 from jaxdl.stats.writer import Sink
 
@@ -26,7 +30,8 @@ class StatsListener:
 
     Reporting steps run a second compiled variant of the step, so the others cost nothing. So that
     the first layer to go non-finite can be named, that variant also runs, unreported, for the
-    first ten steps and for ten steps after the loss has risen tenfold.
+    first ten steps and for ten steps after the loss has risen tenfold. It runs for the last step
+    too, unless a checkpoint could take the run further, which must then round as an unbroken one.
 
     Args:
       run, config, sinks: as for `Recorder`.
@@ -34,6 +39,8 @@ class StatsListener:
         of paths to these. It is not needed with `optax.inject_hyperparams`.
       watch_every_step: also names the layer when a NaN comes with no warning between reports.
         Every step then holds a host callback.
+      settings: what tells this run from others, such as `{"decay": 0.01}`. They are stored beside
+        `fit`'s own options; see `RunInfo`.
     """
 
     def __init__(
@@ -44,12 +51,16 @@ class StatsListener:
         sinks: Sequence[Sink] = (),
         learning_rate: Any = None,
         watch_every_step: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         check_location(run)
         self.config = as_config(config)
         self._location, self._sinks = run, checked_sinks(sinks)
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
+        self._settings = as_settings(settings)
         self._opened: Recorder | None = None
+        self._run: Any = None
+        self._final_step: int | None = None
         self._finished = False
         self._token: str | None = None
         self._watch_until = 0
@@ -62,12 +73,15 @@ class StatsListener:
         return self._opened
 
     def on_fit_start(self, run: Any) -> None:
-        self._opened = Recorder(self._location, self.config, sinks=self._sinks, writes=run.is_chief)
-        self._finished = False
+        settings = settings_of(run) | self._settings
+        self._opened = Recorder(
+            self._location, self.config, sinks=self._sinks, writes=run.is_chief, settings=settings
+        )
+        self._run, self._final_step, self._finished = run, run.final_step, False
+        self._evaluations_stored = 0
+        self._entry_stored: dict[str, float] = {}
         self._token = self._token or uuid.uuid4().hex
-        self._model = {**_describe(run.trainer), "run": self._token}
-        if run.trainer.placement.accumulates(run.train_state):
-            self._model["accumulates"] = True
+        self._model = {**model_of(run), "run": self._token}
         self._watch_until = self._watch_until or run.step + _WATCHED_STEPS
         strategy = run.trainer.strategy
         self._sends = strategy is not None and self.config.sharing
@@ -77,7 +91,10 @@ class StatsListener:
         self._recorder.start(step=run.step, examples=examples, model=self._model)
 
     def observes(self, step: int) -> bool:
-        return self._recorder.due(step) or self._watch_every_step or step <= self._watch_until
+        return self._recorder.due(step) or self._watch_every_step or self._is_watched(step)
+
+    def _is_watched(self, step: Any) -> Any:
+        return (step <= self._watch_until) | (step == (self._final_step or 0))
 
     def observe(self, trace: Any) -> None:
         info, axis_name = trace.info, trace.axis_name
@@ -108,6 +125,7 @@ class StatsListener:
             scalars=info.figures | ({} if info.skipped is None else {"skipped": info.skipped}),
             sharing=sharing,
             conditional=self._watch_every_step,
+            force=self._watch_every_step and self._is_watched(info.step),
         )
 
     def on_step(self, run: Any) -> None:
@@ -118,8 +136,9 @@ class StatsListener:
             examples=run.info.examples if self._sees_all else None,
             bytes_sent=run.info.bytes_sent if self._sends else None,
         )
+        self._store_figures()
         # Processes must agree on which variant runs, so they cannot go by losses of their own.
-        if self._sees_all and run.recent_loss is not None:
+        if self._sees_all and run.recent_loss is not None and math.isfinite(run.recent_loss):
             size = abs(run.recent_loss)
             if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
                 self._watch_until = run.step + _WATCHED_STEPS
@@ -127,11 +146,27 @@ class StatsListener:
 
     def on_epoch_end(self, run: Any) -> None:
         self._recorder.add_evaluation(run.step, run.metrics)
+        self._entry_stored = dict(run.metrics)
+
+    def _store_figures(self) -> None:
+        """What other listeners have found, whether they come before this one or after it."""
+        run, stored = self._run, self._entry_stored
+        found = run.evaluations[self._evaluations_stored :]
+        self._evaluations_stored += len(found)
+        if len(run.metrics) > len(stored) and run.metrics["step"] == stored.get("step"):
+            added = {name: value for name, value in run.metrics.items() if name not in stored}
+            scalars = {name: v for name, v in added.items() if isinstance(v, numbers.Real)}
+            found.append((stored["step"], scalars))
+            stored |= added
+        for step, figures in found:
+            self._recorder.add_evaluation(step, figures)
 
     def on_fit_end(self, run: Any) -> None:
         self._finished = True
 
     def flush(self) -> None:
+        if self._opened is not None:
+            self._store_figures()
         self._recorder.flush()
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,9 +180,15 @@ class StatsListener:
     def close(self) -> None:
         self._watch_until, self._token = 0, None
         self._losses.clear()
-        recorder, self._opened = self._opened, None
-        if recorder is not None:
-            recorder.close(failed=not self._finished)
+        if (recorder := self._opened) is None:
+            return
+        was_signalled = self._run.is_interrupted or isinstance(sys.exception(), INTERRUPTIONS)
+        interrupted = was_signalled and not self._finished
+        try:
+            self._store_figures()
+        finally:
+            self._opened = self._run = None
+            recorder.close(failed=not (self._finished or interrupted), interrupted=interrupted)
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:
@@ -155,37 +196,3 @@ def _rate_at(learning_rate: Any, count: jax.Array) -> Any:
     if isinstance(learning_rate, Mapping):
         return {glob: _rate_at(rate, count) for glob, rate in learning_rate.items()}
     return learning_rate(count) if callable(learning_rate) else learning_rate
-
-
-def _describe(trainer: Any) -> dict[str, Any]:
-    plan = trainer.net.plan
-    inputs = [{"path": name, "layer": "input", "inputs": [], "options": {}} for name in plan.inputs]
-    layers = [
-        {
-            "path": step.path,
-            "layer": type(step.layer).__name__,
-            "inputs": list(step.inputs),
-            "options": _options(step.layer),
-            "frozen": step.owner in step.frozen_paths,  # not if its adapters train
-            "shares": None if step.owner == step.path else step.owner,
-        }
-        for step in plan.steps
-    ]
-    return {
-        "name": trainer.net.name or type(trainer.net).__name__,
-        "strategy": trainer.strategy and type(trainer.strategy).__name__,
-        "nodes": inputs + layers,
-        "outputs": list(plan.outputs.values()),
-    }
-
-
-def _options(layer: Any) -> dict[str, str]:
-    """As text for people to read. Functions and modules go by their names."""
-
-    def text(value: Any) -> str:
-        if isinstance(value, str | int | float | tuple):
-            return str(value)
-        return getattr(value, "__name__", type(value).__name__)
-
-    values = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
-    return {name: text(v) for name, v in values.items() if v is not None and name != "name"}

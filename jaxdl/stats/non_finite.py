@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxdl.stats.layout import LayerArrays
+from jaxdl.stats.layout import LayerArrays, is_alphabetical
 from jaxdl.stats.records import Report
 
 _SLOW_DOWN = "Lower the learning rate, or clip gradients with optax.clip_by_global_norm."
@@ -11,6 +11,10 @@ _MEASURE_OUTPUTS = (
     "To name the layer where it began, repeat or resume the run with StatsListener(..., "
     "watch_every_step=True), or give Recorder.record the activations; and leave their "
     "non_finite measure on."
+)
+_SORTED = (
+    " The activations came in alphabetical order. If the layers run in another, record them in an "
+    "OrderedDict, since JAX sorts a dict."
 )
 
 
@@ -42,6 +46,7 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
             "reads for NaN, and what it computes for a log, a root or a division that can meet 0 "
             "or less. If the loss was rising, lower the learning rate."
             + _doubt(report, layers, names[0])
+            + (_SORTED if len(names) > 1 and _order_is_unknown(report, layers) else "")
         )
     if has_outputs and not math.isfinite(report.loss):
         last = next(layer.name for layer in reversed(layers) if layer.paths["activations"])
@@ -75,6 +80,10 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
         f"{at} the loss is {report.loss}, and that step's outputs were not measured. "
         + _MEASURE_OUTPUTS
     )
+
+
+def _order_is_unknown(report: Report, layers: Sequence[LayerArrays]) -> bool:
+    return is_alphabetical(report.activations) and not any(layer.node for layer in layers)
 
 
 def _doubt(report: Report, layers: Sequence[LayerArrays], name: str | None) -> str:

@@ -16,8 +16,11 @@ from jaxdl.stats import learning_rates
 from jaxdl.stats.config import KINDS, StatsConfig, as_config
 from jaxdl.stats.measuring import Measurement, Packing, as_scalars, reduce_arrays
 from jaxdl.stats.samples import arrays_by_path, shape_of
+from jaxdl.stats.settings import as_settings
 from jaxdl.stats.storage import Location, check_location
 from jaxdl.stats.writer import Sink, Worker, Writer
+
+INTERRUPTIONS = (KeyboardInterrupt, SystemExit)  # the second is what handlers of SIGTERM raise
 
 _log = logging.getLogger(__name__)
 _STALE_STEP = (
@@ -37,6 +40,7 @@ class Recorder:
         error in one is raised by the next call to `note_step`, `flush` or `close`.
       writes: whether this process stores the reports. By default the first process does. All
         must call `record`.
+      settings: what tells this run from others, such as `{"width": 64}`; see `RunInfo`.
     """
 
     def __init__(
@@ -46,12 +50,14 @@ class Recorder:
         *,
         sinks: Sequence[Sink] = (),
         writes: bool | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         check_location(run)
         cpu_device("Statistics leave the device through a callback, which needs")
         self.config, sinks = as_config(config), checked_sinks(sinks)
         writes = jax.process_index() == 0 if writes is None else writes
-        self._writer = Writer(run, self.config, sinks) if writes else None
+        plain = as_settings(settings)
+        self._writer = Writer(run, self.config, sinks, plain) if writes else None
         self._worker = Worker()
         self._closed = False
 
@@ -89,6 +95,7 @@ class Recorder:
         learning_rate: Any = None,
         sharing: Any = None,
         conditional: bool = True,
+        force: bool | jax.Array = False,
     ) -> None:
         """Measures this step if it is due or its loss is not finite. Call it in every step.
 
@@ -104,6 +111,7 @@ class Recorder:
           sharing: the figures of a parallel step, as a mapping or a dataclass.
           conditional: False leaves out the `lax.cond`, for a variant of your step that you run
             only when it is `due`. The other steps then cost nothing.
+          force: measures this step though it is not due, as in `force=step == last_step`.
         """
         self._check_open()
         step = jnp.asarray(step)
@@ -125,7 +133,9 @@ class Recorder:
             examples = jnp.asarray(examples, "int32")
         # Without a `cond`, most of a sampled activation need never be computed, so it is not read.
         is_broken = ~jnp.isfinite(loss) if conditional else None
-        wanted = (self.due(step) | is_broken) if conditional else True
+        if jnp.ndim(force) or jnp.result_type(force) != bool:
+            raise TypeError(f"force must be one bool, such as step == 100; got {force!r}.")
+        wanted = (self.due(step) | is_broken | force) if conditional else True
 
         def measure() -> None:
             stacks, order = reduce_arrays(self.config, arrays, mask, axis_name, is_broken)
@@ -152,7 +162,7 @@ class Recorder:
         packing, vectors = Packing.pack(lax.stop_gradient(measurement))
         shapes = {
             kind: {path: list(shape_of(leaf)) for path, leaf in arrays[kind].items()}
-            for kind in ("parameters", "activations")
+            for kind in ("parameters", "updates", "activations")
         }
 
         # It only queues: an error in a callback would lose its type and could spoil later steps.
@@ -205,26 +215,28 @@ class Recorder:
         self._submit(Writer.flush)
         self._worker.wait()
 
-    def close(self, *, failed: bool = False) -> None:
-        """Flushes, and marks the run as finished or as failed."""
+    def close(self, *, failed: bool = False, interrupted: bool = False) -> None:
+        """Flushes, and marks the run as finished, as failed, or as interrupted from outside."""
         if self._closed:
             return
         try:
             self.flush()
         except jax.errors.JaxRuntimeError:
-            if not failed:  # otherwise it only repeats the error that is on its way to the caller
+            if not (failed or interrupted):  # otherwise another error is on its way to the caller
                 raise
         finally:
             self._closed = True
             self._worker.stop()
             if self._writer is not None:
-                self._writer.close("failed" if failed or self._worker.failed else "finished")
+                status = "interrupted" if interrupted else "finished"
+                self._writer.close("failed" if failed or self._worker.failed else status)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
-        self.close(failed=error_type is not None)
+        interrupted = error_type is not None and issubclass(error_type, INTERRUPTIONS)
+        self.close(failed=error_type is not None and not interrupted, interrupted=interrupted)
 
     def _submit(self, method: Any, *args: Any) -> None:
         self._check_open()

@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxdl.stats.config import KINDS
+from jaxdl.stats.settings import Settings
 
 
 @struct.dataclass(kw_only=True)
@@ -124,6 +125,12 @@ class Report:
         return f"Report(step={self.step}, loss={self.loss:.6g}{held})"
 
 
+def is_measured(report: Report) -> bool:
+    """False for a step of which the host saw only the loss."""
+    figures = (report.update_ratios, report.learning_rates, report.sharing, report.scalars)
+    return any((*(getattr(report, kind) for kind in KINDS), *figures, report.memory))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunInfo:
     """A run's first record, as plain data.
@@ -132,7 +139,9 @@ class RunInfo:
       started: in seconds since 1970.
       model: "name", "nodes" in the order that they run, and other facts. Each node has "path",
         "layer", "inputs" and "options".
-      shapes: of the "parameters" and the "activations", by path.
+      shapes: of the "parameters", the "updates" and the "activations", by path.
+      settings: what tells this run from others, such as "batch_size", "seed", "strategy", the
+        highest "learning_rate" that was measured, and those given as `settings=`.
     """
 
     started: float = 0.0
@@ -141,6 +150,7 @@ class RunInfo:
     shapes: dict[str, dict[str, list[int]]] = dataclasses.field(default_factory=dict)
     software: dict[str, Any] = dataclasses.field(default_factory=dict)
     hardware: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Settings = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -148,12 +158,14 @@ class StoredRun:
     """All that is stored of a run.
 
     Attributes:
-      status: "finished", "failed", or "running", which a run that was killed keeps too.
+      status: "finished", "failed", "interrupted", or "running", which a run that was killed keeps.
       reports: in step order.
       evaluations: figures such as "val_loss", each set with its "step".
       first_measured: the first step that was measured, whether or not it was a reporting step.
       first_non_finite: the first step at which a NaN or an infinity was seen, whether or not it
         was a reporting step. If only its loss was seen, it holds no summaries.
+      last_measured: the last step, or the one at which the run broke, whether or not it was a
+        reporting step. If only its loss and totals were seen, it holds no summaries.
     """
 
     info: RunInfo = dataclasses.field(repr=False)
@@ -162,3 +174,4 @@ class StoredRun:
     evaluations: list[dict[str, float]] = dataclasses.field(repr=False)
     first_measured: Report | None = dataclasses.field(default=None, repr=False)
     first_non_finite: Report | None = None
+    last_measured: Report | None = dataclasses.field(default=None, repr=False)

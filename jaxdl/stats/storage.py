@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdl._util.files import local_path, locked
+from jaxdl.stats import host
 from jaxdl.stats.encoding import to_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
 from jaxdl.stats.tables import LANDMARKS, Tables, translated_errors
@@ -193,7 +194,11 @@ class RunDatabase:
                 for key in LANDMARKS:
                     if (report := tables.landmark(key)) and report.step > last_kept:
                         tables.delete("run", "key = ?", key)
+                if any(report.step > last_kept for report in tables.lead_up()):
+                    tables.delete("run", "key = ?", "lead_up")
+                tables.upgrade()
                 tables.put("run", "writer", self._token)
+                tables.put("run", "process", host.this_process())
                 tables.put("run", "status", "running")
                 tables.put("run", "info", to_json(info))
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxdl._util import formats
-from jaxdl.stats.encoding import as_floats, info_from_json, report_from_json
+from jaxdl.stats.encoding import as_floats, info_from_json, report_from_json, reports_from_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
 
-FORMAT_VERSION = 1
-LANDMARKS = ("first_measured", "first_non_finite")
+FORMAT_VERSION = 2
+LANDMARKS = ("first_measured", "first_non_finite", "last_measured")
 _APPLICATION_ID = int.from_bytes(b"jxdl")
 _SCHEMA = (
     "CREATE TABLE run (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -119,6 +119,10 @@ class Tables:
                 for part in _PARTS:
                     self._store_checksums(part, "TRUE")
 
+    def upgrade(self) -> None:
+        """Later versions have only added keys and fields, so no row changes."""
+        self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
     def put(self, table: str, *row: str | float) -> None:
         """Adds a row, or replaces the one with its key."""
         self._execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
@@ -164,7 +168,7 @@ class Tables:
         return self.value("status") or "running"
 
     def is_used(self) -> bool:
-        return bool(self.latest() or self.evaluations() or self.value("first_non_finite"))
+        return bool(self.latest() or self.evaluations() or any(map(self.value, LANDMARKS)))
 
     def revision(self) -> str:
         """A text that changes whenever anything is written."""
@@ -176,6 +180,18 @@ class Tables:
         """The report of one of the `LANDMARKS`, if it has been reached."""
         text = self.value(key)
         return self._decoded(report_from_json, text) if text else None
+
+    def last_measured(self) -> Report | None:
+        """A run that has ended says which it is. Of any other it is the latest that is stored."""
+        with self._at_one_moment():
+            if self.status() != "running" and (last := self.landmark("last_measured")):
+                return last
+            known = filter(None, (self.latest(), *map(self.landmark, LANDMARKS)))
+        return max(known, key=lambda report: report.step, default=None)
+
+    def lead_up(self) -> list[Report]:
+        """The unreported steps before the first NaN, or those of a run too short for a report."""
+        return self._decoded(reports_from_json, self.value("lead_up") or "[]")
 
     def losses(self) -> list[tuple[int, float | None]]:
         """Each report's step and loss; None for NaN."""
@@ -216,7 +232,8 @@ class Tables:
     def run(self, max_reports: int | None = None) -> StoredRun:
         with self._at_one_moment():
             info, status, evaluations = self.info(), self.status(), self.evaluations()
-            landmarks = {key: self.landmark(key) for key in LANDMARKS}
+            landmarks = {key: self.landmark(key) for key in ("first_measured", "first_non_finite")}
+            landmarks["last_measured"] = self.last_measured()
             texts = self._report_texts(max_reports)
         reports = [self._decoded(report_from_json, text) for text in texts]  # slow, so unlocked
         return StoredRun(

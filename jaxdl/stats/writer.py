@@ -16,8 +16,10 @@ import numpy as np
 
 from jaxdl.stats import host
 from jaxdl.stats.config import StatsConfig
+from jaxdl.stats.ending import LatestSteps
 from jaxdl.stats.measuring import Packing, to_report
 from jaxdl.stats.records import Report, RunInfo
+from jaxdl.stats.settings import Settings, with_highest_rates
 from jaxdl.stats.storage import Location, RunDatabase
 from jaxdl.stats.tables import LANDMARKS
 
@@ -70,14 +72,21 @@ class Worker:
 class Writer:
     """The host's side of a recorder. One thread at a time may call it, `count_step` excepted."""
 
-    def __init__(self, location: Location, config: StatsConfig, sinks: Sequence[Sink]) -> None:
+    def __init__(
+        self, location: Location, config: StatsConfig, sinks: Sequence[Sink], settings: Settings
+    ) -> None:
         self._store, self._config, self._sinks = RunDatabase(location), config, sinks
         self._info = RunInfo(
             started=time.time(),
             config=dataclasses.asdict(config),
             software=host.software(),
             hardware=host.hardware(),
+            settings=settings,
         )
+        self._given, self._highest_rates = settings, Settings()
+        self._latest = LatestSteps()
+        self._stored_last: Report | None = None
+        self._has_reports = False
         self._opened = time.perf_counter()
         self._pace: host.Pace | None = None
         self._steps: collections.deque[tuple[int, Any, Any, Any]] = collections.deque()
@@ -112,11 +121,16 @@ class Writer:
             if after_step is not None and tables.info().started:
                 stored = tables.info()
                 self._info = dataclasses.replace(
-                    self._info, started=stored.started, shapes=stored.shapes
+                    self._info,
+                    started=stored.started,
+                    shapes=stored.shapes,
+                    settings=stored.settings | self._given,
                 )
+                self._highest_rates = stored.settings
             self._store.begin(self._info, after_step)
             latest = tables.latest()
             self._reached = set(filter(tables.value, LANDMARKS))
+        self._has_reports = latest is not None
         so_far = latest.performance if latest else None
         self._pace = host.Pace(self._opened, step, examples, so_far)
         self._tell_sinks("start", self._info, after_step)
@@ -133,8 +147,12 @@ class Writer:
                 self._pace.count(step, int(examples))
             if bytes_sent is not None and step % self._config.reporting_frequency:
                 self._sent.append(float(bytes_sent))
-            if not math.isfinite(loss := float(loss)):
-                self._reach("first_non_finite", Report(step=step, loss=loss, time=time.time()))
+            if step not in self._received:
+                totals = self._pace.totals(time.perf_counter(), step)
+                performance = totals if self._config.performance else None
+                self._pass(
+                    Report(step=step, loss=float(loss), time=time.time(), performance=performance)
+                )
 
     def receive(
         self,
@@ -151,34 +169,51 @@ class Writer:
         self._start_unannounced(measurement.step)
         assert self._pace is not None
         self._pace.count(measurement.step, measurement.examples)
-        if shapes != self._info.shapes:
-            self._info = dataclasses.replace(self._info, shapes=shapes)
-            self._store.set("info", self._info)
         report = to_report(self._config, measurement, time.time() - (began - arrived))
+        is_due = report.step % self._config.reporting_frequency == 0
+        self._highest_rates = with_highest_rates(self._highest_rates, report.learning_rates)
+        settings = self._info.settings | self._highest_rates | self._given
+        if (shapes, settings) != (self._info.shapes, self._info.settings):
+            self._info = dataclasses.replace(self._info, shapes=shapes, settings=settings)
+            self._store.set("info", self._info)
+        report = self._with_host_figures(report, arrived, began, is_due)
         self._reach("first_measured", report)
-        if not report.is_finite:
-            self._reach("first_non_finite", report)
-        if report.step % self._config.reporting_frequency:
-            return
+        self._pass(report, is_due)
+        if is_due:
+            self._store.add_report(report)
+            self._has_reports = True
+            for sink in self._sinks:
+                sink(report)
+
+    def _with_host_figures(
+        self, report: Report, arrived: float, began: float, is_due: bool
+    ) -> Report:
+        """Means and rates are since the last reporting step."""
+        assert self._pace is not None
         parts: dict[str, Any] = {}
-        sent, self._sent = self._sent, []
-        if "bytes_sent" in report.sharing and (sent or self._config.reporting_frequency == 1):
+        if "bytes_sent" in report.sharing and (self._sent or self._config.reporting_frequency == 1):
             # A strategy that sends every few steps may do so in all reporting steps, or in none.
-            mean = statistics.fmean([*sent, report.sharing["bytes_sent"]])
+            mean = statistics.fmean([*self._sent, report.sharing["bytes_sent"]])
             parts["sharing"] = {**report.sharing, "mean_bytes_sent": mean}
+        if is_due:
+            self._sent = []
         if self._config.memory:
             parts["memory"] = host.memory()
         if self._collections is not None:
-            parts["garbage_collection"] = self._collections.report()
+            parts["garbage_collection"] = self._collections.report(reset=is_due)
         if self._config.performance:
             parts["performance"] = dataclasses.replace(
-                self._pace.report(arrived, report.step),
+                self._pace.report(arrived, report.step, reset=is_due),
                 collection_seconds=time.perf_counter() - began,
             )
-        report = dataclasses.replace(report, **parts)
-        self._store.add_report(report)
-        for sink in self._sinks:
-            sink(report)
+        return dataclasses.replace(report, **parts)
+
+    def _pass(self, report: Report, is_due: bool = False) -> None:
+        """Every step that is heard of comes by here once."""
+        if "first_non_finite" not in self._reached and not report.is_finite:
+            self._store.set("lead_up", self._latest.steps())
+            self._reach("first_non_finite", report)
+        self._latest.add(report, is_stored=is_due)
 
     def _is_repeat(self, step: int) -> bool:
         is_repeat = step in self._received
@@ -202,7 +237,16 @@ class Writer:
 
     def flush(self) -> None:
         self.read_steps()
+        self._store_ending(self._latest.last)
         self._tell_sinks("flush")
+
+    def _store_ending(self, last: Report | None) -> None:
+        if last is None or last is self._stored_last:
+            return
+        if not self._has_reports and "first_non_finite" not in self._reached:
+            self._store.set("lead_up", self._latest.steps())
+        self._store.set("last_measured", last)
+        self._stored_last = last
 
     def close(self, status: str) -> None:
         with contextlib.ExitStack() as stack:
@@ -210,13 +254,15 @@ class Writer:
             if self._collections is not None:
                 stack.callback(self._collections.close)
             stack.callback(self._tell_sinks, "close")
-            if status == "failed":  # a full disk must not hide the error that ended the run
+            if status != "finished":  # a full disk must not hide the error that ended the run
                 stack.enter_context(contextlib.suppress(OSError))
             with self._store.tables() as tables:
                 is_unused = tables.value("info") is None
             if is_unused:
                 self._start_unannounced(0)
             if self._pace is not None:  # otherwise what is stored is an earlier run's
+                broke = self._latest.broke if status == "failed" else None
+                self._store_ending(broke or self._latest.last)
                 self._store.set("status", status)
 
     def _tell_sinks(self, method: str, *args: Any) -> None:
