@@ -11,8 +11,9 @@ from jaxdl._util.files import write_atomically
 from jaxdl._util.text import listing
 from jaxdl.stats.diagnosis import REPORTS_READ, diagnose
 from jaxdl.stats.storage import FILE_NAME, read_run
-from jaxdl.ui import page, views
+from jaxdl.ui import page
 from jaxdl.ui.catalog import find_runs
+from jaxdl.ui.outline import UNREADABLE
 from jaxdl.ui.server import Dashboard
 
 
@@ -21,9 +22,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.command(options)
-    except (*views.UNREADABLE, ModuleNotFoundError) as error:
-        print(f"jaxdl: {error}", file=sys.stderr)
+    except (*UNREADABLE, ModuleNotFoundError) as error:
+        _complain(error)
         return 2
+
+
+def _complain(problem: object) -> None:
+    print(f"jaxdl: {problem}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,7 +77,13 @@ def _report(options: argparse.Namespace) -> int:
             f"{options.output} is there already, and is not a jaxdl report. Name another file with "
             "-o, or move that one away."
         )
-    html = page.report_page(_some_runs(options.runs))
+    stored = page.report_data(_some_runs(options.runs))
+    errors = [run["error"] for run in stored["runs"] if "error" in run]
+    for error in errors:
+        _complain(error)
+    if len(errors) == len(stored["runs"]):
+        return 2
+    html = page.report_page(stored)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, html)
     print(f"Wrote {options.output}.")
@@ -81,15 +92,20 @@ def _report(options: argparse.Namespace) -> int:
 
 def _diagnose(options: argparse.Namespace) -> int:
     """Print what is wrong with runs. The status is 1 if anything is."""
-    status = 0
-    for name, folder in _some_runs(options.runs).items():
-        run = read_run(folder, max_reports=REPORTS_READ)
-        if findings := diagnose(run):
-            status = 1
+    runs, unreadable, has_findings = _some_runs(options.runs), 0, False
+    for name, folder in runs.items():
+        try:
+            run = read_run(folder, max_reports=REPORTS_READ)
+        except UNREADABLE as error:
+            _complain(error)
+            unreadable += 1
+            continue
+        findings = diagnose(run)
+        has_findings |= bool(findings)
         otherwise = "no findings" if run.reports or run.first_measured else "no step was measured"
         for line in list(map(str, findings)) or [otherwise]:
             print(f"{name}: {line}")
-    return status
+    return 2 if unreadable == len(runs) else int(has_findings or unreadable > 0)
 
 
 def _some_runs(places: Sequence[Path]) -> dict[str, Path]:

@@ -133,7 +133,7 @@ class Recorder:
             examples = jnp.asarray(examples, "int32")
         # Without a `cond`, most of a sampled activation need never be computed, so it is not read.
         is_broken = ~jnp.isfinite(loss) if conditional else None
-        if jnp.ndim(force) or jnp.result_type(force) != bool:
+        if jnp.ndim(force) or not jnp.issubdtype(jnp.result_type(force), jnp.bool):
             raise TypeError(f"force must be one bool, such as step == 100; got {force!r}.")
         wanted = (self.due(step) | is_broken | force) if conditional else True
 

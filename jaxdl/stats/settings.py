@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdl.stats.learning_rates import ALL
@@ -33,15 +34,13 @@ def as_settings(given: Mapping[str, object] | None) -> Settings:
 
 def _setting(value: object) -> Setting:
     if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
-        value = _as_written(value) if value.dtype.kind == "f" else value.item()
-    if value is None or type(value) in (int, bool) or (type(value) is float and math.isfinite(value)):
-        return value  # type: ignore[return-value]
+        if jnp.issubdtype(value.dtype, jnp.floating):
+            value = float(str(np.asarray(value)))  # the float32 nearest to 0.001 gives 0.001 again
+        elif not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = value.item()
+    if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
     return as_text(value)
-
-
-def _as_written(number: object) -> float:
-    """The float32 nearest to 0.001 gives 0.001 again."""
-    return float(str(np.asarray(number)))
 
 
 def options_of(record: object) -> dict[str, object]:
@@ -57,8 +56,8 @@ def as_text(value: object) -> str:
         return str(value)
     if name := getattr(value, "__name__", None):
         return str(name)
-    if type(value) in (tuple, list):
-        text = f"({', '.join(map(as_text, value))})"  # type: ignore[call-overload]
+    if isinstance(value, tuple | list):
+        text = f"({', '.join(map(as_text, value))})"
     elif dataclasses.is_dataclass(value):
         defaults = {field.name: field.default for field in dataclasses.fields(value)}
         texts = {name: as_text(option) for name, option in options_of(value).items()}
@@ -76,5 +75,5 @@ def with_highest_rates(settings: Settings, rates: Mapping[str, float]) -> Settin
         name = "learning_rate" if group == ALL else f"learning_rate.{group}"
         known = found.get(name, -math.inf)
         if math.isfinite(rate) and isinstance(known, int | float):
-            found[name] = max(known, _as_written(np.float32(rate)))
+            found[name] = max(known, float(f"{rate:.6g}"))
     return found

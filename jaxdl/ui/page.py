@@ -6,13 +6,14 @@ import hashlib
 import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxdl._util.extras import require
 from jaxdl.stats.layout import layers_of
-from jaxdl.ui import views
+from jaxdl.ui import outline, views
+from jaxdl.ui.columns import View, to_json
+from jaxdl.ui.comparison import comparison
 
-_SCRIPTS = ("elements.js", "charts.js", "graph.js", "model.js", "pages.js", "app.js")
+_SCRIPTS = ("elements", "address", "charts", "blocks", "graph", "model", "pages", "compare", "app")
 _MARKS = (b"<title>jaxdl</title>", b'<script type="application/json" id="stored">')
 
 _PAGE = """<!doctype html>
@@ -47,14 +48,28 @@ def live_page() -> str:
     return _page(None, '<script async src="plotly.js"></script>', "'self'")
 
 
-def report_page(runs: Mapping[str, Path]) -> str:
-    """A page that needs no server and no network."""
-    stored: dict[str, Any] = {"runs": [], "views": [], "layers": []}
+def report_data(runs: Mapping[str, Path]) -> View:
+    """All that the server would give. A run that cannot be read has an "error", and no view."""
+    outlines, run_views, layers = [], {}, {}
     for name, folder in runs.items():
-        snapshot = views.Snapshot.of(folder)
-        stored["runs"].append(views.entry(name, folder))
-        stored["views"].append(views.run_view(snapshot))
-        stored["layers"].append([views.layer_view(snapshot, x) for x in layers_of(snapshot.run)])
+        try:
+            snapshot = views.Snapshot.of(folder)
+        except outline.UNREADABLE as error:
+            outlines.append(outline.unreadable(name, folder, error))
+            continue
+        outlines.append(outline.outline(name, folder))
+        run_views[name] = views.run_view(snapshot)
+        layers[name] = [views.layer_view(snapshot, layer) for layer in layers_of(snapshot.run)]
+    return {
+        "runs": list(map(outline.entry, outlines)),
+        "comparison": comparison(outlines),
+        "views": [run_views.get(name) for name in runs],
+        "layers": [layers.get(name) for name in runs],
+    }
+
+
+def report_page(stored: View) -> str:
+    """A page that needs no server and no network."""
     return _page(stored, f"<script>{plotly_bundle()}</script>", _digest(plotly_bundle()))
 
 
@@ -64,9 +79,10 @@ def is_page(file: Path) -> bool:
     return all(mark in html for mark in _MARKS)
 
 
-def _page(stored: Any, plotly: str, plotly_source: str) -> str:
+def _page(stored: View | None, plotly: str, plotly_source: str) -> str:
     static = importlib.resources.files("jaxdl.ui") / "static"
-    script = "\n".join(['"use strict";', *((static / n).read_text("utf-8") for n in _SCRIPTS)])
+    sources = ((static / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    script = "\n".join(['"use strict";', *sources])
     # No script runs but these two, and nothing is fetched from elsewhere, whatever a run holds.
     policy = (
         f"default-src 'none'; script-src {plotly_source} {_digest(script)}; "
@@ -75,7 +91,7 @@ def _page(stored: Any, plotly: str, plotly_source: str) -> str:
     return _PAGE.format(
         policy=policy,
         style=(static / "style.css").read_text("utf-8"),
-        stored=views.to_json(stored),
+        stored=to_json(stored),
         plotly=plotly,
         script=script,
     )

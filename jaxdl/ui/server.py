@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxdl.stats.layout import layers_of
-from jaxdl.ui import page, views
+from jaxdl.ui import outline, page, views
 from jaxdl.ui.catalog import find_runs
+from jaxdl.ui.columns import View, to_json
+from jaxdl.ui.comparison import comparison
 
 ADDRESS = "127.0.0.1"
 
@@ -26,25 +28,35 @@ class Dashboard(http.server.ThreadingHTTPServer):
         }
         self._places = places
         self._snapshot = functools.lru_cache(16)(lambda folder, _: views.Snapshot.of(folder))
+        self._outlines: dict[str, View] = {}
         super().__init__((ADDRESS, port), _Handler)
 
     @property
     def url(self) -> str:
         return f"http://{ADDRESS}:{self.server_port}/"
 
-    def view(self, path: str, query: dict[str, str]) -> Any:
+    def view(self, path: str, query: dict[str, str]) -> View | list[View]:
         """Raises a KeyError for what does not exist. Runs are looked up by name, never by path."""
         runs = find_runs(self._places)
         if path == "/api/runs":
-            return [views.entry(name, folder) for name, folder in runs.items()]
+            return [outline.entry(self._outline(*run)) for run in runs.items()]
+        if path == "/api/comparison":
+            return comparison([self._outline(*run) for run in runs.items()])
         if path not in ("/api/run", "/api/layer"):
             raise KeyError(path)
         folder = runs[query["run"]]
-        snapshot = self._snapshot(folder, views.entry(query["run"], folder)["revision"])
+        snapshot = self._snapshot(folder, outline.revision_of(folder))
         if path == "/api/run":
             return views.run_view(snapshot)
         layers = {layer.name: layer for layer in layers_of(snapshot.run)}
         return views.layer_view(snapshot, layers[query["layer"]])
+
+    def _outline(self, name: str, folder: Path) -> View:
+        """An open page asks every second, so a run is read again only if it has changed."""
+        known = self._outlines.get(name)
+        if known is None or known["revision"] != outline.revision_of(folder):
+            known = self._outlines[name] = outline.outline(name, folder)
+        return known
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -65,10 +77,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             view = self.server.view(path, query)
         except KeyError as error:
             self._refuse(HTTPStatus.NOT_FOUND, f"There is no {error}.")
-        except views.UNREADABLE as error:
+        except outline.UNREADABLE as error:
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
         else:
-            self._send(HTTPStatus.OK, "application/json", views.to_json(view).encode())
+            self._send(HTTPStatus.OK, "application/json", to_json(view).encode())
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         self._send(status, "text/plain", message.encode())

@@ -26,90 +26,86 @@ const stored = parse(document.getElementById("stored").textContent);
 function storedSource() {
   return {
     runs: async () => stored.runs,
+    comparison: async () => stored.comparison,
     run: async (entry) => stored.views[stored.runs.indexOf(entry)],
     layer: async (view, layer) => stored.layers[stored.views.indexOf(view)][view.layers.indexOf(layer)],
   };
 }
 
 function liveSource() {
-  const known = new Map();
   async function get(path, query) {
     const response = await fetch(`api/${path}?${new URLSearchParams(query)}`);
-    if (!response.ok) throw new Error(await response.text());
+    if (!response.ok) throw Object.assign(new Error(await response.text()), { isOfTheRun: true });
     return parse(await response.text());
+  }
+  const known = new Map();
+  async function cached(key, revision, load) {
+    if (known.get(key)?.revision !== revision) known.set(key, { revision, value: await load() });
+    return known.get(key).value;
   }
   return {
     runs: () => get("runs", {}),
-    async run({ name, revision }) {
-      if (known.get(name)?.revision !== revision) {
-        known.set(name, Object.assign(await get("run", { run: name }), { name, revision }));
-      }
-      return known.get(name);
-    },
-    layer: (view, layer) => get("layer", { run: view.name, layer: layer.name }),
+    comparison: () => cached("comparison", shownRevisions(), () => get("comparison", {})),
+    run: ({ name, revision }) =>
+      cached(`run ${name}`, revision, async () => Object.assign(await get("run", { run: name }), { name, revision })),
+    layer: ({ name, revision }, layer) =>
+      cached("layer", JSON.stringify([name, revision, layer.name]), () => get("layer", { run: name, layer: layer.name })),
   };
 }
 
 const source = stored ? storedSource() : liveSource();
 let entries = [];
-let place = {};
 let isConnected = true;
 
-function linkTo(changes) {
-  const fields = Object.entries({ ...place, ...changes }).filter(([, value]) => value != null);
-  return `#${new URLSearchParams(fields)}`;
-}
+const shownEntry = () => entries.find(({ name }) => name === place.run);
 
-// The address says what is shown. Without a run it keeps to the one shown, or takes the newest.
+// If the address names no run, it keeps to the one that is shown, or takes the latest.
 function readPlace() {
-  const asked = new URLSearchParams(location.hash.slice(1));
-  const named = (name) => entries.find((entry) => entry.name === name);
-  const newest = entries.toSorted((a, b) => (b.updated ?? 0) - (a.updated ?? 0))[0];
-  const entry = named(asked.get("run")) ?? named(place.run) ?? newest;
-  const page = PAGES.has(asked.get("page")) ? asked.get("page") : "overview";
-  place = { page, run: entry?.name, layer: asked.get("layer") };
-  return entry;
+  const asked = askedPlace();
+  const latest = entries.toSorted((a, b) => (b.updated ?? 0) - (a.updated ?? 0))[0];
+  place = { ...asked, page: PAGES.has(asked.page) ? asked.page : "overview", run: asked.run ?? (shownEntry() ?? latest)?.name };
 }
 
 function statusBadge({ status, idle }) {
-  const isSilent = !stored && status === "running" && idle > SILENT_AFTER_SECONDS;
-  const text = isSilent ? `no report for ${duration(idle)}` : status;
-  return html("span", { class: `status ${isSilent ? "silent" : status}` }, text);
+  const badge = (kind, text, title) => html("span", { class: `status ${kind}`, title }, text);
+  if (status !== "running") return badge(status, status);
+  if (stored) return badge("unfinished", "unfinished", "It had not ended when this report was made.");
+  return idle > SILENT_AFTER_SECONDS ? badge("silent", `no report for ${duration(idle)}`) : badge(status, status);
 }
 
-// The list of runs is replaced only when it changes, so that it keeps the focus.
-function drawHeader(entry) {
-  const header = document.querySelector("header");
-  const names = JSON.stringify(entries.map(({ name }) => name));
-  if (header.dataset.names !== names) {
-    header.dataset.names = names;
-    const choose = ({ target }) => { location.hash = linkTo({ run: target.value, layer: null }); };
-    const options = entries.map(({ name }) => html("option", { value: name }, name));
-    const tabs = [...PAGES.keys()].map((page) => html("a", { "data-page": page }, page));
-    header.replaceChildren(
-      html("h1", {}, "jaxdl"),
-      html("select", { "aria-label": "Run", onchange: choose, hidden: !entries.length }, options),
-      html("nav", {}, tabs),
-      html("span", { class: "status" }),
-    );
-  }
-  const select = header.querySelector("select");
-  if (entry && select.value !== entry.name) select.value = entry.name;
-  for (const tab of header.querySelectorAll("nav a")) {
-    tab.href = linkTo({ page: tab.dataset.page });
-    tab.setAttribute("aria-current", tab.dataset.page === place.page);
-  }
-  const status = isConnected ? (entry ?? { status: "waiting" }) : { status: "disconnected" };
-  header.querySelector(".status").replaceWith(statusBadge(status));
+function drawHeader() {
+  const entry = shownEntry();
+  const choose = ({ target }) => goTo({ run: target.value, layer: null });
+  const option = ({ name }) => html("option", { value: name, selected: name === place.run, "data-key": name }, name);
+  const options = [!entry && html("option", { value: "", selected: true, disabled: true }, "choose a run"), entries.map(option)];
+  const tab = (page) => html("a", { href: linkTo({ page }), "aria-current": String(page === place.page) }, page);
+  const status = entry ?? { status: place.run == null ? "waiting" : "missing" };
+  patch(document.querySelector("header"), html(
+    "header",
+    {},
+    html("h1", {}, "jaxdl"),
+    html("select", { "aria-label": "Run", onchange: choose, hidden: !entries.length }, options),
+    html("nav", {}, [...PAGES.keys()].map(tab)),
+    statusBadge(isConnected ? status : { status: "disconnected" }),
+  ));
   document.title = entry ? `${entry.name} · jaxdl` : "jaxdl";
 }
 
-async function content(entry) {
-  if (!entry) return note("No runs yet. They show up here as soon as a StatsListener or a Recorder starts.");
-  if (entry.error && place.page !== "compare") return note(entry.error);
+const NO_ANSWER = "The server does not answer. This page loads as soon as it does.";
+
+async function content() {
+  const entry = shownEntry();
+  const isOfOneRun = place.page !== "compare";
+  if (!entries.length && !isConnected) return note(NO_ANSWER);
+  if (!entry && place.run != null && isOfOneRun) return note(`There is no run named “${place.run}”.`);
+  if (!entries.length) return note("No runs yet. They show up here as soon as a StatsListener or a Recorder starts.");
+  if (isOfOneRun && entry.error) return note(entry.error);
   try {
-    return await PAGES.get(place.page)(entry.error ? null : await source.run(entry), entries);
+    return await PAGES.get(place.page)(isOfOneRun ? await source.run(entry) : null, entries);
   } catch (error) {
+    drawnRevisions = ""; // so that the next poll tries again
+    if (error.isOfTheRun) return note(error.message);
+    if (!(await source.runs().catch(() => null))) return note(NO_ANSWER);
     console.error(error);
     return note(`This page could not be loaded: ${error.message}`);
   }
@@ -125,13 +121,11 @@ function shownRevisions() {
 async function draw() {
   const main = document.querySelector("main");
   main.setAttribute("aria-busy", true);
-  const entry = readPlace();
-  drawnRevisions = shownRevisions();
-  drawHeader(entry);
-  const page = html("div", { class: "stack" }, await content(entry));
-  const { scrollTop = 0, scrollLeft = 0 } = document.getElementById("graph") ?? {};
-  main.replaceChildren(page);
-  document.getElementById("graph")?.scrollTo(scrollLeft, scrollTop);
+  readPlace();
+  drawnRevisions = isConnected ? shownRevisions() : "";
+  drawHeader();
+  patch(main, html("main", {}, html("div", { class: "stack", "data-key": place.page }, await content())));
+  scrollToChosenLayer();
   await drawPlots();
   main.dataset.page = place.page;
   main.setAttribute("aria-busy", false);
@@ -160,8 +154,9 @@ async function poll() {
   const isInUse = isPointerDown || (CSS.supports("selector(:open)") && document.querySelector("select:open"));
   if (drawnRevisions === null || !(document.hidden || isInUse)) {
     const fetched = await source.runs().catch(() => null);
+    if (fetched && !isConnected && document.readyState === "complete" && !window.Plotly) location.reload();
     [entries, isConnected] = [fetched ?? entries, fetched !== null];
-    if (shownRevisions() === drawnRevisions) drawHeader(entries.find(({ name }) => name === place.run));
+    if (shownRevisions() === drawnRevisions || (!isConnected && drawnRevisions !== null)) drawHeader();
     else await render();
   }
   // It rests for longer than it worked, since it may share the processor with the training.

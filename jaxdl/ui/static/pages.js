@@ -1,13 +1,10 @@
-// The overview, system, communication and comparison pages.
+// The overview, system and communication pages.
 
 const RATIO_OPTIONS = { hint: "|update| / |parameter|", log: true, healthy: [1e-4, 1e-2] };
 const FORMATS = ["indices", "bitmap", "dense"];
 
 const totalParameters = (view) => sum(Object.values(view.info.shapes.parameters ?? {}).map(sizeOf)) || null;
-const evaluationNames = (view) =>
-  Object.keys(view.evaluations).filter((name) => !["step", "epoch", "loss"].includes(name) && !(name in view.sharing));
-
-const bytesSent = ({ sharing }) => sharing.mean_bytes_sent ?? sharing.bytes_sent;
+const isLoss = (figure) => /^([^/]*_)?loss$/.test(figure);
 
 const lossSeries = ({ loss }, name, color) =>
   ({ name, color, x: loss.step, y: loss.mean, ...(loss.merged > 1 && { low: loss.low, high: loss.high }) });
@@ -15,8 +12,16 @@ const lossSeries = ({ loss }, name, color) =>
 const evaluationSeries = (view, figure, name, color) =>
   ({ name, ...view.evaluations[figure], markers: true, color });
 
-const latestEvaluation = (view, figure) =>
-  view.evaluations[figure] && (number(view.evaluations[figure].y.at(-1)) ?? "not finite");
+// A figure of fit's history that is a mean over the training steps since the entry before.
+const trainingMeans = (view, figure, name) =>
+  (view.heldOut.includes(figure) ? {} : { name, ...view.evaluations[figure], color: colour(0), markers: true });
+
+const meanName = ({ info }) => (info.settings.validate_every ? `mean of ${whole(info.settings.validate_every)} steps` : "epoch mean");
+
+const microbatchCaption = ({ info }) =>
+  info.settings.microbatches > 1 && `Of the first of ${info.settings.microbatches} micro-batches.`;
+
+const averageCaption = ({ info }) => info.settings.ema != null && "Validation uses the averaged weights.";
 
 function findingList(findings) {
   const item = ({ kind, layer, message }) => html(
@@ -30,56 +35,86 @@ function findingList(findings) {
 }
 
 function overviewPage(view) {
-  const { steps, performance, evaluations } = view;
+  const { steps, evaluations, brokeAt } = view;
   const weights = view.layers.flatMap((layer) => layer.weights);
   const outputs = view.layers.flatMap((layer) => layer.paths.activations);
-  const losses = [
-    lossSeries(view, "training", colour(0)),
-    evaluationSeries(view, "val_loss", "validation", colour(1)),
-  ];
-  const merged = view.loss.merged > 1 && `mean and range of every ${view.loss.merged} reports`;
-  const deviation = { hint: "standard deviation", log: true };
+  const deviation = { hint: "standard deviation", log: true, brokeAt };
+  const ofOutputs = { ...deviation, healthy: [0.5, 2], caption: microbatchCaption(view) };
+  const hasRates = Object.keys(view.rates).length > 0;
   return [
-    tiles([
-      ["step", whole(last(steps))],
-      ["epoch", whole(last(evaluations.epoch?.y))],
-      ["loss", view.lastLoss],
-      ...evaluationNames(view).slice(0, 2).map((name) => [name, latestEvaluation(view, name)]),
-      ["examples / s", whole(last(performance.examples_per_second))],
-      ["time", duration(last(performance.total_seconds))],
-      ["parameters", whole(totalParameters(view))],
-      ["findings", steps.length || view.findings.length ? String(view.findings.length || "none") : null],
-    ]),
+    overviewTiles(view),
     findingList(view.findings),
-    !steps.length && note(`No report yet: there is one every ${view.info.config.reporting_frequency ?? "few"} steps.`),
+    !view.loss.step && note(`No report yet: there is one every ${view.info.config.reporting_frequency ?? "few"} steps.`),
     grid(
-      lineChart("Loss", losses, { hint: merged }),
-      validationChart([[view, null, colour(1)]]),
-      lineChart("Update ratios", seriesOf(view.ratios, steps, weights), RATIO_OPTIONS),
+      lossChart(view),
+      validationChart(view),
+      lineChart("Update ratios", seriesOf(view.ratios, steps, weights), { ...RATIO_OPTIONS, brokeAt }),
       throughputChart([[view, "Throughput"]]),
-      lineChart("Activations", seriesOf(view.spread.activations, steps, outputs), { ...deviation, healthy: [0.5, 2] }),
+      lineChart("Activations", seriesOf(view.spread.activations, steps, outputs), ofOutputs),
       lineChart("Gradients", seriesOf(view.spread.gradients, steps, weights), deviation),
       lineChart("Updates", seriesOf(view.spread.updates, steps, weights), deviation),
       lineChart("Learning rate", seriesOf(view.rates, steps), FROM_ZERO),
-      Object.entries(view.scalars).map(([name, values]) => oneLine(`scalar: ${name}`, steps, values)),
+      !hasRates && oneLine("Learning rate's factor", evaluations.rate_scale?.x, evaluations.rate_scale?.y, { log: true }),
+      Object.keys(view.scalars).map((name) => scalarChart(view, name)),
     ),
   ];
 }
 
-let pickedFigure = null;
-
-// The figures differ in scale, so one is shown at a time.
-function validationChart(runs) {
-  const figures = [...new Set(runs.flatMap(([view]) => evaluationNames(view)))];
-  const figure = figures.includes(pickedFigure) ? pickedFigure : (figures.find((name) => name !== "val_loss") ?? figures[0]);
-  const pick = ({ target }) => {
-    pickedFigure = target.value;
-    render();
+function overviewTiles(view) {
+  const { evaluations, totals, lastLoss, findings } = view;
+  const latest = (name) => {
+    const { x, y } = evaluations[name];
+    return [name, number(y.at(-1)) ?? "not finite", x.at(-1) !== view.lastStep && `after step ${whole(x.at(-1))}`];
   };
-  const options = figures.map((name) => html("option", { value: name, selected: name === figure }, name));
-  const picker = html("select", { "aria-label": "Figure", onchange: pick }, options);
-  const series = runs.map(([view, name, color]) => evaluationSeries(view, figure, name ?? "Validation", color));
-  return lineChart("Validation", series, { picker });
+  const epochs = view.info.settings.epochs;
+  return tiles([
+    ["step", whole(view.lastStep)],
+    ["epoch", whole(last(evaluations.epoch?.y)), epochs && `of ${whole(epochs)}`],
+    ["loss", lastLoss?.text, lastLoss?.of],
+    ...unique([view.heldOut.find(isLoss), shownFigure(view.heldOut)]).filter(Boolean).map(latest),
+    ["examples", whole(totals.total_examples)],
+    ["examples / s", whole(last(view.performance.examples_per_second))],
+    ["time", duration(totals.total_seconds)],
+    ["parameters", whole(totalParameters(view))],
+    ["findings", view.steps.length || findings.length ? String(findings.length || "none") : null],
+  ]);
+}
+
+function lossChart(view) {
+  const means = trainingMeans(view, "loss", meanName(view));
+  const evaluated = view.heldOut.filter(isLoss).map((figure, n) =>
+    evaluationSeries(view, figure, figure === "val_loss" ? "validation" : figure, colour(n + 1)));
+  const series = [{ ...lossSeries(view, "training batch", colour(0)), faint: Boolean(means.y) }, means, ...evaluated];
+  return lineChart("Loss", series, {
+    hint: view.loss.merged > 1 && `mean and range of every ${view.loss.merged} reports`,
+    brokeAt: view.brokeAt,
+    caption: view.brokeAt != null && `The dotted line is step ${whole(view.brokeAt)}, the first with a NaN or an infinity.`,
+  });
+}
+
+// A figure of each step, such as one of train_metrics, with its means from the history.
+function scalarChart(view, name) {
+  const title = `scalar: ${name}`;
+  const means = trainingMeans(view, name, meanName(view));
+  const own = { name: means.y ? "training batch" : title, x: view.steps, y: view.scalars[name], color: colour(0) };
+  return lineChart(title, [{ ...own, faint: Boolean(means.y) }, means], name === "skipped" ? AS_SHARE : {});
+}
+
+// The figures differ in scale, so one is shown at a time. Losses have a chart of their own.
+const shownFigure = (figures) =>
+  (figures.includes(place.figure) ? place.figure : (figures.find((name) => !isLoss(name)) ?? figures.at(-1)));
+
+function figurePicker(figures) {
+  const options = figures.map((name) => html("option", { value: name, selected: name === shownFigure(figures) }, name));
+  return html("select", { "aria-label": "Figure", onchange: ({ target }) => goTo({ figure: target.value }) }, options);
+}
+
+function validationChart(view) {
+  const figure = shownFigure(view.heldOut);
+  if (!figure) return null;
+  const trained = trainingMeans(view, figure.slice(figure.indexOf("_") + 1), `training, ${meanName(view)}`);
+  const series = [trained, evaluationSeries(view, figure, trained.y ? figure : "Validation", colour(1))];
+  return lineChart("Validation", series, { picker: figurePicker(view.heldOut), caption: averageCaption(view) });
 }
 
 // In examples if every run counts them, and otherwise in batches.
@@ -91,7 +126,7 @@ function throughputChart(runs) {
 }
 
 function systemPage(view) {
-  const { steps, memory, collection, performance, info: { hardware, software, model, config } } = view;
+  const { steps, memory, collection, performance, info: { hardware, software, model, config, settings } } = view;
   const inMilliseconds = (values) => values?.map((value) => (value == null ? null : value * 1000));
   const devices = Object.entries(view.devices);
   const kinds = Map.groupBy(hardware.devices ?? [], ({ kind }) => kind);
@@ -100,7 +135,7 @@ function systemPage(view) {
     grid(
       oneLine("Process memory", steps, memory.process_bytes, { ...IN_BYTES, hint: "resident" }),
       oneLine("Available memory", steps, memory.available_bytes, { ...IN_BYTES, hint: "of the machine" }),
-      devices.map(([name, figures]) => lineChart(`Memory of ${name}`, seriesOf(figures, steps), IN_BYTES)),
+      devices.map(([name, figures]) => lineChart(`Memory of ${name}`, deviceSeries(figures, steps), IN_BYTES)),
       oneLine("Steps per second", steps, performance.batches_per_second, FROM_ZERO),
       oneLine("Garbage collections", steps, collection.collections, { ...FROM_ZERO, hint: "since the report before" }),
       oneLine("Garbage collection time", steps, inMilliseconds(collection.seconds), { ...FROM_ZERO, hint: "ms since the report before" }),
@@ -113,20 +148,27 @@ function systemPage(view) {
         ["processes", hardware.processes],
         ...[...kinds].map(([kind, { length }]) => ["devices", `${length} × ${kind}`]),
         ["device memory", !devices.length && memory.process_bytes ? "not reported by these devices" : null],
+        ["the charts show", hardware.processes > 1 ? "the first process and its devices" : null],
       ])),
       card("Software", null, facts(Object.entries(software))),
       card("Run", null, facts([
         ["model", model.name],
         ["strategy", model.strategy],
         ["started", view.info.started ? new Date(view.info.started * 1000).toLocaleString() : null],
-        ["examples", whole(last(performance.total_examples))],
+        ["examples", whole(view.totals.total_examples)],
         ["reports", whole(view.reportCount)],
         ["steps per report", config.reporting_frequency],
         ["switched off", switchedOff.map(spaced).join(", ")],
       ])),
+      Object.keys(settings).length > 0 && card("Settings", null, facts(Object.entries(settings))),
     ),
   ];
 }
+
+const DEVICE_FIGURES = { bytes_in_use: "in use", peak_bytes_in_use: "peak", bytes_limit: "limit" };
+
+const deviceSeries = (figures, x) =>
+  Object.entries(DEVICE_FIGURES).map(([key, name]) => ({ name, x, y: figures[key], dash: name === "limit" ? "dot" : undefined }));
 
 function communicationPage(view) {
   const { steps, sharing } = view;
@@ -134,78 +176,25 @@ function communicationPage(view) {
     return note("This run has recorded no communication. A run with a strategy from jaxdl.parallel does.");
   }
   const { bytes_sent, mean_bytes_sent, threshold, density, format, residual_norm: residual, ...others } = sharing;
-  const sent = bytesSent(view);
-  const trained = Object.keys(view.spread.updates);
-  const dense = 4 * sum(trained.map((path) => sizeOf(view.info.shapes.parameters?.[path] ?? [0])));
-  const mean = sent && sum(sent) / sent.length;
-  const messages = [
-    { name: "sent", x: steps, y: sent },
-    { name: "dense float32", x: steps, y: dense ? steps.map(() => dense) : null, dash: "dot" },
-  ];
+  const { sent: { x, y, mean }, denseBytes: dense } = view;
+  const messages = [{ name: "sent", x, y }, { name: "dense float32", x, y: dense ? x.map(() => dense) : null, dash: "dot" }];
+  // Between exchanges there is no message to describe.
+  const ofMessages = (title, y, options) => lineChart(title, [{ name: title, x: steps, y, joined: true }], options);
   return [
     tiles([
       ["strategy", view.info.model.strategy],
-      ["mean message", bytes(mean)],
+      ["mean message", bytes(mean), "per device and step"],
       ["smaller than dense by", dense && mean ? `${number(Number((dense / mean).toPrecision(3)))}×` : null],
       ["format", FORMATS[last(format)]],
     ]),
     findingList(view.findings.filter(({ kind }) => kind === "growing_residual")),
     grid(
       lineChart("Message size", messages, { ...IN_BYTES, hint: "bytes per device and step", log: Boolean(threshold) }),
-      oneLine("Threshold", steps, threshold, { log: true }),
-      oneLine("Density", steps, density, { ...AS_SHARE, hint: "share of the entries that are sent" }),
+      ofMessages("Threshold", threshold, { log: true }),
+      ofMessages("Density", density, { ...AS_SHARE, hint: "share of the entries that are sent" }),
       oneLine("Residual", steps, residual, { ...FROM_ZERO, hint: "norm of what is still unsent" }),
-      oneLine("Format", steps, format, { yaxis: { tickvals: [0, 1, 2], ticktext: FORMATS, range: [-0.3, 2.3] } }),
+      ofMessages("Format", format, { yaxis: { tickvals: [0, 1, 2], ticktext: FORMATS, range: [-0.3, 2.3] } }),
       Object.entries(others).filter(([, values]) => values.some(Boolean)).map(([name, values]) => oneLine(spaced(name), steps, values)),
     ),
   ];
-}
-
-const comparedRuns = new Map();
-
-async function comparePage(_, entries) {
-  const readable = entries.filter(({ error }) => !error);
-  const newest = readable.toSorted((a, b) => b.updated - a.updated).slice(0, PALETTE.length);
-  const chosen = readable.filter((entry) => comparedRuns.get(entry.name) ?? newest.includes(entry));
-  const views = await Promise.all(chosen.map(source.run));
-  const runs = views.map((view, n) => [view, chosen[n].name, colour(readable.indexOf(chosen[n]))]);
-  const figures = [...new Set(views.flatMap(evaluationNames))];
-  const row = (entry) => {
-    const [view, , color] = runs[chosen.indexOf(entry)] ?? [];
-    const choose = ({ target }) => {
-      comparedRuns.set(entry.name, target.checked);
-      render();
-    };
-    const box = html("input", { type: "checkbox", checked: Boolean(view), onchange: choose, "aria-label": entry.name, style: `accent-color:${color}` });
-    return [
-      [box, html("a", { href: linkTo({ page: "overview", run: entry.name, layer: null }) }, entry.name)],
-      statusBadge(entry),
-      whole(entry.step),
-      view?.lastLoss,
-      ...figures.slice(0, 2).map((name) => view && latestEvaluation(view, name)),
-      duration(last(view?.performance.total_seconds)),
-      view && ([...new Set(view.findings.map(({ kind }) => spaced(kind)))].join(", ") || "none"),
-    ];
-  };
-  const header = ["run", "status", "step", "loss", ...figures.slice(0, 2), "time", "findings"];
-  const each = (values) => runs.map(([view, name, color]) => ({ name, color, x: view.steps, y: values(view) }));
-  return [
-    card("Runs", null, table(header, readable.map(row))),
-    grid(
-      lineChart("Loss", runs.map((run) => lossSeries(...run))),
-      validationChart(runs),
-      lineChart("Update ratio", each(medianRatios), { ...RATIO_OPTIONS, hint: "median of the weights" }),
-      throughputChart(runs),
-      lineChart("Learning rate", each((view) => Object.values(view.rates)[0]), { hint: "first group" }),
-      lineChart("Message size", each(bytesSent), { ...IN_BYTES, hint: "bytes per device", log: true }),
-    ),
-  ];
-}
-
-function medianRatios(view) {
-  const columns = view.layers.flatMap((layer) => layer.weights).map((path) => view.ratios[path]).filter(Boolean);
-  return view.steps.map((_, n) => {
-    const values = columns.map((column) => column[n]).filter((value) => value != null).sort((a, b) => a - b);
-    return values[values.length >> 1];
-  });
 }
