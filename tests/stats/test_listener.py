@@ -89,7 +89,7 @@ def test_training_is_the_same_with_and_without_it():
     )
 
 
-def test_only_reporting_steps_are_measured_once_the_start_is_past():
+def test_only_reporting_steps_and_the_last_are_measured_once_the_start_is_past():
     listener, observed = light(stats.MemoryStorage(), 7), []
 
     class Spy:
@@ -97,7 +97,7 @@ def test_only_reporting_steps_are_measured_once_the_start_is_past():
             observed.extend([run.step + 1] * listener.observes(run.step + 1))
 
     fit([listener, Spy()], steps=30)
-    assert observed == [*range(2, 11), 14, 21, 28]
+    assert observed == [*range(2, 11), 14, 21, 28, 30]
 
 
 @pytest.mark.parametrize("injected", [True, False])
