@@ -46,8 +46,8 @@ def chromium():
 
 
 @contextlib.contextmanager
-def serving(*places):
-    with Dashboard(places, 0) as dashboard:
+def serving(*places, port=0):
+    with Dashboard(places, port) as dashboard:
         threading.Thread(target=dashboard.serve_forever, args=(0.02,)).start()
         try:
             yield dashboard

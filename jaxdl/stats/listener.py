@@ -73,7 +73,7 @@ class StatsListener:
         return self._opened
 
     def on_fit_start(self, run: Any) -> None:
-        settings = settings_of(run) | self._settings
+        settings = self._settings | settings_of(run) | self._settings  # the user's come first
         self._opened = Recorder(
             self._location, self.config, sinks=self._sinks, writes=run.is_chief, settings=settings
         )

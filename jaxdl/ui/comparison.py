@@ -39,7 +39,7 @@ def _differ(values: Values) -> bool:
 
 def _settings(runs: Sequence[View]) -> Iterator[tuple[str, Values]]:
     known = {run["name"]: run["settings"] for run in runs if run["settings"]}
-    for name in names_in(known.values()):
+    for name in sorted(names_in(known.values()), key=lambda n: not n.startswith("learning_rate")):
         # A strategy's options would only repeat that the strategies differ.
         among = [run for run in known if name in known[run] or not name.startswith("strategy.")]
         yield name, {run: known[run].get(name) for run in among}

@@ -1,6 +1,5 @@
 """An array's histograms over time, as a heat map. Each has its own range; here they share bins."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from jaxdl.stats.records import Summary
 from jaxdl.ui.columns import View, short, thinned
 
 _ROWS, _COLUMNS = 40, 80
-_WILD = 10  # times the usual magnitude
+_WILD = 20  # times the usual magnitude
 
 
 def heat_map(summaries: Mapping[int, Summary]) -> View | None:
@@ -19,7 +18,7 @@ def heat_map(summaries: Mapping[int, Summary]) -> View | None:
         return None
     shown = {step: summaries[step] for step in sorted({binned[0], *thinned(binned, _COLUMNS)})}
     edges = np.linspace(*_shared_range(list(shown.values())), _ROWS + 1)
-    reach, latest = _WILD * abs(edges).max(), shown[binned[-1]]
+    reach, latest = _WILD / 2 * abs(edges).max(), shown[binned[-1]]
     return {
         "steps": list(shown),
         "edges": edges.tolist(),
@@ -36,7 +35,7 @@ def _peak(summary: Summary) -> float:
 def _shared_range(summaries: Sequence[Summary]) -> tuple[float, float]:
     """A few wild steps must not squeeze all the others into one bin, even in a short run."""
     peaks = [peak for peak in map(_peak, summaries) if peak] or [0.0]
-    usual = max(peaks[0], statistics.median_low(peaks))
+    usual = max(peaks[: len(peaks) // 2 or 1])  # explosions come late
     tame = [summary for summary in summaries if _peak(summary) <= _WILD * usual]
     low = np.quantile([summary.min for summary in tame], 0.1, method="lower")
     high = np.quantile([summary.max for summary in tame], 0.9, method="higher")

@@ -1,10 +1,11 @@
 """Stored runs made by hand, so that the dashboard's tests need no training."""
 
 import contextlib
+import sqlite3
 
 from jaxdl.stats import Report, RunInfo, Summary
 from jaxdl.stats.records import GarbageCollection, Memory, Performance
-from jaxdl.stats.storage import RunDatabase
+from jaxdl.stats.storage import FILE_NAME, RunDatabase
 
 MARKUP = "<img src=x onerror=document.title='broken'><b>&amp;%{y}"
 ENDS_SCRIPT = "</script><!--"
@@ -46,16 +47,15 @@ def report(step, layer="hidden", dead=0.0):
 
 
 @contextlib.contextmanager
-def open_run(folder, layer="hidden"):
+def open_run(folder, layer="hidden", **fields):
     nodes = [
         {"path": "input", "layer": "input", "inputs": [], "options": {}},
         {"path": layer, "layer": "Dense", "inputs": ["input"], "options": {"activation": "relu"}},
         {"path": "head", "layer": "Output", "inputs": [layer, "input"], "options": {}},
     ]
     shapes = {"parameters": {f"{name}/kernel": [20, 5] for name in (layer, "head")}}
-    info = RunInfo(
-        model={"name": ENDS_SCRIPT, "nodes": nodes}, shapes=shapes, software={"jax": "9"}
-    )
+    usual = {"model": {"name": ENDS_SCRIPT, "nodes": nodes}, "shapes": shapes}
+    info = RunInfo(**usual | {"software": {"jax": "9"}} | fields)
     with contextlib.closing(RunDatabase(folder)) as store:
         store.begin(info, None)
         yield store
@@ -68,3 +68,27 @@ def write_run(folder, steps=(10, 20, 30), layer="hidden", dead=0.0):
             store.add_evaluation(step, {"val_loss": 200 / step, "val_accuracy": 0.75})
         store.set("status", "finished")
     return folder
+
+
+def write_sweep(folder, count):
+    """It is "run-0" that ends best, but the others were once better, and "run-1" the best."""
+    for n in range(count):
+        settings = {
+            "learning_rate": 10.0 ** (n % 5 - 5),
+            "seed": n,
+            "batch_size": 32,
+            MARKUP: n % 2,
+        }
+        losses = (0.9, 0.5, 0.404) if n == 0 else (0.9, 0.315 + n / 1000, 0.6 + n / 1000)
+        with open_run(folder / f"run-{n}", settings=settings, started=1e9 + n) as store:
+            store.add_report(report(30))
+            for step, loss in zip((10, 20, 30), losses, strict=True):
+                store.add_evaluation(step, {"val_loss": loss, "val_accuracy": 1 - loss})
+            store.set("status", "finished")
+    return folder
+
+
+def damage_a_report(folder, step):
+    """Not the latest, so that it shows only when the whole run is read."""
+    with contextlib.closing(sqlite3.connect(folder / FILE_NAME)) as connection, connection:
+        connection.execute("UPDATE reports SET report = '{}' WHERE step = ?", (step,))

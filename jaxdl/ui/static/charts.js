@@ -50,21 +50,20 @@ async function drawPlots() {
   }
 }
 
-// A series is {name, x, y}. It may have a color, a dash, markers, a band (low, high), be faint, run
-// over its gaps (joined), or mark the step where its run broke (brokeAt).
-function tracesOf({ name, x, y, color, dash, markers, low, high, faint, joined }, isLog) {
+// A series is {name, x, y}. It may have a color, a dash, markers, a band (low, high), run over
+// its gaps (joined), or mark the step where its run broke (brokeAt).
+function tracesOf({ name, x, y, color, dash, markers, low, high, joined }, isLog) {
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const band = low ? [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: faded(color) }] : [];
   const isDrawn = (n) => y[n] != null && (!isLog || y[n] > 0);
-  const hasLonePoint = !joined && y.some((_, n) => isDrawn(n) && !isDrawn(n - 1) && !isDrawn(n + 1));
+  const hasLonePoint = y.some((_, n) => isDrawn(n) && !isDrawn(n - 1) && !isDrawn(n + 1));
   const line = {
     x,
     y: isLog ? y.map((value, n) => (isDrawn(n) ? value : null)) : y,
     name: asLabel(name),
-    mode: (markers && x.length < 60) || hasLonePoint || y.filter(Boolean).length === 1 ? "lines+markers" : "lines",
-    line: { color, dash, width: faint ? 1 : 1.6 },
+    mode: x.length < (markers ? 60 : 5) || hasLonePoint ? "lines+markers" : "lines",
+    line: { color, dash, width: 1.6 },
     marker: { size: markers ? 5 : 4 },
-    opacity: faint ? 0.55 : 1,
     connectgaps: joined,
     hovertemplate: "%{y:.4g}",
   };
@@ -93,7 +92,7 @@ function logAxis(values) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
   const decades = highest(logs) - lowest(logs);
   const dtick = decades > 2.2 ? Math.ceil(decades / 6) : decades > 0.7 ? "D2" : undefined;
-  return { type: "log", dtick, minorloglabels: "complete" };
+  return { type: "log", dtick, tickformat: dtick === "D2" ? "~g" : undefined }; // or 0.05 would read 5
 }
 
 const valuesOf = (series) => series.flatMap(({ y, low, high }) => [y, low ?? [], high ?? []].flat()).filter((v) => v != null);
@@ -101,8 +100,8 @@ const valuesOf = (series) => series.flatMap(({ y, low, high }) => [y, low ?? [],
 // If a line explodes, the values that it had before; on a linear axis they would lie flat.
 function beforeExplosion(series) {
   const sizes = (each) => valuesOf([each]).map(Math.abs).filter(Boolean);
-  const usual = (each) => Math.max(sizes(each)[0] ?? 0, sizes(each).sort((a, b) => a - b)[sizes(each).length >> 2] ?? 0);
-  const limit = highest(series.map(usual));
+  const usual = (all) => Math.max(all[0] ?? 0, all.toSorted((a, b) => a - b)[all.length >> 2] ?? 0);
+  const limit = highest(series.map(sizes).map(usual));
   const values = valuesOf(series);
   return values.some((value) => Math.abs(value) > 1000 * limit) && values.filter((value) => Math.abs(value) <= 20 * limit);
 }
@@ -112,7 +111,7 @@ function scaleOf(series, { log, healthy, yaxis }, isChosen) {
   const values = valuesOf(series);
   const tame = !yaxis && beforeExplosion(series);
   const hasGoneToZero = series.length > 0 && series.every(({ y }) => last(y) === 0);
-  const isLog = isChosen ?? (log ? !hasGoneToZero : Boolean(tame) && values.every((value) => value > 0));
+  const isLog = isChosen ?? (log ? !hasGoneToZero : Boolean(tame) && values.every((value) => value >= 0));
   if (isLog) {
     const omitted = series.filter(({ y }) => y.some((value) => value != null && value <= 0)).map(({ name }) => name);
     const whose = omitted.length > 2 ? counted(omitted.length, "line") : omitted.join(" and ");
@@ -201,17 +200,19 @@ function histogramChart(title, hint, { steps, edges, shares, wild, latest }, col
   const isApart = latest.low < edges[0] - span || latest.high > edges.at(-1) + span;
   const range = isApart ? [edges[0], edges.at(-1)] : [Math.min(edges[0], latest.low), Math.max(edges.at(-1), latest.high)];
   const step = (latest.high - latest.low) / latest.counts.length;
+  const middles = latest.counts.map((_, n) => latest.low + (n + 0.5) * step);
   const bars = {
     type: "bar", orientation: "h", xaxis: "x2", yaxis: isApart ? "y2" : "y", marker: { color },
-    width: step || edges[1] - edges[0],
+    width: isApart ? 1 : step || edges[1] - edges[0],
     x: latest.counts,
-    y: latest.counts.map((_, n) => latest.low + (n + 0.5) * step),
+    y: isApart ? [...middles.keys()] : middles,
+    customdata: middles,
     base: 0,
-    hovertemplate: "latest, near %{y:.3g}: %{x}<extra></extra>",
+    hovertemplate: "latest, near %{customdata:.3g}: %{x}<extra></extra>",
   };
   const layout = {
     uirevision: JSON.stringify([place.run, place.layer]),
-    xaxis: { domain: [0, 0.84], showgrid: false, ...stepAxis(steps) },
+    xaxis: { domain: [0, 0.84], range: [steps[0] - 0.5, steps.at(-1) + 0.5], showgrid: false, ...stepAxis(steps) },
     xaxis2: { domain: [0.855, 1], visible: false },
     yaxis: { showgrid: false, range },
     yaxis2: { anchor: "x2", overlaying: "y", visible: false },

@@ -79,7 +79,7 @@ function boxElement({ item, rows, x, y, width, height }, view, selected, fold) {
   };
   const count = sum(item.layers.map((layer) => parameterCount(view, layer)));
   const kind = item.children ? counted(item.layers.length, "layer") : node?.layer;
-  const detail = [kind, count && whole(count), !item.children && node?.frozen && "frozen"].filter(Boolean).join(" · ");
+  const detail = [kind, count && (kind ? whole(count) : counted(count, "parameter")), !item.children && node?.frozen && "frozen"].filter(Boolean).join(" · ");
   const label = `${item.children ? (rows ? "▾ " : "▸ ") : ""}${shortened(item.label, width - 26)}`;
   const left = x - width / 2;
   const content = [
@@ -104,7 +104,7 @@ function modelGraph(view, tree, selected, { isOpen, isStacked, fold }) {
   const labels = [tree, ...blocksIn(tree)].flatMap(({ children }) => children.map(({ label }) => label));
   const width = Math.min(NODE.widest, Math.max(NODE.narrowest, Math.ceil(highest(labels.map(textWidth))) + 28));
   const root = measure(tree, { width, isStacked, isOpen: (item) => item === tree || isOpen(item) });
-  const size = { width: root.width + 2 * (ROOM_FOR_SKIPS - FRAME.side), height: root.height - FRAME.top };
+  const size = { width: root.width + 2 * (ROOM_FOR_SKIPS - FRAME.side), height: root.height - FRAME.top + 8 };
   const boxes = placed(root, size.width / 2, 4 - FRAME.top).slice(1);
   const frames = boxes.filter(({ rows }) => rows).map(({ x, y, width, height }) =>
     svg("rect", { class: "frame", x: x - width / 2, y, width, height, rx: 9 }));

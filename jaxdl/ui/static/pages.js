@@ -1,10 +1,12 @@
 // The overview, system and communication pages.
 
 const RATIO_OPTIONS = { hint: "|update| / |parameter|", log: true, healthy: [1e-4, 1e-2] };
+const FAINT = "#98a2b5"; // for single batches, beside their means
 const FORMATS = ["indices", "bitmap", "dense"];
 
 const totalParameters = (view) => sum(Object.values(view.info.shapes.parameters ?? {}).map(sizeOf)) || null;
-const isLoss = (figure) => /^([^/]*_)?loss$/.test(figure);
+// Of a whole network on some data, and not one output's or the metric log_loss.
+const isLoss = (figure) => /^([^/]*_)?(?<!log_)loss$/.test(figure);
 
 const lossSeries = ({ loss }, name, color) =>
   ({ name, color, x: loss.step, y: loss.mean, ...(loss.merged > 1 && { low: loss.low, high: loss.high }) });
@@ -84,7 +86,7 @@ function lossChart(view) {
   const means = trainingMeans(view, "loss", meanName(view));
   const evaluated = view.heldOut.filter(isLoss).map((figure, n) =>
     evaluationSeries(view, figure, figure === "val_loss" ? "validation" : figure, colour(n + 1)));
-  const series = [{ ...lossSeries(view, "training batch", colour(0)), faint: Boolean(means.y) }, means, ...evaluated];
+  const series = [lossSeries(view, "training batch", means.y ? FAINT : colour(0)), means, ...evaluated];
   return lineChart("Loss", series, {
     hint: view.loss.merged > 1 && `mean and range of every ${view.loss.merged} reports`,
     brokeAt: view.brokeAt,
@@ -96,13 +98,13 @@ function lossChart(view) {
 function scalarChart(view, name) {
   const title = `scalar: ${name}`;
   const means = trainingMeans(view, name, meanName(view));
-  const own = { name: means.y ? "training batch" : title, x: view.steps, y: view.scalars[name], color: colour(0) };
-  return lineChart(title, [{ ...own, faint: Boolean(means.y) }, means], name === "skipped" ? AS_SHARE : {});
+  const own = { name: means.y ? "training batch" : title, x: view.steps, y: view.scalars[name], color: means.y ? FAINT : colour(0) };
+  return lineChart(title, [own, means], name === "skipped" ? AS_SHARE : {});
 }
 
 // The figures differ in scale, so one is shown at a time. Losses have a chart of their own.
 const shownFigure = (figures) =>
-  (figures.includes(place.figure) ? place.figure : (figures.find((name) => !isLoss(name)) ?? figures.at(-1)));
+  (figures.includes(place.figure) ? place.figure : (figures.find((name) => !name.endsWith("loss")) ?? figures.at(-1)));
 
 function figurePicker(figures) {
   const options = figures.map((name) => html("option", { value: name, selected: name === shownFigure(figures) }, name));
