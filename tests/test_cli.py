@@ -12,7 +12,7 @@ from experiments.benchmarks.dashboard import serving
 from jaxdl import cli
 from jaxdl.stats.storage import FILE_NAME
 from jaxdl.ui import page
-from tests.ui.runs import ENDS_SCRIPT, MARKUP, write_run
+from tests.ui.runs import ENDS_SCRIPT, MARKUP, damage_a_report, write_run
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,20 @@ def test_diagnose_does_not_call_an_unmeasured_run_healthy(capsys):
     write_run(Path("runs/new"), steps=())
     assert cli.main(["diagnose", "runs/new"]) == 0
     assert capsys.readouterr().out == "new: no step was measured\n"
+
+
+def test_a_damaged_run_is_named_and_keeps_no_other_from_being_read(capsys, tmp_path):
+    damage_a_report(write_run(Path("runs/damaged")), 10)
+    assert cli.main(["diagnose", "runs/damaged", "runs/healthy"]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, "is damaged" in printed.err) == ("healthy: no findings\n", True)
+    assert [cli.main([command, "runs/damaged"]) for command in ("diagnose", "report")] == [2, 2]
+    assert not Path("report.html").exists()
+    assert cli.main(["report", "runs"]) == 0
+    html = Path("report.html").read_text(encoding="utf-8")
+    runs = json.loads(re.search(r'id="stored">(.*?)</script>', html)[1])["runs"]
+    assert [run["status"] for run in runs] == ["unreadable", "finished", "finished"]
+    assert str(tmp_path) not in html
 
 
 def test_a_run_that_was_set_aside_counts_only_if_it_is_named(capsys):

@@ -1,7 +1,8 @@
-"""How long the dashboard takes to open a run of 10,000 reports of the two-convolution network.
+"""How long the dashboard takes to open a run of 10,000 reports of the two-convolution network,
+and to compare 100 runs of 100 such reports.
 
 It needs Playwright, and Chromium on the PATH. Each round has a new server and a browser profile
-with an empty cache, and lasts from the request until every chart of the overview is drawn.
+with an empty cache, and lasts from the request until every chart of the page is drawn.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from jaxdl.stats.storage import FILE_NAME, RunDatabase
 from jaxdl.ui.server import Dashboard
 
 REPORTS = 10_000
+SWEEP_RUNS = SWEEP_REPORTS = 100
 ROUNDS = 3
 FLAGS = [
     "--disable-gpu",
@@ -59,8 +61,7 @@ def wait_until_drawn(page, name):
     page.wait_for_selector(f'main[data-page="{name}"][aria-busy="false"]')
 
 
-def write_long_run(folder):
-    """Real reports, repeated under later steps."""
+def short_run():
     rng = np.random.default_rng(0)
     data = rng.random((320, 28, 28, 1), np.float32), rng.integers(0, 10, 320)
     memory = stats.MemoryStorage()
@@ -68,10 +69,15 @@ def write_long_run(folder):
     listeners = [stats.StatsListener(memory, config, learning_rate=1e-3)]
     optimizer = optax.adam(1e-3)
     jaxdl.fit(two_conv_net(), optimizer, data, batch_size=16, listeners=listeners, progress=False)
-    short = stats.read_run(memory)
+    return stats.read_run(memory)
+
+
+def write_run(folder, short, reports):
+    """Real reports, repeated under later steps."""
+    rng = np.random.default_rng(0)
     with contextlib.closing(RunDatabase(folder)) as store:
         store.begin(short.info, None)
-        for n in range(1, REPORTS + 1):
+        for n in range(1, reports + 1):
             report = short.reports[n % len(short.reports)]
             store.add_report(dataclasses.replace(report, step=10 * n))
             if n % 50 == 0:
@@ -92,13 +98,13 @@ def seconds_under_playwright(browser, folder):
         return seconds
 
 
-# Tells the server when the overview is drawn, and with how many charts.
+# Tells the server when the page is drawn, and with how many charts.
 STOPWATCH = b""";new MutationObserver(() => fetch(`drawn?ms=${performance.now()}&charts=${
   document.querySelectorAll(".js-plotly-plot").length}`))
   .observe(document.querySelector("main"), { attributeFilter: ["data-page"] });"""
 
 
-def seconds_as_for_a_user(folder):
+def seconds_as_for_a_user(folder, page="overview", charts=8):
     """With no debugger attached, under which Plotly takes much longer to load."""
     drawn = queue.SimpleQueue()
     with (
@@ -109,7 +115,8 @@ def seconds_as_for_a_user(folder):
         dashboard.view = lambda path, q: drawn.put(q) if path == "/drawn" else view(path, q)
         dashboard.files["/plotly.js"] = kind, plotly + STOPWATCH
         # The browser has finished starting by the time that this leads to the dashboard.
-        dashboard.files["/wait"] = "text/html", b'<meta http-equiv="refresh" content="2;url=/">'
+        redirect = f'<meta http-equiv="refresh" content="2;url=/#page={page}">'
+        dashboard.files["/wait"] = "text/html", redirect.encode()
         flags = ["--headless", "--no-first-run", f"--user-data-dir={profile}", *FLAGS]
         if hasattr(os, "geteuid") and os.geteuid() == 0:
             flags.append("--no-sandbox")
@@ -119,20 +126,25 @@ def seconds_as_for_a_user(folder):
                 figures = drawn.get(timeout=20)
             finally:
                 browser.terminate()
-    assert int(figures["charts"]) >= 8
+    assert int(figures["charts"]) >= charts
     return float(figures["ms"]) / 1000
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        write_long_run(folder)
+        folder, sweep, short = Path(temporary, "long"), Path(temporary, "sweep"), short_run()
+        write_run(folder, short, REPORTS)
+        write_run(sweep / "0", short, SWEEP_REPORTS)
+        for n in range(1, SWEEP_RUNS):
+            shutil.copytree(sweep / "0", sweep / str(n))
+        compared = [seconds_as_for_a_user(sweep, "compare", 5) for _ in range(ROUNDS)]
         size = os.path.getsize(folder / FILE_NAME)
         times = {"Chromium alone": [seconds_as_for_a_user(folder) for _ in range(ROUNDS)]}
         with chromium() as browser:
             print(f"{machine()}, Chromium {browser.version}, a file of {size / 1e6:.0f} MB.")
             driven = [seconds_under_playwright(browser, folder) for _ in range(ROUNDS)]
     times["driven by Playwright"] = driven
+    times[f"Chromium alone, {SWEEP_RUNS} runs compared"] = compared
     print_table(
         ("browser", "median", "slowest"),
         ((name, f"{np.median(s):.2f} s", f"{max(s):.2f} s") for name, s in times.items()),

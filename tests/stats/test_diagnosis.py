@@ -219,3 +219,23 @@ def test_a_residual_that_never_levels_off_is_found_without_other_figures():
 
     assert named(stats.diagnose(run(lambda step: step / 100))) == [("growing_residual", None)]
     assert stats.diagnose(run(lambda step: np.tanh(step / 1000))) == []
+
+
+def test_outputs_that_jax_has_sorted_go_by_their_numbers_and_the_finding_warns_of_that():
+    modules = {"Block_10/": BAD, "Block_2/Dense_0/": BAD, "Block_2/": BAD, "Block_1/": GOOD}
+    modules |= {"": BAD, "stem/": GOOD}
+    outputs = {f"intermediates/{name}__call__/0": found for name, found in modules.items()}
+    report = Report(step=1, loss=np.nan, activations=dict(sorted(outputs.items())))
+    (finding,) = stats.diagnose(stored([], first_non_finite=report))
+    assert finding.layer == "Block_2/Dense_0"
+    assert "OrderedDict" in finding.message
+
+
+def test_a_residual_may_grow_between_exchanges():
+    def run(sent):
+        figures = {"bytes_sent": sent, "density": 0}
+        sharing = ({**figures, "residual_norm": step} for step in range(1, 9))
+        return stored([Report(step=s["residual_norm"], loss=1, sharing=s) for s in sharing])
+
+    assert named(stats.diagnose(run(8))) == [("growing_residual", None)]
+    assert stats.diagnose(run(0)) == []

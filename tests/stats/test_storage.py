@@ -225,6 +225,20 @@ def test_a_file_of_format_version_1_opens(tmp_path):
     assert [(f.kind, f.layer, f.step) for f in stats.diagnose(run)] == [("non_finite", "dense", 5)]
     record(tmp_path / "run", [5, 6], frequency=2, step=4, model=run.info.model)
     assert losses(tmp_path / "run") == [(2, 0.5), (4, 0.25), (6, 1)]
+    assert (run.last_measured.step, run.info.settings) == (5, {})
+    with connect(tmp_path / "run") as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (2,)
+
+
+def test_a_file_of_format_version_2_opens(tmp_path):
+    shutil.copytree(SAMPLES / "version-2", tmp_path / "run")
+    run = stats.read_run(tmp_path / "run")
+    assert (run.status, losses(tmp_path / "run")) == ("interrupted", [(3, 0.125)])
+    assert run.info.settings == {"width": 2, "note": "a", "ema": None, "learning_rate": 0.25}
+    assert (run.first_measured.step, run.first_non_finite.step, run.last_measured.step) == (1, 5, 5)
+    assert run.last_measured.parameters["dense/kernel"].histogram == (2, 2)
+    with reading(tmp_path / "run") as tables:
+        assert [(report.step, report.loss) for report in tables.lead_up()] == [(4, 0.0625)]
 
 
 ENDLESS_RUN = """

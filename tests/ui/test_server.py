@@ -3,17 +3,21 @@ import dataclasses
 import http.client
 import json
 import math
+import shutil
 import urllib.parse
 
 import numpy as np
 import pytest
 
 from experiments.benchmarks.dashboard import serving
-from jaxdl.stats import Report
+from jaxdl.stats import Report, host
 from jaxdl.stats.layout import layers_of
 from jaxdl.stats.storage import FILE_NAME
-from jaxdl.ui import views
+from jaxdl.ui import page, views
 from jaxdl.ui.catalog import find_runs
+from jaxdl.ui.columns import to_json
+from jaxdl.ui.histograms import heat_map
+from tests.stats.test_storage import SAMPLES
 from tests.ui.runs import MARKUP, open_run, report, summary, write_run
 
 
@@ -118,3 +122,49 @@ def test_histograms_of_different_ranges_are_put_on_shared_bins(tmp_path):
     assert (heat["edges"][0], heat["edges"][-1]) == (0, 4)
     by_unit = np.reshape(heat["shares"], (4, -1, 2)).sum(1).T
     np.testing.assert_allclose(by_unit, [[0.75, 0.25, 0, 0], [0, 0, 0.5, 0.5]], atol=1e-3)
+
+
+def test_links_to_runs_are_followed_and_a_link_back_lists_nothing_twice(tmp_path):
+    runs = write_run(tmp_path / "runs" / "own").parent
+    (runs / "one").symlink_to(write_run(tmp_path / "elsewhere" / "a"))
+    (runs / "many").symlink_to(tmp_path / "elsewhere")
+    (runs / "own" / "back").symlink_to(runs)
+    (runs / "broken").symlink_to(tmp_path / "nowhere")
+    assert list(find_runs([runs])) == ["many/a", "one", "own"]
+
+
+def test_only_its_own_machine_can_tell_that_a_run_was_killed(dashboard, tmp_path):
+    machine, _ = host.this_process().split()
+    unused = 2**22 + 1  # above Linux's limit
+    with open_run(tmp_path / "runs") as store:
+        statuses = [view(dashboard, "runs")[0]["status"]]
+        for process in (f"another {unused}", f"{machine} {unused}"):
+            store.set("process", process)
+            statuses.append(view(dashboard, "runs")[0]["status"])
+    assert statuses == ["running", "running", "killed"]
+
+
+def test_steps_that_send_nothing_count_in_the_mean_and_describe_no_message(tmp_path):
+    def sending(step, now, mean):
+        sharing = {"bytes_sent": now, "mean_bytes_sent": mean, "density": now / 1000}
+        return Report(step=step, loss=1.0, sharing=sharing)
+
+    with open_run(tmp_path) as store:
+        store.add_report(sending(10, 0, 8.0))
+        store.set("last_measured", sending(12, 40, 20.0))
+    run = views.run_view(views.Snapshot.of(tmp_path))
+    assert (run["sent"]["mean"], run["sharing"]["density"]) == ((80 + 40) / 12, [None, 0.04])
+
+
+def test_an_array_that_starts_at_0_does_not_stretch_its_histograms():
+    heat = heat_map({1: summary(0.0, 0.0, (0, 4)), 10: summary(-1e-3, 2e-3)})
+    assert (heat["edges"][0], heat["edges"][-1], heat["wild"]) == (-1e-3, 2e-3, [])
+    np.testing.assert_allclose(np.sum(heat["shares"], 0), 1, atol=1e-2)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_samples_are_shown_up_to_their_last_step(version, tmp_path):
+    shutil.copytree(SAMPLES / f"version-{version}", tmp_path / "run")
+    stored = json.loads(to_json(page.report_data({"run": tmp_path / "run"})))
+    assert stored["runs"][0]["step"] == stored["views"][0]["loss"]["step"][-1] == 5
+    assert stored["views"][0]["denseBytes"] == 16
