@@ -46,6 +46,7 @@ def test_a_sweep_of_a_hundred_runs(page, tmp_path):
         page.get_by_label("Filter").press_sequentially("=0.1")
         expect(column(page, "run")).to_have_count(19)
         page.click("button:text-is('all')")
+        expect(page.locator("tbody :checked")).to_have_count(19)
         page.get_by_label("run-4", exact=True).click()
         expect(chart(page, "Validation").locator(".scatterlayer .trace")).to_have_count(18)
         page.reload()
