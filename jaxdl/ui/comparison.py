@@ -22,8 +22,8 @@ def comparison(outlines: Sequence[View]) -> View:
     merged: dict[str, View] = {}
     for path, option, values in _layer_options(runs):
         if _differ(values):
-            column = {"name": f"{path}.{option}", "layers": [], "values": values}
-            column = merged.setdefault(repr((option, values)), column)
+            new = {"name": f"{path}.{option}", "layers": [], "values": values}
+            column = merged.setdefault(repr((option, values)), new)
             column["layers"].append(path)
             if others := len(column["layers"]) - 1:
                 column["name"] = f"{column['layers'][0]}.{option} (+{others})"

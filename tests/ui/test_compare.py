@@ -43,7 +43,9 @@ def test_a_sweep_of_a_hundred_runs(page, tmp_path):
             page.click("th >> text=seed")
             expect(column(page, "setting seed").first).to_have_text(first)
 
-        page.get_by_label("Filter").press_sequentially("=0.1")
+        page.get_by_label("Filter").press_sequentially("seed=1")
+        expect(column(page, "run")).to_have_text(["run-1"])
+        page.get_by_label("Filter").fill("rate=0.1")
         expect(column(page, "run")).to_have_count(19)
         page.click("button:text-is('all')")
         expect(page.locator("tbody :checked")).to_have_count(19)

@@ -120,7 +120,7 @@ def test_an_explosion_leaves_the_history_readable_and_the_labels_whole(show, pag
 
     show(explosion, "model")
     assert axis(page, "kernel: parameters")["range"] == [-2, 2]
-    expect(card(page, "kernel: parameters")).to_contain_text("2 steps from 6 go off the scale")
+    expect(card(page, "kernel: parameters")).to_contain_text("first at step 6, by up to 1.00e+32")
     plot = chart(page, "kernel: gradients")
     labels = plot.locator(".ytick text").all()
     assert max(label.bounding_box()["width"] for label in labels) > 52  # the usual margin

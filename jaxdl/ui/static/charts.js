@@ -217,9 +217,8 @@ function histogramChart(title, hint, { steps, edges, shares, wild, latest }, col
     yaxis: { showgrid: false, range },
     yaxis2: { anchor: "x2", overlaying: "y", visible: false },
   };
-  const where = wild.length === 1 ? `Step ${whole(wild[0][0])} goes` : `${wild.length} steps from ${whole(wild[0]?.[0])} go`;
   return card(title, hint, plot(`histogram ${title}`, [heat, bars], layout), caption(
-    wild.length > 0 && `${where} off the scale, up to ${number(highest(wild.map(([, peak]) => peak)))} in size.`,
-    isApart && `The bars, of step ${whole(steps.at(-1))}, span ${number(latest.low)} to ${number(latest.high)}.`,
+    wild.length > 0 && `Off the scale first at step ${whole(wild[0][0])}, by up to ${number(highest(wild.map(([, peak]) => peak)))}.`,
+    isApart && `The bars of step ${whole(steps.at(-1))} have a scale of their own, from ${number(latest.low)} to ${number(latest.high)}.`,
   ));
 }

@@ -133,7 +133,7 @@ function runsCard(runs, columns, settings, remark) {
     button("none", () => goTo({ ticked: [] })),
   );
   const table = html("table", {}, html("thead", {}, html("tr", {}, columns.map(heading))), html("tbody", {}, listed.map(row)));
-  const count = `${listed.length < runs.length ? `${listed.length} of ` : ""}${runs.length}, ${runs.filter(({ isTicked }) => isTicked).length} ticked`;
+  const count = `${runs.filter(({ isTicked }) => isTicked).length} of ${runs.length} ticked${place.filter ? `, ${listed.length} listed` : ""}`;
   return card("Runs", count, tools, html("div", { class: "runs" }, table), remark);
 }
 

@@ -60,8 +60,9 @@ const button = (text, onclick) => html("button", { class: "action", onclick }, t
 const searchBox = (label, value, attributes) =>
   html("input", { type: "search", "aria-label": label, placeholder: label, value, ...attributes });
 
+// Parts of words are enough, but "seed=1" does not find "seed=10".
 const hasWords = (text, query) =>
-  query.toLowerCase().split(/\s+/).every((word) => text.toLowerCase().includes(word));
+  query.toLowerCase().split(/\s+/).every((word) => `${text.toLowerCase()} `.includes(/=./.test(word) ? `${word} ` : word));
 
 const grid = (...cards) => html("div", { class: "grid" }, cards);
 
