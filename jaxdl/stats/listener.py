@@ -78,6 +78,7 @@ class StatsListener:
             self._location, self.config, sinks=self._sinks, writes=run.is_chief, settings=settings
         )
         self._run, self._final_step, self._finished = run, run.final_step, False
+        self._outer_error = sys.exception()  # if `fit` is called from an `except` block
         self._evaluations_stored = 0
         self._entry_stored: dict[str, float] = {}
         self._token = self._token or uuid.uuid4().hex
@@ -182,13 +183,14 @@ class StatsListener:
         self._losses.clear()
         if (recorder := self._opened) is None:
             return
-        was_signalled = self._run.is_interrupted or isinstance(sys.exception(), INTERRUPTIONS)
-        interrupted = was_signalled and not self._finished
+        error = None if sys.exception() is self._outer_error else sys.exception()
+        interrupted = self._run.is_interrupted or isinstance(error, INTERRUPTIONS)
+        failed = not interrupted and (error is not None or not self._finished)
         try:
             self._store_figures()
         finally:
-            self._opened = self._run = None
-            recorder.close(failed=not (self._finished or interrupted), interrupted=interrupted)
+            self._opened = self._run = self._outer_error = None
+            recorder.close(failed=failed, interrupted=interrupted)
 
 
 def _rate_at(learning_rate: Any, count: jax.Array) -> Any:

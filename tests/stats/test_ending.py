@@ -80,6 +80,18 @@ def test_ctrl_c_is_no_failure(error, status):
     assert stats.read_run(of_fit).status == stats.read_run(own).status == status
 
 
+def test_the_status_goes_by_fits_own_error_even_one_at_the_very_end():
+    def check(_):
+        raise KeyError
+
+    late, within = stats.MemoryStorage(), stats.MemoryStorage()
+    try:
+        fit([light(late, 10), types.SimpleNamespace(on_fit_end=check)])
+    except KeyError:
+        fit([light(within, 10)])
+    assert [stats.read_run(run).status for run in (late, within)] == ["failed", "finished"]
+
+
 def test_figures_of_listeners_that_come_later_are_stored_too():
     storage = stats.MemoryStorage()
     testing = listeners.PeriodicEvaluation((X, Y), every_steps=2, log=None)
