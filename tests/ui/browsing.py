@@ -13,9 +13,9 @@ expect.set_options(timeout=30_000)
 def visit(page, dashboard, name="overview", **place):
     """In a page that is open already, this spares loading Plotly again."""
     query = urllib.parse.urlencode({"page": name, **place}, doseq=True)
-    page.evaluate("document.querySelector('main')?.removeAttribute('data-page')")
     page.goto(f"{dashboard.url}#{query}")
-    page.evaluate("render()")
+    # Without waiting for a poll, which would then draw it again while the test reads it.
+    page.evaluate("async () => { entries = await source.runs(); await render(); }")
     wait_until_drawn(page, name)
 
 

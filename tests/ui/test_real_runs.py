@@ -32,8 +32,6 @@ def show(site, page):
 
     def show(record, name="overview", **place):
         result = record(site.folder / record.__name__)
-        if page.url != "about:blank":
-            page.wait_for_selector(f"option[value={record.__name__}]", state="attached")
         visit(page, site.dashboard, name, run=record.__name__, **place)
         return result
 
