@@ -24,6 +24,7 @@ INTERNAL_MEMBERS = {
     *("Run.call", "History.add_steps", "ScoreLog.steps_until_needed", "CSVLog.steps_until_needed"),
     *("Throughput.steps_until_needed", "PeriodicEvaluation.steps_until_needed"),
     *("EarlyStopping.steps_until_needed",),
+    *("Run.options", "Run.evaluations", "Run.final_step", "Run.is_interrupted"),
     *("History.add_step", "History.add_epoch", "History.loss_at", "History.step_rows"),
     *("History.means", "History.join", "History.restore"),
     *("Vectorizer.schema", "Vectorizer.learnt", "MemoryStorage.tables"),
