@@ -96,7 +96,7 @@ def test_a_mask_lands_on_its_own_rows_after_a_part_without_one():
         (lambda: MultiDataSet([np.ones(2), np.ones(3)]), "from_sequences"),
         (lambda: MultiDataSet(ROWS, ["cat"] * 10), "labels must hold numbers"),
         (lambda: MultiDataSet(ROWS, row_mask=ROWS), "holds 2.*weights="),
-        (lambda: MultiDataSet(ROWS, weights=np.ones((10, 1, 1))), r"\(batch, time\)"),
+        (lambda: MultiDataSet(ROWS, feature_masks=np.ones((10, 1, 1))), r"\(batch, time\)"),
         (lambda: MultiDataSet(np.ma.masked_less(ROWS, 2)), "masked array"),
         (lambda: MultiDataSet({}), "needs features"),
         (lambda: list(DATA), "batches"),

@@ -94,7 +94,7 @@ def unbroken():
 def test_the_run_is_saved_and_goes_on_exactly(where, step, unbroken, tmp_path, monkeypatch):
     trap = Trap(where, step)
     with monkeypatch.context() as patch:
-        patch.setattr(progress, "describe", lambda figures: trap("display"))
+        patch.setattr(progress, "describe", lambda *_: trap("display"))
         with pytest.raises(OSError, match="no room") as caught:
             run(trap, tmp_path)
     assert caught.value is trap.error

@@ -40,9 +40,9 @@ def stepped(monkeypatch):
     """The batches that the compiled steps get."""
     seen, step = [], Placement.step
 
-    def noting(self, ts, batch, observers=()):
+    def noting(self, ts, batch, *rest):
         seen.append(batch.on_devices if isinstance(batch, Placed) else batch)
-        return step(self, ts, batch, observers)
+        return step(self, ts, batch, *rest)
 
     monkeypatch.setattr(Placement, "step", noting)
     return seen
