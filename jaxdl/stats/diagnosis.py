@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jaxdl.stats import checks
 from jaxdl.stats.layout import layers_of
-from jaxdl.stats.non_finite import explain_non_finite
+from jaxdl.stats.non_finite import explain_non_finite, first_bad_loss
 from jaxdl.stats.records import StoredRun, is_measured
 from jaxdl.stats.storage import Location, read_run
 
@@ -47,6 +47,15 @@ def diagnose(run: Location | StoredRun) -> list[Finding]:
     reports, last = list(run.reports), run.last_measured
     if last is not None and is_measured(last) and (not reports or last.step > reports[-1].step):
         reports.append(last)
+    bad = first_bad_loss([*run.evaluations, *(r.scalars | {"step": r.step} for r in reports)])
+    if bad is not None and (failure is None or bad[0] < failure.step):
+        step, name, value = bad
+        message = (
+            f"At step {step}, {name!r} is {value}. Check the data that it is computed from for "
+            "NaN and for labels out of range, and any state that only evaluation uses, such as "
+            "running averages."
+        )
+        findings.append(Finding(kind="non_finite", layer=None, step=step, message=message))
     # A step that was skipped has zeros for its updates, and for the gradients that overflowed.
     reports = [r for r in reports if r.is_finite and not r.scalars.get("skipped")]
     first = run.first_measured

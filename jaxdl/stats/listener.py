@@ -21,7 +21,7 @@ from jaxdl.stats.settings import as_settings
 from jaxdl.stats.storage import Location, check_location
 from jaxdl.stats.writer import Sink
 
-_WATCHED_STEPS = 10
+WATCHED_STEPS = 10
 _ALARMING_RISE = 10
 
 
@@ -64,7 +64,7 @@ class StatsListener:
         self._finished = False
         self._token: str | None = None
         self._watch_until = 0
-        self._losses: collections.deque[float] = collections.deque(maxlen=_WATCHED_STEPS)
+        self._losses: collections.deque[float] = collections.deque(maxlen=WATCHED_STEPS)
 
     @property
     def _recorder(self) -> Recorder:
@@ -83,7 +83,7 @@ class StatsListener:
         self._entry_stored: dict[str, float] = {}
         self._token = self._token or uuid.uuid4().hex
         self._model = {**model_of(run), "run": self._token}
-        self._watch_until = self._watch_until or run.step + _WATCHED_STEPS
+        self._watch_until = self._watch_until or run.step + WATCHED_STEPS
         strategy = run.trainer.strategy
         self._sends = strategy is not None and self.config.sharing
         # Otherwise the figures that the host sees between reports are this process's alone.
@@ -142,7 +142,7 @@ class StatsListener:
         if self._sees_all and run.recent_loss is not None and math.isfinite(run.recent_loss):
             size = abs(run.recent_loss)
             if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
-                self._watch_until = run.step + _WATCHED_STEPS
+                self._watch_until = run.step + WATCHED_STEPS
             self._losses.append(size)
 
     def on_epoch_end(self, run: Any) -> None:
@@ -188,6 +188,8 @@ class StatsListener:
         failed = not interrupted and (error is not None or not self._finished)
         try:
             self._store_figures()
+            if self._run.stop_reason and not (failed or interrupted):
+                recorder._note_stop(str(self._run.stop_reason))
         finally:
             self._opened = self._run = self._outer_error = None
             recorder.close(failed=failed, interrupted=interrupted)

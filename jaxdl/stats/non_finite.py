@@ -1,7 +1,8 @@
 """Traces a NaN or an infinity back to the layer where it began."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxdl.stats.layout import LayerArrays, is_alphabetical
 from jaxdl.stats.records import Report
@@ -80,6 +81,17 @@ def explain_non_finite(report: Report, layers: Sequence[LayerArrays]) -> tuple[s
         f"{at} the loss is {report.loss}, and that step's outputs were not measured. "
         + _MEASURE_OUTPUTS
     )
+
+
+def first_bad_loss(rows: Iterable[Mapping[str, float]]) -> tuple[int, str, float] | None:
+    """Its step, name and value. Other figures, such as an AUC, may be NaN for good reasons."""
+    found = (
+        (int(row["step"]), name, value)
+        for row in rows
+        for name, value in row.items()
+        if not math.isfinite(value) and re.search("loss(es)?(?![a-z])", name.lower())
+    )
+    return min(found, default=None)
 
 
 def _order_is_unknown(report: Report, layers: Sequence[LayerArrays]) -> bool:

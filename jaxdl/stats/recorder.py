@@ -209,6 +209,9 @@ class Recorder:
         jax.effects_barrier()
         self._submit(Writer.add_evaluation, int(step), numbers)
 
+    def _note_stop(self, reason: str) -> None:
+        self._submit(Writer.note_stop, reason)
+
     def flush(self) -> None:
         """Waits until every step that has been started is stored and the sinks have had it."""
         jax.effects_barrier()

@@ -141,7 +141,8 @@ class RunInfo:
         "layer", "inputs" and "options".
       shapes: of the "parameters", the "updates" and the "activations", by path.
       settings: what tells this run from others, such as "batch_size", "seed", "strategy", the
-        highest "learning_rate" that was measured, and those given as `settings=`.
+        highest "learning_rate" that was measured, and those given as `settings=`. Of a resumed
+        run, the latest with which a step that is kept was trained.
     """
 
     started: float = 0.0

@@ -17,6 +17,33 @@ Settings = dict[str, Setting]
 _LONGEST_TEXT = 120
 
 
+@dataclasses.dataclass
+class Stretch:
+    """The steps from a run's start, or from a resume, up to the next resume.
+
+    Attributes:
+      after: the step that it goes on from; -1 for the first.
+      given: the settings that it trained with.
+      rates: the run's highest so far, of which one last rose at the step `peak`.
+    """
+
+    after: int
+    given: Settings
+    rates: Settings = dataclasses.field(default_factory=dict)
+    peak: int = -1
+
+    @property
+    def settings(self) -> Settings:
+        return self.given | self.rates | self.given  # a user's own "learning_rate" stays
+
+    def note_rates(self, step: int, rates: Mapping[str, float]) -> bool:
+        """Whether one is the highest yet."""
+        highest = _with_highest_rates(self.rates, rates)
+        if has_risen := highest != self.rates:
+            self.rates, self.peak = highest, max(step, self.peak)
+        return has_risen
+
+
 def as_settings(given: Mapping[str, object] | None) -> Settings:
     """Nested mappings give names such as "optimizer.decay". Other objects become text."""
     if not isinstance(given, Mapping | None):
@@ -68,7 +95,7 @@ def as_text(value: object) -> str:
     return type(value).__name__ if " at 0x" in text or len(text) > _LONGEST_TEXT else text
 
 
-def with_highest_rates(settings: Settings, rates: Mapping[str, float]) -> Settings:
+def _with_highest_rates(settings: Settings, rates: Mapping[str, float]) -> Settings:
     """A schedule has no one rate, so runs are told apart by the highest of each group."""
     found = dict(settings)
     for group, rate in rates.items():

@@ -9,7 +9,7 @@ import shutil
 import sqlite3
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxdl._util.files import local_path, locked
 from jaxdl.stats import host
 from jaxdl.stats.encoding import to_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
+from jaxdl.stats.settings import Stretch
 from jaxdl.stats.tables import LANDMARKS, Tables, translated_errors
 
 FILE_NAME = "stats.sqlite"
@@ -174,7 +175,9 @@ class RunDatabase:
         )
         self.tables = self._place.tables
 
-    def begin(self, info: RunInfo, after_step: int | None) -> None:
+    def begin(
+        self, info: RunInfo, after_step: int | None, stretches: Sequence[Stretch] = ()
+    ) -> None:
         """Goes on after a step, dropping what came later, or with None begins another run."""
         alone = locked(self._file.parent, "stats") if self._file else contextlib.nullcontext()
         with alone, self.tables() as tables:
@@ -196,6 +199,10 @@ class RunDatabase:
                         tables.delete("run", "key = ?", key)
                 if any(report.step > last_kept for report in tables.lead_up()):
                     tables.delete("run", "key = ?", "lead_up")
+                for key in ("stop_reason", "stretches"):
+                    tables.delete("run", "key = ?", key)
+                if stretches:
+                    tables.put("run", "stretches", to_json(stretches))
                 tables.upgrade()
                 tables.put("run", "writer", self._token)
                 tables.put("run", "process", host.this_process())

@@ -14,6 +14,7 @@ import numpy as np
 from jaxdl._util import formats
 from jaxdl.stats.encoding import as_floats, info_from_json, report_from_json, reports_from_json
 from jaxdl.stats.records import Report, RunInfo, StoredRun
+from jaxdl.stats.settings import Stretch
 
 FORMAT_VERSION = 2
 LANDMARKS = ("first_measured", "first_non_finite", "last_measured")
@@ -164,6 +165,11 @@ class Tables:
     def info(self) -> RunInfo:
         return self._decoded(info_from_json, self.value("info") or "{}")
 
+    def stretches(self) -> list[Stretch]:
+        """At least one. Files of version 1 do not tell where they were resumed."""
+        text = self.value("stretches")
+        return self._decoded(_stretches, text) if text else [Stretch(-1, {}, self.info().settings)]
+
     def status(self) -> str:
         return self.value("status") or "running"
 
@@ -243,6 +249,10 @@ class Tables:
 
 def _parts_of(table: str) -> list[str]:
     return [part for part, (own, *_) in _PARTS.items() if own == table]
+
+
+def _stretches(text: str) -> list[Stretch]:
+    return [Stretch(**fields) for fields in json.loads(text)]
 
 
 def _figures(text: str) -> dict[str, float]:

@@ -19,11 +19,13 @@ from jaxdl.stats.config import StatsConfig
 from jaxdl.stats.ending import LatestSteps
 from jaxdl.stats.measuring import Packing, to_report
 from jaxdl.stats.records import Report, RunInfo
-from jaxdl.stats.settings import Settings, with_highest_rates
+from jaxdl.stats.settings import Settings, Stretch
 from jaxdl.stats.storage import Location, RunDatabase
-from jaxdl.stats.tables import LANDMARKS
+from jaxdl.stats.tables import LANDMARKS, Tables
 
 Sink = Callable[[Report], Any]
+
+_SEARCHED_FOR_RATES = 1000  # reports; reading all of a long run would hold up its resume
 
 _log = logging.getLogger(__name__)
 _REPEATED_STEP = (
@@ -83,7 +85,8 @@ class Writer:
             hardware=host.hardware(),
             settings=settings,
         )
-        self._given, self._highest_rates = settings, Settings()
+        self._stretches = [Stretch(-1, settings)]
+        self._next: Stretch | None = None  # a resume's, which counts once it has taken a step
         self._latest = LatestSteps()
         self._stored_last: Report | None = None
         self._has_reports = False
@@ -118,22 +121,39 @@ class Writer:
 
     def _begin(self, after_step: int | None, step: int | None, examples: int | None) -> None:
         with self._store.tables() as tables:
-            if after_step is not None and tables.info().started:
-                stored = tables.info()
+            stored = tables.info()
+            if after_step is not None and stored.started:
+                self._stretches = _stretches_up_to(after_step, tables)
+                kept = self._stretches[-1]
+                self._next = Stretch(after_step, kept.given | self._info.settings, kept.rates)
                 self._info = dataclasses.replace(
                     self._info,
                     started=stored.started,
                     shapes=stored.shapes,
-                    settings=stored.settings | self._given,
+                    settings=self._next.settings,
                 )
-                self._highest_rates = stored.settings
-            self._store.begin(self._info, after_step)
+                info = dataclasses.replace(stored, settings=kept.settings)
+            else:
+                info = self._info
+            self._store.begin(info, after_step, self._stretches)
             latest = tables.latest()
             self._reached = set(filter(tables.value, LANDMARKS))
         self._has_reports = latest is not None
         so_far = latest.performance if latest else None
         self._pace = host.Pace(self._opened, step, examples, so_far)
         self._tell_sinks("start", self._info, after_step)
+
+    def _note_training(self, step: int, rates: Mapping[str, float]) -> None:
+        has_begun = False
+        if self._next is not None:
+            if step <= self._next.after:
+                return
+            self._stretches.append(self._next)
+            self._next, has_begun = None, True
+        if self._stretches[-1].note_rates(step, rates) or has_begun:
+            self._info = dataclasses.replace(self._info, settings=self._stretches[-1].settings)
+            self._store.set("stretches", self._stretches)
+            self._store.set("info", self._info)
 
     def count_step(self, step: int, loss: Any, examples: Any, bytes_sent: Any) -> None:
         self._steps.append((step, loss, examples, bytes_sent))
@@ -171,10 +191,8 @@ class Writer:
         self._pace.count(measurement.step, measurement.examples)
         report = to_report(self._config, measurement, time.time() - (began - arrived))
         is_due = report.step % self._config.reporting_frequency == 0
-        self._highest_rates = with_highest_rates(self._highest_rates, report.learning_rates)
-        settings = self._info.settings | self._highest_rates | self._given
-        if (shapes, settings) != (self._info.shapes, self._info.settings):
-            self._info = dataclasses.replace(self._info, shapes=shapes, settings=settings)
+        if shapes != self._info.shapes:
+            self._info = dataclasses.replace(self._info, shapes=shapes)
             self._store.set("info", self._info)
         report = self._with_host_figures(report, arrived, began, is_due)
         self._reach("first_measured", report)
@@ -210,6 +228,7 @@ class Writer:
 
     def _pass(self, report: Report, is_due: bool = False) -> None:
         """Every step that is heard of comes by here once."""
+        self._note_training(report.step, report.learning_rates)
         if "first_non_finite" not in self._reached and not report.is_finite:
             self._store.set("lead_up", self._latest.steps())
             self._reach("first_non_finite", report)
@@ -232,8 +251,12 @@ class Writer:
         self.read_steps(before=step + 1)
         # An evaluation before any training begins a new run, even where a step 0 is stored.
         self._start_unannounced(step + 1 if step else 0)
+        self._note_training(step, {})
         self._store.add_evaluation(step, figures)
         self._tell_sinks("add_evaluation", step, figures)
+
+    def note_stop(self, reason: str) -> None:
+        self._store.set("stop_reason", reason)
 
     def flush(self) -> None:
         self.read_steps()
@@ -269,6 +292,19 @@ class Writer:
         for sink in self._sinks:
             if hasattr(sink, method):
                 getattr(sink, method)(*args)
+
+
+def _stretches_up_to(step: int, tables: Tables) -> list[Stretch]:
+    """As they would be if no later step had been taken."""
+    first, *others = tables.stretches()
+    *earlier, last = first, *(stretch for stretch in others if stretch.after < step)
+    if last.peak > step:
+        last = Stretch(last.after, last.given, earlier[-1].rates if earlier else {})
+        landmarks = filter(None, map(tables.landmark, LANDMARKS))
+        for report in (*tables.reports(_SEARCHED_FOR_RATES), *tables.lead_up(), *landmarks):
+            if report.step <= step:
+                last.note_rates(report.step, report.learning_rates)
+    return [*earlier, last]
 
 
 def _is_same_run(stored: Mapping[str, Any], model: Mapping[str, Any]) -> bool:
