@@ -30,7 +30,10 @@ def short(value: float | None) -> float | None:
     """With the digits that a chart can use; None, a gap, for what is not finite."""
     if value is None or isinstance(value, int):
         return value
-    return float(f"{value:.5g}") if math.isfinite(value) else None
+    if not math.isfinite(value):
+        return None
+    rounded = float(f"{value:.5g}")
+    return value if value < rounded and rounded in (1, 100) else rounded  # not a perfect score
 
 
 def thinned(items: Sequence[T], limit: int) -> Sequence[T]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxdl.stats.settings import Setting
 from jaxdl.ui.columns import View, names_in
+from jaxdl.ui.outline import leading
 
-_IN_ROW = ("name", "seconds", "loss", "figures")
+_IN_ROW = ("name", "seconds", "loss", "figures", "settings", "nonFinite")
 
 Values = Mapping[str, Setting]  # by run; one to which the setting does not apply is left out
 
@@ -27,7 +28,9 @@ def comparison(outlines: Sequence[View]) -> View:
             column["layers"].append(path)
             if others := len(column["layers"]) - 1:
                 column["name"] = f"{column['layers'][0]}.{option} (+{others})"
+    figures = names_in(run["figures"] for run in runs)
     return {
+        "leading": leading(name for name in figures if name != "loss"),
         "rows": [{key: run[key] for key in _IN_ROW} for run in runs],
         "settings": [*settings, *merged.values()],
     }

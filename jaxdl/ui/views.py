@@ -1,5 +1,6 @@
 """One stored run as the plain data that its pages draw."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -10,10 +11,12 @@ from jaxdl.stats.checks import is_between_exchanges
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.diagnosis import REPORTS_READ, diagnose
 from jaxdl.stats.layout import LayerArrays, layers_of
+from jaxdl.stats.listener import WATCHED_STEPS
 from jaxdl.stats.records import Report, StoredRun, is_measured
+from jaxdl.stats.settings import Stretch
 from jaxdl.stats.storage import reading
 from jaxdl.ui import outline
-from jaxdl.ui.columns import Columns, View, columns, names_in, short, thinned
+from jaxdl.ui.columns import Columns, View, columns, names_in, short
 from jaxdl.ui.histograms import heat_map
 
 _LOSS_POINTS = 600
@@ -34,12 +37,14 @@ class Snapshot:
     run: StoredRun
     losses: list[tuple[int, float | None]]
     reports: list[Report]
-    report_count: int
+    reported_steps: list[int]
+    stretches: list[Stretch]
 
     @classmethod
     def of(cls, folder: Path) -> "Snapshot":
         with reading(folder) as tables:
             run, lead_up, losses = tables.run(REPORTS_READ), tables.lead_up(), tables.losses()
+            stretches = tables.stretches()
         landmarks = run.first_measured, run.first_non_finite, run.last_measured
         others = [*lead_up, *filter(None, landmarks)]
         end = run.last_measured.step if run.last_measured else math.inf
@@ -49,7 +54,8 @@ class Snapshot:
             run,
             [(step, all_losses[step]) for step in sorted(all_losses) if step <= end],
             [measured[step] for step in sorted(measured) if step <= end],
-            len(losses),
+            [step for step, _ in losses],
+            stretches,
         )
 
 
@@ -57,9 +63,12 @@ def run_view(snapshot: Snapshot) -> View:
     run, reports = snapshot.run, snapshot.reports
     last, failure = run.last_measured, run.first_non_finite
     devices = names_in(report.memory.devices for report in reports if report.memory)
+    held_out = outline.held_out(run.evaluations, run.first_measured or last)
+    by_epoch = not run.info.settings.get("validate_every")
     return {
         "info": dataclasses.asdict(run.info),
-        "reportCount": snapshot.report_count,
+        "reportCount": len(snapshot.reported_steps),
+        "settings": outline.shown_settings(run.info.settings, snapshot.stretches),
         "lastStep": outline.last_step(last, run.evaluations),
         "lastLoss": outline.latest_loss(last, run.evaluations),
         "totals": vars(last.performance) if last and last.performance else {},
@@ -68,7 +77,9 @@ def run_view(snapshot: Snapshot) -> View:
         "layers": [_layer(layer) for layer in layers_of(run)],
         "loss": _loss_curve(snapshot.losses),
         "evaluations": _evaluation_curves(run.evaluations),
-        "heldOut": outline.held_out(run.evaluations, run.first_measured or last),
+        "heldOut": held_out,
+        "leading": outline.leading(held_out),
+        "meanName": outline.mean_name(run.evaluations, by_epoch=by_epoch),
         "steps": [report.step for report in reports],
         "ratios": columns([report.update_ratios for report in reports]),
         "rates": columns([report.learning_rates for report in reports]),
@@ -81,7 +92,7 @@ def run_view(snapshot: Snapshot) -> View:
             kind: columns([{p: s.std for p, s in getattr(r, kind).items()} for r in reports])
             for kind in _IN_OVERVIEW
         },
-        "performance": _part(reports, "performance"),
+        "performance": _performance(snapshot),
         "collection": _part(reports, "garbage_collection"),
         "memory": _part(reports, "memory"),
         "devices": {
@@ -120,6 +131,21 @@ def _layer(layer: LayerArrays) -> View:
 def _part(reports: Sequence[Report], name: str) -> Columns:
     parts = (getattr(report, name) for report in reports)
     return columns([vars(part) if part else {} for part in parts])
+
+
+def _performance(snapshot: Snapshot) -> Columns:
+    """With the rates only of whole periods between reports in which no compiling is expected."""
+    steps = snapshot.reported_steps
+    compiling = [stretch.after + 1 for stretch in snapshot.stretches]
+    if "run" in snapshot.run.info.model:  # `fit`, which then first needs its unmeasured variant
+        compiling.append(WATCHED_STEPS + 1)
+    skipped = {bisect.bisect_left(steps, step) for step in compiling}
+    steady = {step for n, step in enumerate(steps) if n not in skipped}
+    rows = [dict(vars(r.performance)) if r.performance else {} for r in snapshot.reports]
+    for report, row in zip(snapshot.reports, rows, strict=True):
+        if report.step not in steady:
+            row |= {"batches_per_second": None, "examples_per_second": None}
+    return columns(rows)
 
 
 def _sharing(report: Report) -> Mapping[str, float]:
@@ -167,6 +193,19 @@ def _evaluation_curves(evaluations: outline.Evaluations) -> View:
     """Each figure has steps of its own, since some are found less often than others."""
     curves = {}
     for name in names_in(evaluations):
-        rows = thinned([row for row in evaluations if name in row], _LOSS_POINTS)
+        rows = _with_extremes([row for row in evaluations if name in row], name)
         curves[name] = {"x": [row["step"] for row in rows], "y": [short(r[name]) for r in rows]}
     return curves
+
+
+def _with_extremes(rows: outline.Evaluations, name: str) -> outline.Evaluations:
+    """Thinned to both ends, and the lowest, the highest and a NaN among each few rows."""
+    if len(rows) <= _LOSS_POINTS:
+        return rows
+    size, kept = math.ceil(2 * len(rows) / _LOSS_POINTS), {0, len(rows) - 1}
+    for start in range(0, len(rows), size):
+        part = [(row[name], n) for n, row in enumerate(rows[start : start + size], start)]
+        finite = sorted(pair for pair in part if math.isfinite(pair[0]))
+        gaps = [pair for pair in part if not math.isfinite(pair[0])]
+        kept.update(n for _, n in (*finite[:1], *finite[-1:], *gaps[:1]))
+    return [rows[n] for n in sorted(kept)]

@@ -66,9 +66,9 @@ function readPlace() {
   place = { ...asked, page: PAGES.has(asked.page) ? asked.page : "overview", run: asked.run ?? (shownEntry() ?? latest)?.name };
 }
 
-function statusBadge({ status, idle }) {
+function statusBadge({ status, reason, idle }) {
   const badge = (kind, text, title) => html("span", { class: `status ${kind}`, title }, text);
-  if (status !== "running") return badge(status, status);
+  if (status !== "running") return badge(status, status, reason);
   if (stored) return badge("unfinished", "unfinished", "It had not ended when this report was made.");
   return idle > SILENT_AFTER_SECONDS ? badge("silent", `no report for ${duration(idle)}`) : badge(status, status);
 }

@@ -65,7 +65,7 @@ function tracesOf({ name, x, y, color, dash, markers, low, high, joined }, isLog
     line: { color, dash, width: 1.6 },
     marker: { size: markers ? 5 : 4 },
     connectgaps: joined,
-    hovertemplate: "%{y:.4g}",
+    hovertemplate: "%{y:.8~g}",
   };
   return [...band, line];
 }

@@ -3,7 +3,7 @@
 const TICKED_AT_FIRST = PALETTE.length;
 
 async function comparePage(_, entries) {
-  const { rows, settings } = await source.comparison();
+  const { rows, settings, leading } = await source.comparison();
   const figuresOf = new Map(rows.map((row) => [row.name, row]));
   const ticked = tickedNames(entries);
   const runs = await Promise.all(entries.map(async (entry) => {
@@ -18,12 +18,12 @@ async function comparePage(_, entries) {
   assignColours(drawn);
   const figures = unique(runs.flatMap((run) => Object.keys(run.figures)));
   const evaluated = figures.filter((name) => name !== "loss");
-  const ranked = unique([evaluated.find(isLoss), shownFigure(evaluated)]).filter(Boolean);
+  const ranked = unique([leading.find(isLoss), shownFigure(evaluated, leading)]).filter(Boolean);
   const columns = tableColumns(runs, ranked.length ? ranked : figures, settings);
   const missing = ticked.filter((name) => !entries.some((entry) => entry.name === name));
   return [
     runsCard(runs, columns, settings, caption(missing.length > 0 && `There is no run named ${missing.map((name) => `“${name}”`).join(", ")}.`)),
-    drawn.length ? comparisonCharts(drawn, evaluated) : note("Tick runs to see their curves."),
+    drawn.length ? comparisonCharts(drawn, evaluated, leading) : note("Tick runs to see their curves."),
   ];
 }
 
@@ -95,17 +95,38 @@ function nameCell({ name, isTicked, color, error }) {
 
 // Runs without a value come last either way. Layers' options are text, but may be numbers.
 function sortedRuns(runs, column, isDescending) {
-  const compare = (a, b) => Number(a) - Number(b) || String(a).localeCompare(String(b), "en", { numeric: true });
+  const compare = (a, b) => parseFloat(a) - parseFloat(b) || String(a).localeCompare(String(b), "en", { numeric: true });
   const known = runs.filter((run) => column.value(run) != null);
   known.sort((a, b) => compare(column.value(a), column.value(b)) * (isDescending ? -1 : 1));
   return [...known, ...runs.filter((run) => column.value(run) == null)];
 }
 
+// Numbers are compared by value, unless they have more digits than a float holds.
+const isSameValue = (word, wanted) => word === wanted || (word !== "" && !/^-?\d{16,}$/.test(word) && Number(word) === Number(wanted));
+
+// Each word is `name=value`, or a part of a run's name, of its status or of a value in its row.
+function filteredRuns(runs, settings, query) {
+  const inRow = (run) => [
+    ["run", run.name],
+    ["status", run.status],
+    ...settings.filter(({ values }) => run.name in values).map(({ name, values }) => [name.replace(/ \(\+\d+\)$/, ""), values[run.name]]),
+  ];
+  const fields = (run) => [...inRow(run), ...Object.entries(run.settings ?? {})].map(([name, value]) => [name.toLowerCase(), value ?? "None"]);
+  const names = new Set(runs.flatMap(fields).map(([name]) => name));
+  const has = (run, word) => {
+    const [, key, wanted] = word.match(/^(.+?)=(.*)$/) ?? [];
+    if (!key) return hasWords(`${inRow(run).map(([, value]) => value).join(" ")} ${run.nonFinite ? "non_finite non-finite" : ""}`, word);
+    const isNamed = (name) => (names.has(key) ? name === key : name.endsWith(key));
+    const isMet = ([name, value]) => isNamed(name) && (!wanted || wordsOf(value).some((each) => isSameValue(each, wanted)));
+    return fields(run).some(isMet) || run.name.toLowerCase().split(/[/,]/).includes(word); // a folder such as "lr=0.1"
+  };
+  return runs.filter((run) => wordsOf(query).every((word) => has(run, word)));
+}
+
 function runsCard(runs, columns, settings, remark) {
   const sorter = columns.find(({ key }) => key === place.sort) ?? columns.find(({ isFigure }) => isFigure) ?? columns[0];
   const isDescending = sorter.key === place.sort ? place.order === "descending" : Boolean(sorter.descending);
-  const text = (run) => [run.name, run.status, ...settings.map(({ name, values }) => `${name}=${values[run.name] ?? ""}`)].join(" ");
-  const listed = sortedRuns(runs.filter((run) => hasWords(text(run), place.filter ?? "")), sorter, isDescending);
+  const listed = sortedRuns(filteredRuns(runs, settings, place.filter ?? ""), sorter, isDescending);
   const heading = (column) => {
     const next = column === sorter ? !isDescending : column.descending;
     const onclick = () => goTo({ sort: column.key, order: next ? "descending" : null });
@@ -137,16 +158,16 @@ function runsCard(runs, columns, settings, remark) {
   return card("Runs", count, tools, html("div", { class: "runs" }, table), remark);
 }
 
-function comparisonCharts(runs, figures) {
+function comparisonCharts(runs, figures, leading) {
   const each = (seriesOfView) => runs.map(({ view, name, color }) => ({ ...seriesOfView(view), name, color }));
   const overSteps = (values) => each((view) => ({ x: view.steps, y: values(view) }));
   const evaluated = (figure) => each((view) => evaluationSeries(view, figure));
-  const [lossFigure, figure] = [figures.find(isLoss), shownFigure(figures)];
+  const [lossFigure, figure] = [leading.find(isLoss), shownFigure(figures, leading)];
   const broken = runs.some(({ view }) => view.brokeAt != null) && "A dotted line is a run's first NaN or infinity.";
   return grid(
     lineChart("Loss", each((view) => ({ ...lossSeries(view), brokeAt: view.brokeAt })), { hint: "of training batches", caption: broken }),
     lossFigure && lossFigure !== figure && lineChart("Evaluated loss", evaluated(lossFigure), { hint: lossFigure }),
-    lineChart("Validation", evaluated(figure), { picker: figurePicker(figures) }),
+    lineChart("Validation", evaluated(figure), { picker: figurePicker(figures, figure) }),
     lineChart("Update ratio", overSteps(medianRatios), { ...RATIO_OPTIONS, hint: "median of the weights" }),
     lineChart("Learning rate", overSteps((view) => Object.values(view.rates)[0]), { hint: "first group", log: true }),
     throughputChart(runs.map(({ view, name, color }) => [view, name, color])),

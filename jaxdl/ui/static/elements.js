@@ -60,9 +60,10 @@ const button = (text, onclick) => html("button", { class: "action", onclick }, t
 const searchBox = (label, value, attributes) =>
   html("input", { type: "search", "aria-label": label, placeholder: label, value, ...attributes });
 
-// Parts of words are enough, but "seed=1" does not find "seed=10".
-const hasWords = (text, query) =>
-  query.toLowerCase().split(/\s+/).every((word) => `${text.toLowerCase()} `.includes(/=./.test(word) ? `${word} ` : word));
+const wordsOf = (text) => String(text).toLowerCase().split(/\s+/);
+
+// Parts of words are enough.
+const hasWords = (text, query) => wordsOf(query).every((word) => text.toLowerCase().includes(word));
 
 const grid = (...cards) => html("div", { class: "grid" }, cards);
 
@@ -92,7 +93,10 @@ function number(value) {
   if (value == null) return null;
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-3 || size >= 1e9)) return value.toExponential(2);
-  return size >= 1000 ? whole(value) : String(Number(value.toPrecision(4)));
+  const rounded = (digits) => Number(value.toPrecision(digits));
+  let digits = 4;
+  while (value < rounded(digits) && [1, 100].includes(rounded(digits))) digits++; // not a perfect score
+  return size >= 1000 ? whole(value) : String(rounded(digits));
 }
 
 function bytes(value) {

@@ -74,7 +74,7 @@ function scrollToChosenLayer() {
 async function layerDetails(view, layer) {
   const arrays = await source.layer(view, layer);
   const why = layer.node?.layer === "input" ? "The network's inputs are not measured." :
-    view.steps.length ? "Nothing is recorded for this layer." : "No step has been measured yet.";
+    view.steps.length ? "Nothing is recorded for this layer." : "This run holds no measured step.";
   return [
     layerHeading(view, layer),
     findingList(view.findings.filter((finding) => finding.layer === layer.name)),

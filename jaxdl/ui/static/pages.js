@@ -18,8 +18,6 @@ const evaluationSeries = (view, figure, name, color) =>
 const trainingMeans = (view, figure, name) =>
   (view.heldOut.includes(figure) ? {} : { name, ...view.evaluations[figure], color: colour(0), markers: true });
 
-const meanName = ({ info }) => (info.settings.validate_every ? `mean of ${whole(info.settings.validate_every)} steps` : "epoch mean");
-
 const microbatchCaption = ({ info }) =>
   info.settings.microbatches > 1 && `Of the first of ${info.settings.microbatches} micro-batches.`;
 
@@ -46,7 +44,7 @@ function overviewPage(view) {
   return [
     overviewTiles(view),
     findingList(view.findings),
-    !view.loss.step && note(`No report yet: there is one every ${view.info.config.reporting_frequency ?? "few"} steps.`),
+    progressNote(view, shownEntry()),
     grid(
       lossChart(view),
       validationChart(view),
@@ -62,6 +60,13 @@ function overviewPage(view) {
   ];
 }
 
+function progressNote(view, { status, reason }) {
+  if (reason) return note(`Stopped early: ${reason}`);
+  if (view.loss.step) return null;
+  if (status !== "running") return note("This run ended with no step recorded.");
+  return note(`No report yet: there is one every ${view.info.config.reporting_frequency ?? "few"} steps.`);
+}
+
 function overviewTiles(view) {
   const { evaluations, totals, lastLoss, findings } = view;
   const latest = (name) => {
@@ -73,7 +78,7 @@ function overviewTiles(view) {
     ["step", whole(view.lastStep)],
     ["epoch", whole(last(evaluations.epoch?.y)), epochs && `of ${whole(epochs)}`],
     ["loss", lastLoss?.text, lastLoss?.of],
-    ...unique([view.heldOut.find(isLoss), shownFigure(view.heldOut)]).filter(Boolean).map(latest),
+    ...unique([view.leading.find(isLoss), shownFigure(view.heldOut, view.leading)]).filter(Boolean).map(latest),
     ["examples", whole(totals.total_examples)],
     ["examples / s", whole(last(view.performance.examples_per_second))],
     ["time", duration(totals.total_seconds)],
@@ -83,12 +88,12 @@ function overviewTiles(view) {
 }
 
 function lossChart(view) {
-  const means = trainingMeans(view, "loss", meanName(view));
+  const means = trainingMeans(view, "loss", view.meanName);
   const evaluated = view.heldOut.filter(isLoss).map((figure, n) =>
     evaluationSeries(view, figure, figure === "val_loss" ? "validation" : figure, colour(n + 1)));
   const series = [lossSeries(view, "training batch", means.y ? FAINT : colour(0)), means, ...evaluated];
   return lineChart("Loss", series, {
-    hint: view.loss.merged > 1 && `mean and range of every ${view.loss.merged} reports`,
+    hint: view.loss.merged > 1 && `mean and range of up to ${view.loss.merged} reports`,
     brokeAt: view.brokeAt,
     caption: view.brokeAt != null && `The dotted line is step ${whole(view.brokeAt)}, the first with a NaN or an infinity.`,
   });
@@ -97,38 +102,38 @@ function lossChart(view) {
 // A figure of each step, such as one of train_metrics, with its means from the history.
 function scalarChart(view, name) {
   const title = `scalar: ${name}`;
-  const means = trainingMeans(view, name, meanName(view));
+  const means = trainingMeans(view, name, view.meanName);
   const own = { name: means.y ? "training batch" : title, x: view.steps, y: view.scalars[name], color: means.y ? FAINT : colour(0) };
   return lineChart(title, [own, means], name === "skipped" ? AS_SHARE : {});
 }
 
 // The figures differ in scale, so one is shown at a time. Losses have a chart of their own.
-const shownFigure = (figures) =>
-  (figures.includes(place.figure) ? place.figure : (figures.find((name) => !name.endsWith("loss")) ?? figures.at(-1)));
+const shownFigure = (figures, leading) =>
+  (figures.includes(place.figure) ? place.figure : (leading.find((name) => !name.endsWith("loss")) ?? leading.at(-1)));
 
-function figurePicker(figures) {
-  const options = figures.map((name) => html("option", { value: name, selected: name === shownFigure(figures) }, name));
+function figurePicker(figures, shown) {
+  const options = figures.map((name) => html("option", { value: name, selected: name === shown }, name));
   return html("select", { "aria-label": "Figure", onchange: ({ target }) => goTo({ figure: target.value }) }, options);
 }
 
 function validationChart(view) {
-  const figure = shownFigure(view.heldOut);
+  const figure = shownFigure(view.heldOut, view.leading);
   if (!figure) return null;
-  const trained = trainingMeans(view, figure.slice(figure.indexOf("_") + 1), `training, ${meanName(view)}`);
+  const trained = trainingMeans(view, figure.slice(figure.indexOf("_") + 1), `training, ${view.meanName}`);
   const series = [trained, evaluationSeries(view, figure, trained.y ? figure : "Validation", colour(1))];
-  return lineChart("Validation", series, { picker: figurePicker(view.heldOut), caption: averageCaption(view) });
+  return lineChart("Validation", series, { picker: figurePicker(view.heldOut, figure), caption: averageCaption(view) });
 }
 
 // In examples if every run counts them, and otherwise in batches.
 function throughputChart(runs) {
-  const unit = runs.every(([view]) => view.performance.examples_per_second) ? "examples" : "batches";
+  const unit = runs.every(([{ performance }]) => performance.examples_per_second || !performance.batches_per_second) ? "examples" : "batches";
   const series = runs.map(([view, name, color = colour(0)]) =>
     ({ name, color, x: view.steps, y: view.performance[`${unit}_per_second`] }));
   return lineChart("Throughput", series, { ...AS_COUNT, hint: `${unit} per second` });
 }
 
 function systemPage(view) {
-  const { steps, memory, collection, performance, info: { hardware, software, model, config, settings } } = view;
+  const { steps, memory, collection, performance, settings, info: { hardware, software, model, config } } = view;
   const inMilliseconds = (values) => values?.map((value) => (value == null ? null : value * 1000));
   const devices = Object.entries(view.devices);
   const kinds = Map.groupBy(hardware.devices ?? [], ({ kind }) => kind);
