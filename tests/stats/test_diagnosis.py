@@ -239,3 +239,17 @@ def test_a_residual_may_grow_between_exchanges():
 
     assert named(stats.diagnose(run(8))) == [("growing_residual", None)]
     assert stats.diagnose(run(0)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "steps"),
+    [("val_loss", np.nan, [20]), ("loss/test", np.inf, [20]), ("val_auc", np.nan, [])],
+)
+def test_any_loss_that_is_not_finite_is_a_finding_and_no_other_figure_is(name, value, steps):
+    rows = {10: {name: 1.0}, 20: {name: value}, 30: {name: value}}
+    evaluated = {"reports": [], "evaluations": [row | {"step": n} for n, row in rows.items()]}
+    reports = [Report(step=n, loss=1.0, scalars=row) for n, row in rows.items()]
+    for fields in (evaluated, {"reports": reports, "evaluations": []}):
+        findings = stats.diagnose(StoredRun(info=RunInfo(), status="finished", **fields))
+        assert [(f.kind, f.step) for f in findings] == [("non_finite", n) for n in steps]
+        assert all(repr(name) in finding.message for finding in findings)

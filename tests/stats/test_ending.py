@@ -10,6 +10,7 @@ import pytest
 import jaxdl
 from jaxdl import listeners, stats
 from jaxdl.stats.storage import reading
+from jaxdl.ui.outline import entry, outline
 from tests.stats.test_listener import X, Y, fit, light
 
 
@@ -34,13 +35,19 @@ def test_the_last_step_is_measured_and_is_no_report(watch):
     assert (last.performance.total_examples, list(last.learning_rates)) == (8 * len(X), ["all"])
 
 
-def test_a_run_that_is_stopped_has_the_loss_and_totals_of_its_last_step():
-    storage = stats.MemoryStorage()
-    result = fit([light(storage, 100), at(26, lambda run: run.stop())], epochs=20)
+def test_a_run_that_is_stopped_has_the_reason_and_the_loss_and_totals_of_its_last_step(tmp_path):
+    storage = tmp_path
+    result = fit([light(storage, 100), at(26, lambda run: run.stop("enough"))], epochs=20)
+    listed = entry(outline("a", storage))
+    assert (listed["status"], listed["reason"]) == ("stopped", "enough")
     last = stats.read_run(storage).last_measured
     assert (last.step, last.loss) == (26, result.history.steps["loss"][-1])
     assert last.performance.total_examples == result.history.steps["examples"].sum()
     assert lead_up(storage) == [*range(1, 11), *range(17, 27)]
+    assert stats.read_run(storage).status == "finished"
+    with stats.Recorder(storage) as recorder:
+        recorder.start(step=26, model=stats.read_run(storage).info.model)
+    assert outline("a", storage)["status"] == "finished"
 
 
 def test_a_broken_run_ends_where_it_broke_though_more_steps_were_under_way():
@@ -121,3 +128,13 @@ def test_a_run_too_short_for_a_report_is_set_aside_and_not_lost(tmp_path):
         with stats.Recorder(tmp_path) as recorder:
             recorder.record(3, loss, force=True)
     assert stats.read_run(tmp_path / "earlier-1").last_measured.loss == 1
+
+
+@pytest.mark.parametrize(("notes", "before"), [(False, []), (True, [11, 12])])
+def test_a_loop_of_ones_own_has_the_steps_before_a_nan_if_it_notes_them(tmp_path, notes, before):
+    with stats.Recorder(tmp_path) as recorder:
+        for step, loss in enumerate([1.0, 2.0, 3.0, math.nan], 10):
+            recorder.record(step, loss)
+            if notes:
+                recorder.note_step(step, loss)
+    assert lead_up(tmp_path) == before

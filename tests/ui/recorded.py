@@ -61,10 +61,6 @@ def twelve_epochs(folder):
     return result.history, testing.results
 
 
-def nine_steps(folder):
-    return fit(stats.StatsListener(folder, learning_rate=0.1), steps=9, seed=3).history
-
-
 def recipes(folder):
     """It skips step 34, and halves its rate after each entry but the first."""
     plateau = listeners.ReduceOnPlateau(factor=0.5, patience=1, min_gain=10)

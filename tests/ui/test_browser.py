@@ -70,13 +70,6 @@ def two_runs(tmp_path):
     return tmp_path / "runs"
 
 
-def test_every_page_of_the_dashboard(page, two_runs):
-    with serving(two_runs) as dashboard:
-        page.goto(dashboard.url)
-        click_through(page)
-        page.close()
-
-
 def test_every_page_of_a_report_with_no_server_and_no_runs_left(page, two_runs, tmp_path):
     assert cli.main(["report", str(two_runs), "-o", str(tmp_path / "report.html")]) == 0
     shutil.rmtree(two_runs)

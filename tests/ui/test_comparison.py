@@ -2,8 +2,10 @@
 
 import math
 
+import pytest
+
 from jaxdl.ui.comparison import comparison
-from jaxdl.ui.outline import outline
+from jaxdl.ui.outline import leading, outline
 from tests.ui.runs import open_run
 
 
@@ -48,3 +50,29 @@ def test_the_best_is_known_only_of_jaxdls_own_figures_and_is_never_a_nan(tmp_pat
     best = {"val_loss": "lowest", "val_auc": "highest", "bleu": None}
     expected = {name: {"best": which, **extremes} for name, which in best.items()}
     assert outline("a", tmp_path)["figures"] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("train_loss train_accuracy valid_loss", "valid_loss"),
+        ("test_loss loss/train val_loss", "val_loss test_loss"),
+        ("train_loss constraint", "constraint"),
+        ("train_loss", "train_loss"),
+    ],
+)
+def test_runs_are_judged_by_held_out_figures(names, expected):
+    assert leading(names.split()) == expected.split()
+
+
+def test_a_run_with_only_training_figures_does_not_decide_the_ranking(tmp_path):
+    for name in ("train_loss", "valid_loss"):
+        with open_run(tmp_path / name) as store:
+            store.add_evaluation(10, {"train_loss": 1.0, name: 2.0})
+    table = comparison([outline(folder.name, folder) for folder in sorted(tmp_path.iterdir())])
+    assert table["leading"] == ["valid_loss"]
+
+
+def test_integers_that_a_float_would_round_are_given_as_text(tmp_path):
+    found = compare(tmp_path, **{f"r{n}": {"settings": {"seed": 2**60 + n}} for n in (1, 2)})
+    assert found == {"seed": {"r1": "1152921504606846977", "r2": "1152921504606846978"}}

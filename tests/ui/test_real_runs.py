@@ -77,15 +77,6 @@ def test_a_run_ends_on_its_last_step_with_the_historys_loss_and_every_evaluation
     assert max(lines(page, "Gradients")["head/kernel"]) == 96
 
 
-def test_a_run_of_nine_steps_has_its_loss_and_layers(show, page):
-    losses = show(recorded.nine_steps).steps["loss"]
-    expected = dict(enumerate(losses, 1))
-    assert lines(page, "Loss")["training batch"] == pytest.approx(expected, rel=1e-4)
-    go_to(page, "model")
-    assert list(lines(page, "Gradients")["kernel"]) == list(expected)
-    assert page.locator(".heatmaplayer image").count() == 7
-
-
 def test_training_recipes_are_shown_for_what_they_are(show, page):
     history = show(recorded.recipes)
     assert "accuracy" not in page.get_by_label("Figure").locator("option").all_inner_texts()

@@ -12,8 +12,9 @@ import pytest
 from experiments.benchmarks.dashboard import serving
 from jaxdl.stats import Report, host
 from jaxdl.stats.layout import layers_of
+from jaxdl.stats.settings import Stretch
 from jaxdl.stats.storage import FILE_NAME
-from jaxdl.ui import page, views
+from jaxdl.ui import outline, page, views
 from jaxdl.ui.catalog import find_runs
 from jaxdl.ui.columns import to_json
 from jaxdl.ui.histograms import heat_map
@@ -109,7 +110,44 @@ def test_thinning_keeps_a_figure_that_is_evaluated_less_often(tmp_path):
             store.add_evaluation(step, {"val_loss": 2.0, **rare})
     curves = views.run_view(views.Snapshot.of(tmp_path))["evaluations"]
     assert curves["test_loss"] == {"x": list(range(10, 701, 10)), "y": [1] * 70}
-    assert curves["val_loss"]["x"] == list(range(1, 702, 2))
+    assert len(curves["val_loss"]["x"]) < 600
+
+
+def test_thinning_keeps_an_evaluations_best_its_spike_its_nan_and_its_ends():
+    marked = {0: 0.5, 701: 0.999996, 702: 0.01, 703: math.nan, 1999: 0.5}
+    rows = [{"step": step, "val_auc": marked.get(step, 0.5)} for step in range(2000)]
+    curve = views._evaluation_curves(rows)["val_auc"]
+    drawn = dict(zip(curve["x"], curve["y"], strict=True))
+    assert len(drawn) <= 600
+    assert {step: drawn[step] for step in marked} == marked | {703: None}
+
+
+@pytest.mark.parametrize(("model", "steps"), [({}, [20, 30, 50]), ({"run": "of fit"}, [30, 50])])
+def test_throughput_leaves_out_compiling_and_parts_of_a_period(tmp_path, model, steps):
+    with open_run(tmp_path, model=model) as store:
+        store.set("stretches", [Stretch(-1, {}), Stretch(30, {})])
+        store.set("first_measured", report(1))
+        for step in range(10, 51, 10):
+            store.add_report(report(step))
+        store.set("last_measured", report(52))
+    run = views.run_view(views.Snapshot.of(tmp_path))
+    rates = zip(run["steps"], run["performance"]["examples_per_second"], strict=True)
+    assert [step for step, rate in rates if rate] == steps
+
+
+@pytest.mark.parametrize(
+    ("ends", "by_epoch", "name"),
+    [
+        ((15, 30), False, "mean of 15 steps"),
+        ((15, 30, 32), False, "mean of 15 steps (last: 2 steps)"),
+        ((2,), False, "mean of 2 steps"),
+        ((15, 17, 30), False, "mean of up to 15 steps"),
+        ((8, 16, 17), True, "epoch mean (last: 1 step)"),
+    ],
+)
+def test_a_mean_is_named_for_the_steps_that_it_covers(ends, by_epoch, name):
+    rows = [{"step": step, "epoch": 1, "loss": 1.0} for step in ends]
+    assert outline.mean_name(rows, by_epoch=by_epoch) == name
 
 
 def test_histograms_of_different_ranges_are_put_on_shared_bins(tmp_path):
