@@ -7,8 +7,9 @@ from typing import Any
 PACKAGES = {
     "dataframe": ("pandas",),
     "hub": ("huggingface_hub",),
-    "spark": ("duckdb", "pandas", "pyarrow", "pyspark"),
-    "tables": ("duckdb", "pyarrow"),
+    "sklearn": ("openpyxl", "pyarrow", "scikit-learn"),
+    "spark": ("openpyxl", "pandas", "pyarrow", "pyspark"),
+    "tables": ("openpyxl", "pyarrow"),
     "tensorboard": ("tensorboardX",),
     "ui": ("plotly",),
 }

@@ -1,11 +1,15 @@
 """The one spelling of a category, and the matching of column names."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
 
+YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+STOPS = " .,;:!"  # at the end of a category, these are slips of the pen
 _WHOLE_WITH_POINT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 
 
@@ -24,6 +28,7 @@ def category(value: object) -> str:
     return whole[1] if whole else text
 
 
+@functools.lru_cache(maxsize=1 << 12, typed=True)
 def fold(name: object) -> str:
     """A column's name without its case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFC", str(name))).casefold()
@@ -61,3 +66,20 @@ def find_columns(
         error.columns = tuple(missing)
         raise error
     return positions
+
+
+def cells_of(rows: Sequence[Mapping[Any, Any]], wanted: tuple[str, ...]) -> Iterator[list[Any]]:
+    """The wanted cells of each dict."""
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise TypeError(f"Row {number} must be a dict like the first, got {row!r:.60}.")
+        try:
+            yield [row[key] for key in keys_for(wanted, tuple(row))]
+        except MissingColumnsError as error:
+            error.args = (f"In row {number}: {error} For a cell with no value, give None.",)
+            raise
+
+
+@functools.lru_cache(maxsize=256)
+def keys_for(wanted: tuple[str, ...], keys: tuple[Any, ...]) -> list[Any]:
+    return [keys[position] for position in find_columns(wanted, keys, "The dict")]

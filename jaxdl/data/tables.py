@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-_CSV_ONLY = ("sep", "names", "skip", "skip_after_header", "skip_footer", "encoding")
+_CSV_ONLY = ("sep", "names", "skip", "skip_after_header", "skip_footer", "encoding", "sheet")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,8 +15,8 @@ class Table:
     """A source of rows with the options needed to read it. A plain source needs no `Table`.
 
     Attributes:
-      source: a pandas, Polars, Arrow or Spark table, a dict of columns, or the path of a CSV file,
-        a Parquet file or a folder of them, or a list of such paths.
+      source: a pandas, Polars, Arrow or Spark table; a dict of columns, a list of dicts or one row
+        as a dict; or the path of a file or a folder, a pattern, or a list of these.
       missing: further cells that mean "no value", such as "?" or -999.
       decimal: the decimal mark, "." or ",". None is ".", but refuses what looks ambiguous.
       thousands: the mark between thousands: ",", ".", "'" or " ".
@@ -28,6 +28,8 @@ class Table:
       skip_after_header: rows to pass over below the header, such as one of units. Blank ones count.
       skip_footer: rows to leave out at the end. None is 0, but refuses a last row of totals.
       encoding: of a CSV file, by its name in Python. None is UTF-8.
+      symbols: to drop before or after a number, such as "$" or "kg". With "%", 12% is 0.12.
+      sheet: the name of a workbook's sheet. None is the first.
     """
 
     source: Any = dataclasses.field(repr=False)
@@ -42,22 +44,27 @@ class Table:
     skip_after_header: int = 0
     skip_footer: int | None = None
     encoding: str | None = None
+    symbols: Sequence[str] = ()
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Table):
             raise TypeError("This is a Table already; dataclasses.replace changes its options.")
-        if not is_table(self.source) and not isinstance(self.source, Mapping):
+        if not (is_table(self.source) or isinstance(self.source, Mapping) or are_rows(self.source)):
             raise TypeError(
-                "Expected a pandas, Polars, Arrow or Spark table, a dict of columns, or the path "
-                f"of a CSV file, a Parquet file or a folder; got {type(self.source).__name__}."
+                "Expected a pandas, Polars, Arrow or Spark table, a dict of columns, a list of "
+                f"dicts, or the path of a file or a folder; got {type(self.source).__name__}."
             )
-        is_one = isinstance(self.missing, str) or not isinstance(self.missing, Iterable)
-        marks = [self.missing] if is_one else self.missing
-        object.__setattr__(self, "missing", tuple(str(mark).strip() for mark in marks))
+        for name in ("missing", "symbols"):
+            given = getattr(self, name)
+            marks = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+            object.__setattr__(self, name, tuple(str(mark).strip() for mark in marks))
         self._check_number_marks()
         self._check_csv_options()
 
     def _check_number_marks(self) -> None:
+        if any(not symbol or any(map(str.isdecimal, symbol)) for symbol in self.symbols):
+            raise ValueError(f"symbols must be text with no digit, like '$', got {self.symbols}.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}.")
         if self.thousands not in (None, ",", ".", "'", " "):
@@ -97,6 +104,16 @@ def is_table(value: Any) -> bool:
     kind = type(value)  # single columns export Arrow streams too
     has_columns = hasattr(kind, "columns") or hasattr(kind, "schema")
     return has_columns and hasattr(kind, "__arrow_c_stream__")
+
+
+def are_rows(value: object) -> bool:
+    """Whether it is a list of dicts."""
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def is_one_value(value: object) -> bool:
+    """Whether it can only be a cell, and not a column."""
+    return isinstance(value, str | bytes) or not getattr(value, "ndim", hasattr(value, "__len__"))
 
 
 def as_table(value: Any) -> Table:

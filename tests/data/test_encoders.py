@@ -66,7 +66,6 @@ def test_index_leaves_out_rare_values(options, kept):
 @pytest.mark.parametrize("text", [None, "c\n{}\n", "c,other\n{},x\n"])
 def test_na_007_7_a_long_id_and_blank_are_five_values(rows, text, tmp_path, monkeypatch):
     chunks_of(monkeypatch, rows)
-    monkeypatch.setattr("jaxdl.data.reading.database.CHUNK_ROWS", rows)
     values = ["NA", "007", "7", "", "9007199254740993"]
     table = {"c": values}
     if text:
@@ -300,7 +299,7 @@ def test_text_is_read_as_numbers():
         ("c", [1, np.inf], {}, "holds inf in row 1 .*not finite"),
         ("c", ["1", "1e39"], {}, "holds '1e39' in row 1 .*not finite"),
         ("c", ["1", "?"], {}, r"holds '\?' in row 1 .*missing=\['\?'\]"),
-        ("c", ["1", "(5)"], {}, "no unit, word or brackets"),
+        ("c", ["1", "(5)"], {}, "no word or brackets"),
         ("c", ["1,234"], {}, "decimal=','\\) or .*thousands=','"),
         ("c", ["1.5"], {"decimal": ","}, "holds '1.5' in row 0"),
         ("c", ["12,34"], {"thousands": ","}, "holds '12,34' in row 0"),

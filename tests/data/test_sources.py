@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import io
+import lzma
 import zipfile
 
 import duckdb
@@ -16,7 +17,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdl.data import DatePart, Index, PassThrough, Table, Vectorizer
-from jaxdl.data.reading.database import Database, ReadError
 from jaxdl.data.tables import is_table
 from tests.helpers import sweep
 
@@ -87,6 +87,9 @@ def saved(tmp_path):
         lambda: frame().set_index("city", drop=False),
         lambda: pl.read_csv(CLEAN.encode(), try_parse_dates=True),
         lambda: pl.read_csv(CLEAN.encode()).with_columns(pl.Series("*", [object()] * 3)),
+        lambda: pl.read_csv(CLEAN.encode()).lazy(),
+        lambda: pl.read_csv(CLEAN.encode()).cast({"user_id": pl.Int128, "click": pl.Int128}),
+        lambda: frame().to_dict("records"),
         arrow,
         lambda: arrow().to_batches()[0],
         lambda: pa.Table.from_batches(arrow().to_batches(max_chunksize=1)),
@@ -139,7 +142,12 @@ def test_csv_as_people_save_it(text, saved):
             "decimal=',', thousands=' '",
             {"decimal": ",", "thousands": " "},
         ),
-        (CLEAN.replace("2024-03-15", "15.03.2024"), "'%d.%m.%Y'", {"date_format": "%d.%m.%Y"}),
+        (CLEAN.replace("2024-07-06", "06.07.2024"), "'%d.%m.%Y'", {"date_format": "%d.%m.%Y"}),
+        (
+            CLEAN.replace(",1234", ",$1234").replace("0.25", "25 %"),
+            r"symbols=\['\$'\]",
+            {"symbols": ["$", "%"]},
+        ),
         (CLEAN.replace(",,", ",?,"), r"\(line 4\).*missing=\['\?'\]", {"missing": ["?"]}),
         (CLEAN + "Total,,,1234.75,2\n", r"\(line 5\).*skip_footer=1", {"skip_footer": 1}),
         (CLEAN + "3 rows\n\nexported today\n", "'3 rows'.*skip_footer=", {"skip_footer": 2}),
@@ -155,7 +163,7 @@ def test_csv_as_people_save_it(text, saved):
         (CLEAN.encode("cp1252"), "not UTF-8.*encoding='cp1252'", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "not UTF-8.*encoding='utf-16'", {"encoding": "utf-16"}),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_message_names_the_option_that_reads_the_file(content, message, options, saved):
     path = saved(content)
@@ -172,35 +180,36 @@ def test_a_message_names_the_option_that_reads_the_file(content, message, option
         (CLEAN.replace("price", "prices"), "no column 'price'.*Did you mean 'prices'"),
         (CLEAN.replace("\n", ",price\n"), "2 columns that could be 'price'"),
         (CLEAN.replace("0.25", "0,25"), r"data row 2 \(line 3\).*more fields"),
-        (CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 3"),
+        (CLEAN.replace("0.25", "0,2,5"), r"\(line 3\).*more fields"),
         (HEADER + "".join(f"{n},{ROWS[n]}" for n in range(3)), "more fields.*as R writes"),
         (HEADER + BODY.replace("\n", ",\n").replace("0.25,0,", "0,25,0"), "row 2 .*more fields"),
         (HEADER + ",,,,,,\n" + BODY.replace("0.25", "0,25"), "more fields"),
-        (CLEAN.replace("New York", '  "New York"'), r"quote in data row 2 \(line 3\).*one space"),
-        (CLEAN.replace("New York", '\t"New York"'), r"quote in data row 2 \(line 3\).*a tab"),
+        (CLEAN.replace("New York", '  "New York"'), r"data row 2 \(line 3\).*one space"),
+        (CLEAN.replace("New York", '\t"New York"'), r"data row 2 \(line 3\).*a tab"),
         (CLEAN.replace("New York", '  "New York, NY"'), "one space"),
         (CLEAN.replace("New York", '  "New York, NY, US"'), "one space"),
-        (CLEAN.replace("22,New York", '  "22","  ""a"""'), "quote in data row 2"),
+        (CLEAN.replace("22,New York", '  "22","  ""a"""'), "data row 2.*has a quote after"),
         (
             HEADER + '1,"  ""a""\nb",2024-01-01,1,1\n\n' * 40_000 + '1,  "a",2024-01-01,1,1\n',
-            r"quote in data row 40001 \(line 120002\)",
+            r"data row 40001 \(line 120002\).*has a quote after",
         ),
         (CLEAN[:-4], r"data row 3 \(line 4\).*fewer fields"),
-        (CLEAN.replace("New", '"New'), "quote is not closed.*Line: 3"),
-        (CLEAN.replace("New", '"New"'), "quote is not closed.*Line: 3"),
+        (CLEAN.replace("New", '"New'), r"\(line 3\).*quote is not closed"),
+        (CLEAN.replace("New", '"New"'), r"\(line 3\).*quote is not closed"),
+        (CLEAN.replace("22,", '"22,'), r"\(line 3\).*quote is not closed"),
+        (CLEAN.replace(",0\n", ',"0\n'), r"\(line 3\).*quote is not closed"),
         (
             "title\n" + HEADER + '\n1,"a\nb",2024-01-01,1,1\n\n2,c,2024-01-01,cheap,1\n',
             r"Column 'price' holds 'cheap' in data row 2 \(line 7\) of '.*rows.csv'",
         ),
         ((HEADER + "1,a,2024-01-01,1,1\n" * 9000 + BODY).encode("cp1252"), "not UTF-8.*encoding="),
-        (HEADER + ROWS[0] * 9000 + BODY.replace("\n", "\r\n"), "line end changes"),
         (b"PAR1 cut short", "not a whole Parquet file"),
         (CLEAN + CLEAN, r"data row 4 \(line 5\).*repeats the header"),
         (2 * ("\ufeff" + CLEAN.replace(",", ", ")), r"\(line 5\).*repeats the header"),
-        ('"a\ntitle"\n' + CLEAN.replace("0.25", "0,2,5"), "more fields.*Line: 5"),
+        ('"a\ntitle"\n' + CLEAN.replace("0.25", "0,2,5"), r"\(line 5\).*more fields"),
         ('"a\ntitle"\n' + CLEAN.replace("0.25", "low"), r"'low' in data row 2 \(line 5\)"),
     ],
-    ids=range(26),
+    ids=range(27),
 )
 def test_a_broken_file_is_never_read_in_part(content, message, saved):
     with pytest.raises(ValueError, match=message):
@@ -294,8 +303,11 @@ def test_compressed_files(saved, tmp_path):
         archive.writestr("more.csv", CLEAN)
     with pytest.raises(ValueError, match="holds: rows.csv, more.csv"):
         assert_clean(tmp_path / "rows.zip")
-    with pytest.raises(ValueError, match="Unpack .*only .gz and .zip"):
-        assert_clean(saved(bz2.compress(CLEAN.encode()), "rows.csv.bz2"))
+    assert_clean(saved(bz2.compress(CLEAN.encode()), "rows.csv.bz2"))
+    assert_clean(saved(lzma.compress(CLEAN.encode()), "rows.csv.xz"))
+    assert_clean(saved(pa.compress(CLEAN.encode(), "zstd", asbytes=True), "rows.csv.zst"))
+    with pytest.raises(ValueError, match="Cannot read"):
+        VECTORIZER.fit(saved(pa.compress(long.encode(), "zstd", asbytes=True)[:-99], "cut.csv.zst"))
 
 
 def test_parquet(tmp_path):
@@ -337,8 +349,8 @@ def test_a_folder_of_differing_files(saved, tmp_path):
         saved("not data", name)
     assert_clean(tmp_path)
     assert_clean([tmp_path / "a.csv", str(tmp_path / "b"), tmp_path / "c.CSV"])
-    saved("rows", "d.xlsx")
-    with pytest.raises(ValueError, match="holds 'd.xlsx'"):
+    saved("rows", "d.pdf")
+    with pytest.raises(ValueError, match="holds 'd.pdf'"):
         assert_clean(tmp_path)
 
 
@@ -363,28 +375,25 @@ def test_names_and_paths_are_only_text(suffix, tmp_path):
     assert Vectorizer({"x": name}).fit(path).transform(path).features["x"].tolist() == [[1]]
 
 
-def test_nothing_is_fetched(tmp_path):
+def test_nothing_is_fetched():
     with pytest.raises(ValueError, match="is a URL"):
         VECTORIZER.fit("nowhere://bucket/rows.csv")
-    query = "SELECT name FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions' "
-    found = Database().rows(query + "AND value = 'false' AND $path <> ''", tmp_path)
-    assert len(next(found)) == 2
-    with pytest.raises(ReadError, match="No files found"):
-        next(Database().rows("FROM read_csv($path)", tmp_path / "absent.csv"))
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: "absent.csv", "no file or folder 'absent.csv'"),
-        (lambda: "data/*.csv", "glob.glob"),
+        (lambda: "absent/*.csv", r"no file or folder 'absent/\*.csv'"),
         (lambda: np.zeros((3, 5)), "got ndarray"),
         (lambda: arrow().to_reader(), r"only once; pass its .read_all\(\)"),
-        (lambda: pl.from_arrow(arrow()).lazy(), r"collect\(\)"),
         (lambda: frame().to_dict("list") | {"click": [1]}, "same number of rows"),
-        (lambda: frame().to_dict("records")[0], "a single value"),
-        (lambda: frame().to_dict(), "a list or a flat array, got a dict"),
-        (lambda: frame().to_dict("list") | {"user_id": np.ones((3, 1))}, r"shape \(3, 1\)"),
+        (
+            lambda: [*frame().to_dict("records"), {"city": "Oslo"}],
+            "In row 3: .*no column 'user_id'",
+        ),
+        (lambda: frame().to_dict(), "an array of values or vectors, got a dict"),
+        (lambda: frame().to_dict("list") | {"user_id": np.ones((3, 1, 2))}, r"shape \(3, 1, 2\)"),
         (lambda: frame().drop(columns=["city", "day"]), "no column 'city', 'day'"),
         (lambda: Table(frame(), sep=";"), "sep= is for CSV files"),
         (lambda: Table("a.csv", thousands="."), "cannot mark both"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jaxdl.data import Index, OneHot, UnseenValuesWarning, Vectorizer
 from jaxdl.data.batching import Stream
-from jaxdl.data.reading import chunks, database, frames, parquet
+from jaxdl.data.reading import chunks, frames, typed_files
 from jaxdl.data.reading.chunks import Chunk
 
 ROWS = 600
@@ -20,9 +20,9 @@ VEC = Vectorizer({"n": "n", "kind": OneHot("kind")}, {"y": "y"}).fit(TABLE)
 @pytest.fixture(scope="module", autouse=True)
 def _small_chunks():
     with pytest.MonkeyPatch.context() as monkeypatch:
-        for module in (chunks, frames, database):
+        for module in (chunks, frames):
             monkeypatch.setattr(module, "CHUNK_ROWS", 50)
-        monkeypatch.setattr(parquet, "_FEWEST_ROWS", 100)
+        monkeypatch.setattr(typed_files, "_FEWEST_ROWS", 100)
         yield
 
 

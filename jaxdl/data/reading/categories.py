@@ -20,11 +20,14 @@ _LOST_DIGITS = (
 )
 
 
-def read(cells: pa.Array, table: Table) -> tuple[pa.Array, np.ndarray]:
+def read(cells: pa.Array, table: Table, fold: bool = False) -> tuple[pa.Array, np.ndarray]:
     """Some `large_string`s, which may repeat, and each cell's position among them. Null is ""."""
     if pa.types.is_decimal(cells.type):  # with over six places, Arrow spells zero like 0E-10
         cells = pc.replace_substring_regex(cells.cast(pa.large_string()), "^0E.*", "0")
+    cells = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
     kind = cells.type
+    if common.is_list(cells):
+        raise common.wrong_type(cells, "not a category. For lists of categories, use Tags.")
     if not (common.is_text(cells) or common.is_number(cells) or pa.types.is_date(kind)):
         advice = "Use DatePart, or convert" if pa.types.is_timestamp(kind) else "Convert"
         raise common.wrong_type(cells, f"not a category. {advice} the column to text.")
@@ -41,7 +44,16 @@ def read(cells: pa.Array, table: Table) -> tuple[pa.Array, np.ndarray]:
     if table.missing:
         marks = tuple(map(spelling.category, table.missing))
         values = pc.if_else(common.among(values, marks), "", values)
-    return values, codes
+    return folded(values) if fold else values, codes
+
+
+def folded(values: pa.Array) -> pa.Array:
+    """In lower case, with single spaces, and without a stop at the end. "C++" is not "C"."""
+    text = pc.utf8_lower(values)
+    if common.flags(pc.match_substring(text, "  ")).any():
+        text = pc.replace_substring_regex(text, " +", " ")
+    trimmed = pc.utf8_rtrim(text, spelling.STOPS)
+    return pc.if_else(pc.equal(trimmed, ""), text, trimmed)
 
 
 def _without_repeats(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

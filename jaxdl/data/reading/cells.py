@@ -23,6 +23,8 @@ def plain(column: pa.ChunkedArray) -> pa.Array:
         return pa.concat_arrays(parts)
     if kind == pa.uuid():
         return pa.array([value and str(value) for value in column.to_pylist()], pa.large_string())
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(pa.chunked_array([part.storage for part in column.chunks], kind.storage_type))
     if kind in (pa.string(), pa.string_view(), pa.null()):
         column = column.cast(pa.large_string())
     return column.combine_chunks()
@@ -35,6 +37,10 @@ def is_text(cells: pa.Array) -> bool:
 def is_number(cells: pa.Array) -> bool:
     kind = cells.type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def is_list(cells: pa.Array) -> bool:
+    return isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
 
 
 def among(text: pa.Array, words: tuple[str, ...]) -> pa.Array:

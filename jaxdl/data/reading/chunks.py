@@ -2,17 +2,18 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from jaxdl.data.reading import categories, cells, dates, numbers
+from jaxdl.data.reading import categories, cells, dates, lists, numbers, pandas_types
 from jaxdl.data.tables import Table
 
 # Enough to hide the cost of a call into Arrow, and few enough to stay in the cache.
 CHUNK_ROWS = 32_768
+_GLANCE = 1_024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +47,33 @@ class Chunk:
         taken = [cells.plain(column).take(positions) for column in self.columns.columns]
         return Chunk(pa.table(taken, self.columns.column_names), self.rows[positions], self.origin)
 
-    def categories(self, column: str) -> tuple[pa.Array, np.ndarray]:
-        return self._parse(categories.read, column)
+    def cells(self, column: str) -> pa.Array:
+        return cells.plain(self.columns[column])
+
+    def categories(self, column: str, fold: bool = False) -> tuple[pa.Array, np.ndarray]:
+        return self._parse(categories.read, column, fold=fold)
 
     def numbers(self, column: str) -> np.ndarray:
         return self._parse(numbers.read, column, doubtful=column in self.origin.doubtful_numbers)
 
-    def times(self, column: str, zone: str | None) -> np.ndarray:
+    def times(
+        self, column: str, zone: str | None, fitted_format: str | None
+    ) -> tuple[np.ndarray, str | None]:
+        """The table's own format comes before the one that was kept from fitting."""
         formats = self.origin.table.date_format
-        date_format = formats.get(column) if isinstance(formats, Mapping) else formats
-        return self._parse(dates.read, column, date_format=date_format, zone=zone)
+        given = formats.get(column) if isinstance(formats, Mapping) else formats
+        return self._parse(dates.read, column, date_format=given or fitted_format, zone=zone)
+
+    def holds_lists(self, column: str) -> bool:
+        return lists.holds_lists(cells.plain(self.columns[column][:_GLANCE]))
+
+    def tags(
+        self, column: str, sep: str | None, fold: bool
+    ) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+        return self._parse(lists.tags, column, sep=sep, fold=fold)
+
+    def vectors(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._parse(lists.vectors, column)
 
     def forget(self) -> None:
         """Frees what was parsed."""
@@ -70,20 +88,23 @@ class Chunk:
         key = (read, column, *options.values())
         if key not in self._parsed:
             try:
-                array = cells.plain(self.columns[column])
-                self._parsed[key] = read(array, self.origin.table, **options)
+                self._parsed[key] = read(self.cells(column), self.origin.table, **options)
             except cells.BadCellError as bad:
                 is_first = self.rows[bad.position] == 0
                 is_word = not re.search(r"\d", str(self.columns[column][bad.position]))
                 advice = self.origin.first_row_advice if is_first and is_word else ""
-                self._raise(column, bad.position, bad.problem + advice)
+                self._raise(column, bad.position, bad.problem + advice, bad)
         return self._parsed[key]
 
-    def _raise(self, column: str, position: int, problem: str) -> NoReturn:
+    def _raise(
+        self, column: str, position: int, problem: str, reason: Exception | None = None
+    ) -> NoReturn:
         value = self.columns[column][position].as_py()
         shown = repr(value[:80]) if isinstance(value, str) else str(value)[:80]
         place = self.origin.locate(int(self.rows[position]))
-        raise ValueError(f"Column {column!r} holds {shown} in {place}, {problem}") from None
+        error = ValueError(f"Column {column!r} holds {shown} in {place}, {problem}")
+        vars(error)["reason"] = reason
+        raise error from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +115,26 @@ class Block:
     read: Callable[[], Iterator[Chunk]]
 
 
-def numbered(parts: Iterable[pa.Table], origin: Origin, first: int = 0) -> Iterator[Chunk]:
-    """Consecutive rows as chunks, none of them empty."""
+def numbered(
+    parts: Iterable[pa.Table], names: Sequence[str], origin: Origin, first: int = 0
+) -> Iterator[Chunk]:
+    """Consecutive rows as chunks, whose columns get these names."""
+    for part in evened(parts):
+        columns = list(map(pandas_types.as_text, part.schema, part.columns))
+        yield Chunk(pa.table(columns, list(names)), np.arange(first, first + len(part)), origin)
+        first += len(part)
+
+
+def evened(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """In parts of `CHUNK_ROWS`, so that no result depends on how the rows were stored."""
+    held: list[pa.Table] = []
+    room = CHUNK_ROWS
     for part in parts:
-        for start in range(0, len(part), CHUNK_ROWS):
-            columns = part[start : start + CHUNK_ROWS]
-            yield Chunk(columns, np.arange(first, first + len(columns)), origin)
-            first += len(columns)
+        while len(part):
+            held.append(part[:room])
+            part, room = part[room:], room - len(held[-1])
+            if not room:
+                yield pa.concat_tables(held)
+                held, room = [], CHUNK_ROWS
+    if held:
+        yield pa.concat_tables(held)

@@ -3,162 +3,165 @@
 import contextlib
 import functools
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
+from jaxdl.data.batching import prefetch
 from jaxdl.data.reading import csv_layout
 from jaxdl.data.reading.cells import flags
-from jaxdl.data.reading.chunks import Block, Chunk, Origin
+from jaxdl.data.reading.chunks import Block, Chunk, Origin, evened
 from jaxdl.data.reading.csv_layout import CsvLayout
-from jaxdl.data.reading.database import Database, ReadError
-from jaxdl.data.tables import Table
+from jaxdl.data.reading.csv_quotes import QuotingError, whole_rows
+from jaxdl.data.reading.text_files import TextFile
 
+_BLOCK = 1 << 20  # characters, and for each column at least
+_BLOCK_PER_COLUMN = 1 << 10
+_TEXT = pa.large_string()
 _TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum)\s*:?", re.IGNORECASE)
-_TOO_MANY = (
-    "has more fields than there are columns. Put quotes around a value that holds the separator, "
-    "such as a number with a comma, and at most one space before them. "
-    + csv_layout.ROW_NAMES_ADVICE
-)
-_TOO_FEW = (
-    "has fewer fields than there are columns, or a quote that is never closed. If it is not data, "
-    "leave it out with jaxdl.data.Table(..., skip=), skip_after_header= or skip_footer=."
-)
-_HEADER_AGAIN = (
-    "repeats the header, as in files that were joined. Remove it, or pass the files as a list. If "
-    "it is data, read the file with jaxdl.data.Table(..., names=[...])."
-)
-_PROBLEMS = {"long": _TOO_MANY, "short": _TOO_FEW, "header_again": _HEADER_AGAIN}
-_PADDED_QUOTE = '^[ \t]+"'
+_LONG, _SHORT, _HEADER_AGAIN, _PADDED_QUOTE = range(1, 5)
+_PROBLEMS = {
+    _LONG: "has more fields than there are columns. Put quotes around a value that holds the "
+    "separator, such as a number with a comma, and at most one space before them. "
+    + csv_layout.ROW_NAMES_ADVICE,
+    _SHORT: "has fewer fields than there are columns. If it is not data, leave it out with "
+    "jaxdl.data.Table(..., skip=), skip_after_header= or skip_footer=.",
+    _HEADER_AGAIN: "repeats the header, as in files that were joined. Remove it, or pass the files "
+    "as a list. If it is data, read the file with jaxdl.data.Table(..., names=[...]).",
+    _PADDED_QUOTE: "has a quote after a tab or several spaces, which may open the field or belong "
+    "to its value. Leave at most one space before it.",
+}
 
 
-def blocks(path: Path, wanted: Sequence[str], table: Table, db: Database) -> list[Block]:
-    layout = csv_layout.find_layout(path, wanted, table)
-    option = "skip_after_header" if table.names is None else "skip"
+def names(file: TextFile, wanted: Sequence[str]) -> list[str]:
+    return csv_layout.find_layout(file, wanted).names
+
+
+def blocks(file: TextFile, wanted: Sequence[str]) -> list[Block]:
+    layout = csv_layout.find_layout(file, wanted)
+    option = "skip_after_header" if file.table.names is None else "skip"
     origin = Origin(
-        table,
-        functools.partial(csv_layout.locate, path, table, layout),
+        file.table,
+        functools.partial(csv_layout.locate, file, layout),
         f" If this row is not data, but units or names, pass over it with {option}=.",
         layout.doubtful_numbers,
     )
 
     def read() -> Iterator[Chunk]:
+        parts = evened(_parts(file, layout))
+        filled = (p.filter(p["first"].is_valid()) if p["first"].null_count else p for p in parts)
+        for part in _without_footer(filled, origin):
+            if (problems := part["problem"].to_numpy()).any():
+                row = part.slice(np.flatnonzero(problems)[0], 1).to_pylist()[0]
+                raise ValueError(
+                    f"The row that starts with {row['first'][:60]!r}, "
+                    f"{origin.locate(row['row'])}, {_PROBLEMS[row['problem']]}"
+                )
+            columns = pa.table(part.columns[: len(wanted)], list(wanted))
+            yield Chunk(columns, part["row"].to_numpy(), origin)
+
+    return [Block(file.path.stat().st_size, read)]
+
+
+def _parts(file: TextFile, layout: CsvLayout) -> Iterator[pa.Table]:
+    """The wanted columns, each row's first cell that is not blank, its problem and its number."""
+    size, count = max(_BLOCK, _BLOCK_PER_COLUMN * layout.usual), 0
+    with file.open() as text:
+        csv_layout.pass_over(text, file.table.skip, layout.above, layout.sep)
         try:
-            with (
-                _readable(path, table, layout) as readable,
-                contextlib.closing(csv_layout.data_rows(path, table, layout)) as reread,
-            ):
-                records = enumerate(cells for _, cells in reread)
-                for part in _without_footer(_rows(readable, layout, db), origin):
-                    _check_quotes(part, records, layout, origin)
-                    _check_rows(part, origin)
-                    columns = pa.table(part.columns[: len(wanted)], list(wanted))
-                    yield Chunk(columns, part["row"].to_numpy(), origin)
-        except ReadError as error:
-            raise ValueError(f"Cannot read {str(path)!r}: {_explain(str(error))}") from error
-
-    return [Block(path.stat().st_size, read)]
+            with contextlib.closing(prefetch(whole_rows(text, layout.sep, size))) as ahead:
+                for block in ahead:
+                    part = _rows(block, layout, has_header=file.table.names is None)
+                    yield part.append_column("row", [np.arange(count, count + len(part))])
+                    count += len(part)
+        except QuotingError as error:
+            row = count + len(_rows(error.before, layout, has_header=False)) - 1
+            place = csv_layout.locate(file, layout, row)
+            raise ValueError(f"In {place}, {error.problem}") from None
 
 
-def _readable(
-    path: Path, table: Table, layout: CsvLayout
-) -> contextlib.AbstractContextManager[Path]:
-    """The file, or a copy in the form that DuckDB reads: UTF-8 with one kind of line end.
-
-    DuckDB skips records and not lines, so a stray quote in a title would swallow rows of data.
-    """
-    if csv_layout.is_utf8(table) and not layout.irregular and path.suffix.lower() != ".zip":
-        return contextlib.nullcontext(path)
-    return _plain_copy(path, table, blanked=layout.skip)
-
-
-@contextlib.contextmanager
-def _plain_copy(path: Path, table: Table, blanked: int = 0) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="jaxdl-") as folder:
-        copy = Path(folder, "rows.csv")
-        with (
-            csv_layout.open_text(path, table, blanked) as text,
-            copy.open("w", encoding="utf-8") as out,
-        ):
-            out.write("-\n" * blanked)  # so that DuckDB's errors give the original's line numbers
-            shutil.copyfileobj(text, out)
-        yield copy
+def _rows(text: str, layout: CsvLayout, *, has_header: bool) -> pa.Table:
+    """Arrow takes rows of one width at a time, so those of others are read after the usual ones."""
+    cells, others = _parse(text, layout.sep, layout.usual)
+    parts = [_checked(cells, text, layout, has_header)]
+    if not others:
+        return parts[0]
+    others.sort(key=lambda row: row.actual_columns)
+    for width in sorted({row.actual_columns for row in others}):
+        own = "".join(row.text + "\n" for row in others if row.actual_columns == width)
+        parts.append(_checked(_parse(own, layout.sep, width)[0], own, layout, has_header))
+    places = [row.number - 2 for row in others]
+    usual = np.delete(np.arange(len(cells) + len(others)), places)
+    return pa.concat_tables(parts).take(np.argsort(np.concatenate([usual, places])))
 
 
-def _rows(path: Path, layout: CsvLayout, db: Database) -> Iterator[pa.Table]:
-    """The rows that are not blank: the wanted columns, then what the checks need."""
-    # In a file of one column an empty line is a row with no value. In others, fields that are
-    # absent come as NULL and empty ones as '', and one more column catches a row that is too long.
-    lone = layout.width == 1
-    names = [f"c{i}" for i in range(layout.width + (not lone))]
-    cells = ", ".join([f"nullif(trim({name}), '')" for name in names] + ["''"] * lone)
-    # Trimming is slow, and needless where the row starts with a visible ASCII character.
-    first_cell = f"CASE WHEN c0 >= '!' AND c0 < '~' THEN c0 ELSE coalesce({cells}) END"
-    spare = [f"trim(c{i}) <> ''" for i in range(layout.filled, layout.width)]
-    long = " OR ".join([*spare, f"c{layout.width} IS NOT NULL"])
-    padded = "".join(  # `contains` spares nearly every cell the slower search
-        f"""CASE WHEN contains(c{i}, '"') THEN regexp_matches(c{i}, '{_PADDED_QUOTE}') END OR """
-        for i in layout.positions
-    )
-    header_again, header_options = _header_test(layout.header)
-    query = f"""
-        SELECT {"".join(f"c{i} AS wanted{n}, " for n, i in enumerate(layout.positions))}
-            {first_cell} AS first_cell,
-            {"false" if lone else f"c{layout.named - 1} IS NULL"} AS short,
-            {"false" if lone else long} AS long,
-            {header_again} AS header_again,
-            {padded} false AS padded_quote
-        FROM read_csv(
-            $path, columns = $columns, sep = $sep, skip = $skip, nullstr = $null,
-            null_padding = {not lone}, allow_quoted_nulls = false, quote = '"', escape = '"',
-            header = false, auto_detect = false, strict_mode = true, parallel = $parallel,
-            hive_partitioning = false, compression = $compression, buffer_size = 4194304
-        )
-    """
-    options = {"sep": layout.sep, "skip": layout.skip, "null": "" if lone else "\x01\x02"}
-    options |= header_options
-    count = 0
-    for part in _scan(db, query, path, columns=dict.fromkeys(names, "VARCHAR"), **options):
-        part = part.append_column("row", pa.array(np.arange(count, count + len(part))))
-        count += len(part)
-        yield (
-            part.filter(pc.is_valid(part["first_cell"])) if part["first_cell"].null_count else part
-        )
+def _parse(text: str, sep: str, width: int) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
+    """The rows of `width` fields, and the others. Of one field, an empty line is a row."""
+    others: list[pyarrow.csv.InvalidRow] = []
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        others.append(row)
+        return "skip"
+
+    mark = sep if sep.isascii() else "\x1f"  # Arrow's separator is one byte
+    # A first row of our own, or Arrow would drop a byte order mark and refuse an empty text.
+    data = f'""{mark * (width - 1)}\n{text.replace(sep, mark)}'.encode()
+    columns = list(map(str, range(width)))
+    cells = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(column_names=columns, block_size=len(data), use_threads=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=mark,
+            newlines_in_values=True,
+            ignore_empty_lines=width > 1,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, _TEXT), check_utf8=False),
+    )[1:]
+    if mark != sep:
+        cells = pa.table([pc.replace_substring(c, mark, sep) for c in cells.columns], columns)
+    return cells, others
 
 
-def _header_test(header: list[str]) -> tuple[str, dict[str, Any]]:
-    """SQL that is true for a row that equals the header, and its parameters."""
-    if len(header) < 2 or not any(map(str.isalpha, "".join(header))):
-        return "false", {}  # a row of data may well equal a lone name, or a header such as 0,1
-    cells = ", ".join(f"trim(c{i}, $padding)" for i in range(len(header)))
-    test = f"CASE WHEN contains(c{len(header) - 1}, $last) THEN [{cells}] = $header END"
-    return test, {"header": header, "last": header[-1], "padding": " \ufeff"}
+def _checked(cells: pa.Table, text: str, layout: CsvLayout, has_header: bool) -> pa.Table:
+    width, problems = cells.num_columns, np.zeros(len(cells), np.int8)
+    wanted = [cells.column(min(position, width - 1)) for position in layout.positions]
+    if '"' in text and ('  "' in text or (layout.sep != "\t" and '\t"' in text) or '\t "' in text):
+        for column in wanted:
+            for row in np.flatnonzero(flags(pc.match_substring_regex(column, '^[ \t]+"'))):
+                if '"{}"'.format(column[row].as_py().replace('"', '""')) not in text:
+                    problems[row] = _PADDED_QUOTE
+    header = [name.strip() for name in layout.names[: layout.fields.start]]
+    # A row of data may well equal a lone name, or a header such as 0,1.
+    if has_header and 1 < len(header) <= width and any(map(str.isalpha, "".join(header))):
+        same = np.ones(len(cells), bool)
+        for i in reversed(range(len(header))):
+            if not (
+                same := same & flags(pc.equal(pc.utf8_trim(cells[i], " \ufeff"), header[i]))
+            ).any():
+                break
+        problems[same] = _HEADER_AGAIN
+    if width not in layout.fields:
+        problems[:] = _SHORT if width < layout.fields.start else _LONG
+    for spare in range(len(layout.names), width):
+        problems[flags(_filled(cells[spare]).is_valid())] = _LONG
+
+    first = cells[0] if layout.usual == 1 == width else _filled(cells[0])
+    for i in range(1, width):
+        if not first.null_count:
+            break
+        first = pc.coalesce(first, _filled(cells[i]))
+    return pa.table([*wanted, first, problems], [*map(str, range(len(wanted))), "first", "problem"])
 
 
-def _scan(db: Database, query: str, path: Path, **parameters: Any) -> Iterator[pa.Table]:
-    """DuckDB's parallel scanner frees what it has read, but stops at a line break within quotes.
-
-    The serial one then takes over. It keeps what it has read, up to the database's memory limit.
-    """
-    done, compression = 0, "gzip" if path.suffix.lower() == ".gz" else "none"
-    try:
-        for part in db.rows(query, path, parallel=True, compression=compression, **parameters):
-            done += len(part)
-            yield part
-    except ReadError as error:
-        if "parallel" not in str(error).lower():
-            raise
-        # At that limit it lets go only of what it could read again, which gzip does not allow.
-        packed = compression == "gzip"
-        with _plain_copy(path, Table(path)) if packed else contextlib.nullcontext(path) as plain:
-            rest = f"{query} OFFSET {done}"
-            yield from db.rows(rest, plain, parallel=False, compression="none", **parameters)
+def _filled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Trimmed, and null where blank."""
+    cells = pc.utf8_trim_whitespace(cells)
+    lengths = pc.binary_length(cells)
+    return cells if pc.min(lengths).as_py() else pc.if_else(pc.equal(lengths, 0), None, cells)
 
 
 def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Table]:
@@ -172,7 +175,7 @@ def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Ta
     if not held:
         return
     rest = pa.concat_tables(held)
-    label = rest["first_cell"][-1].as_py()
+    label = rest["first"][-1].as_py().strip()
     if footer is None and _TOTALS.fullmatch(label):
         raise ValueError(
             f"The last row, {origin.locate(rest['row'][-1].as_py())}, starts with {label!r} and "
@@ -181,50 +184,3 @@ def _without_footer(parts: Iterator[pa.Table], origin: Origin) -> Iterator[pa.Ta
         )
     if len(rest) > (footer or 0):
         yield rest[: len(rest) - (footer or 0)]
-
-
-def _check_rows(part: pa.Table, origin: Origin) -> None:
-    found = {problem: flags(part[name].combine_chunks()) for name, problem in _PROBLEMS.items()}
-    if (bad := np.logical_or.reduce(list(found.values()))).any():
-        position = int(bad.argmax())
-        place = origin.locate(part["row"][position].as_py())
-        start = part["first_cell"][position].as_py()[:60]
-        problem = next(problem for problem, rows in found.items() if rows[position])
-        raise ValueError(f"The row that starts with {start!r}, {place}, {problem}")
-
-
-def _check_quotes(
-    part: pa.Table, records: Iterator[tuple[int, list[str]]], layout: CsvLayout, origin: Origin
-) -> None:
-    """After two spaces or a tab, DuckDB leaves a field's quotes in its value.
-
-    A quoted value may really begin with spaces and a quote; then Python's reader finds them too.
-    """
-
-    def padded(cells: Iterable[str | None]) -> int:
-        return sum(bool(re.match(_PADDED_QUOTE, cell or "")) for cell in cells)
-
-    for found in part.filter(part["padded_quote"]).to_pylist():
-        record = next((cells for row, cells in records if row == found["row"]), None)
-        if record is None:  # an earlier cell was too long for Python's reader
-            return
-        expected = padded(record[i] for i in layout.positions if i < len(record))
-        if padded(found[f"wanted{n}"] for n in range(len(layout.positions))) > expected:
-            raise ValueError(
-                f"A quote in {origin.locate(found['row'])} follows a tab or several spaces, so it "
-                "may open the field or belong to its value. Leave at most one space before it."
-            )
-
-
-def _explain(reason: str) -> str:
-    """DuckDB's first lines give the place; its advice is about options that are not ours."""
-    place = " ".join(re.findall(r"CSV Error on Line: \d+|Original Line: .{0,200}", reason))
-    if "Invalid unicode" in reason:
-        return f"it is not UTF-8 text. {csv_layout.ENCODING_ADVICE} {place}"
-    if "Expected Number of Columns" in reason:
-        return f"a row {_TOO_MANY} {place}"
-    if "unterminated quote" in reason:
-        return f'a quote is not closed where its field ends. Inside quotes, write "" for ". {place}'
-    if "invalid state" in reason:
-        return "its kind of line end changes part of the way through. Save it again with one kind."
-    return reason

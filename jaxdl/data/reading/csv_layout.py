@@ -1,165 +1,125 @@
 """Finds a CSV file's header and separator, by looking for the wanted columns in its first lines."""
 
-import codecs
 import contextlib
 import csv
 import dataclasses
-import gzip
 import io
 import itertools
 import re
-import zipfile
-import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from jaxdl._util.text import listing
 from jaxdl.data.reading.numbers import DOUBTFUL
+from jaxdl.data.reading.text_files import WORKBOOKS, TextFile
 from jaxdl.data.spelling import find_columns, fold
-from jaxdl.data.tables import Table
 
+MOST_COLUMNS = 50_000
+LONGEST_HEADER = 1 << 22  # characters
 _SEPARATORS = ",;\t|"
 _HEAD_CHARACTERS = 1 << 17
 _TITLE_LINES = 100
-ENCODING_ADVICE = (
-    "Save it as UTF-8, or name its encoding, as in jaxdl.data.Table(..., encoding='cp1252') or "
-    "encoding='utf-16'."
-)
 ROW_NAMES_ADVICE = (
     "If each row starts with its name, as R writes, put a separator before the header."
 )
-
-Row = tuple[int, list[str]]  # its line and its cells
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CsvLayout:
     sep: str
-    skip: int  # lines above the data
-    header: list[str]  # empty if the caller names the columns
+    above: int  # records between the lines of `skip=` and the data
+    names: list[str]
     positions: list[int]  # of the wanted columns
-    named: int  # a row has at least this many fields,
-    filled: int  # values in at most this many,
-    width: int  # and at most this many in all: some programs end each row with a separator
-    irregular: bool  # its line ends are mixed, or a line above the data is no record by itself
+    fields: range  # how many a row may have: some programs end each row with a separator
+    usual: int  # how many the first has
     doubtful_numbers: frozenset[str]
 
 
-def is_utf8(table: Table) -> bool:
-    return codecs.lookup(table.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
+def records(lines: Iterable[str], sep: str) -> Any:
+    return csv.reader(lines, delimiter=sep, skipinitialspace=sep != " ")
 
 
-@contextlib.contextmanager
-def open_text(path: Path, table: Table, skip: int = 0) -> Iterator[IO[str]]:
-    """The file's text below `skip` lines, unpacked, with every line ending in "\\n"."""
-    try:
-        with contextlib.ExitStack() as stack:
-            raw: Any
-            if path.suffix.lower() == ".zip":
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                raw = archive.open(_only_member(archive, path))
-            else:
-                raw = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
-            text = io.TextIOWrapper(raw, "utf-8-sig" if is_utf8(table) else table.encoding)
-            _pass_over(stack.enter_context(text), skip)
-            yield text
-    except UnicodeError as error:
-        encoding = table.encoding or "UTF-8"
-        raise ValueError(f"{str(path)!r} is not {encoding} text. {ENCODING_ADVICE}") from error
-    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"Cannot unpack {str(path)!r}: {error}.") from error
+def pass_over(text: IO[str], lines: int, above: int = 0, sep: str = ",") -> int:
+    """Reads `lines` lines and then `above` records, and gives the number of all their lines."""
+    reader = records(text, sep)
+    for items, count in ((text, lines), (reader, above)):
+        next(itertools.islice(items, count, count), None)
+    return lines + reader.line_num
 
 
-def _pass_over(items: Iterator[Any], count: int) -> None:
-    next(itertools.islice(items, count, count), None)
-
-
-def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
-    names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/", name)]
-    if len(names) != 1:
-        raise ValueError(
-            f"{str(path)!r} should hold one CSV file, but holds: {listing(names)}. Unpack it."
-        )
-    return names[0]
-
-
-def find_layout(path: Path, wanted: Sequence[str], table: Table) -> CsvLayout:
-    owner = f"The file {str(path)!r}"
-    with open_text(path, table, table.skip) as file:
-        head = file.readlines(_HEAD_CHARACTERS)
-        mixed = isinstance(getattr(file, "newlines", None), tuple)
-    if not any(line.strip() for line in head):
-        below = f" below its first {table.skip} lines" if table.skip else ""
-        raise ValueError(f"{owner} is empty{below}.")
-
-    readings = {sep: _records(head[:_TITLE_LINES], sep) for sep in table.sep or _SEPARATORS}
+def find_layout(file: TextFile, wanted: Sequence[str]) -> CsvLayout:
+    table, owner, head = file.table, f"The file {file}", _head(file)
+    is_sheet = file.path.suffix.lower() in WORKBOOKS
+    separators = table.sep or ("," if is_sheet else _SEPARATORS)
+    readings = {sep: _whole_records(head[:_TITLE_LINES], sep) for sep in separators}
     if table.names is None:
         sep, line = _find_header(readings, wanted)
-        names, skip = readings[sep][line], line + 1 + table.skip_after_header
-        advice = _header_advice(names, wanted)
+        names, above = readings[sep][line], line + 1 + table.skip_after_header
     else:
-        names, skip, advice = list(table.names), 0, ""
+        names, above = list(map(str, table.names)), 0
         sep = max(readings, key=lambda sep: sum(len(r) >= len(names) for r in readings[sep]))
-        if [fold(cell) for cell in readings[sep][0]] == [fold(name) for name in names]:
-            skip = 1 + table.skip_after_header  # it has a header after all
+        if list(map(fold, readings[sep][0])) == list(map(fold, names)):
+            above = 1 + table.skip_after_header  # it has a header after all
         elif table.skip_after_header:
             raise ValueError(
                 f"{owner} has no header with the given names=, so skip_after_header= has no place "
                 "to begin. Pass over its first lines with skip=."
             )
+    if len(names) > MOST_COLUMNS:
+        raise ValueError(
+            f"{owner} has {len(names):,} columns, and at most {MOST_COLUMNS:,} are read. Save "
+            "those that you need, or all as one column of vectors in Parquet."
+        )
+    advice = "" if table.names else _header_advice(names, wanted)
+    advice += " Table(..., sheet=) reads another sheet than the first." * is_sheet
     positions = find_columns(wanted, names, owner, advice)
 
-    sample = [row for row in _records(head, sep)[skip:] if any(row)]
+    sample = [row for row in _whole_records(head, sep)[above:] if any(row)]
     first = sample[0] if sample else []
-    named = max(i for i, name in enumerate(names) if str(name).strip()) + 1
+    named = max((i for i, name in enumerate(names) if name.strip()), default=0) + 1
     width = len(names) if any(first[len(names) :]) else max(len(names), len(first))
-    doubts = sep == ";" and table.decimal is None
-    doubtful = [n for n, i in zip(wanted, positions, strict=True) if doubts and _doubt(sample, i)]
-    lines_above, are_records = _lines_above(path, table, sep, skip)
     if width > len(names) and table.names is None and _may_be_row_names(sample, width):
         raise ValueError(
             f"{owner} is ambiguous: its rows have more fields than its header, and end in an empty "
             f"one. {ROW_NAMES_ADVICE} If each row only ends in a separator, put one after the "
             "header. Or name every field yourself, with jaxdl.data.Table(..., names=[...], "
-            f"skip={lines_above})."
+            f"skip={table.skip + pass_over(io.StringIO(''.join(head), ''), 0, above, sep)})."
         )
+    doubts = sep == ";" and table.decimal is None
+    doubtful = [n for n, i in zip(wanted, positions, strict=True) if doubts and _doubt(sample, i)]
     return CsvLayout(
         sep=sep,
-        skip=lines_above,
-        header=[name.strip() for name in names[:named]] if table.names is None else [],
+        above=above,
+        names=names,
         positions=positions,
-        named=named,
-        filled=len(names),
-        width=width,
-        irregular=mixed or not are_records,
+        fields=range(named, width + 1),
+        usual=len(first) if max(named, 2) <= len(first) <= width else width,
         doubtful_numbers=frozenset(doubtful),
     )
 
 
-def _reader(lines: Iterable[str], sep: str, *, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=sep, skipinitialspace=sep != " ", strict=strict)
+def _head(file: TextFile) -> list[str]:
+    with file.open() as text:
+        pass_over(text, file.table.skip)
+        start = text.read(_HEAD_CHARACTERS)
+        lines = io.StringIO(start + text.readline(LONGEST_HEADER), newline="").readlines()
+    if lines and len(lines[-1]) >= LONGEST_HEADER:
+        lines.pop()
+        if not lines and file.table.names is None:
+            raise ValueError(
+                f"The first line of {file} is too long: a header may have {LONGEST_HEADER:,} "
+                "characters. If it is not the header, pass over it with Table(..., skip=1)."
+            )
+    elif not any(line.strip() for line in lines):
+        below = f" below its first {file.table.skip} lines" if file.table.skip else ""
+        raise ValueError(f"The file {file} is empty{below}.")
+    return lines
 
 
-def _records(lines: Sequence[str], sep: str) -> list[list[str]]:
-    records: list[list[str]] = []
-    with contextlib.suppress(csv.Error):  # an open quote, which DuckDB reports when it gets there
-        records.extend(_reader(lines, sep))
-    return records or [[]]
-
-
-def _lines_above(path: Path, table: Table, sep: str, records: int) -> tuple[int, bool]:
-    """How many lines `skip=` and then these records take, and whether each is a whole record."""
-    with open_text(path, table, table.skip) as file, contextlib.suppress(csv.Error):
-        reader = _reader(file, sep)
-        _pass_over(reader, records)
-    count = table.skip + reader.line_num
-    with open_text(path, table) as file:
-        try:
-            whole = sum(1 for _ in _reader(itertools.islice(file, count), sep, strict=True))
-        except csv.Error:
-            return count, False
-    return count, whole == count
+def _whole_records(lines: Sequence[str], sep: str) -> list[list[str]]:
+    found: list[list[str]] = []
+    with contextlib.suppress(csv.Error):  # a very long cell, which is no name
+        found.extend(records(lines, sep))
+    return found or [[]]
 
 
 def _find_header(readings: dict[str, list[list[str]]], wanted: Sequence[str]) -> tuple[str, int]:
@@ -168,12 +128,13 @@ def _find_header(readings: dict[str, list[list[str]]], wanted: Sequence[str]) ->
 
     def merit(choice: tuple[str, int]) -> tuple[int, bool, int, int]:
         record = readings[choice[0]][choice[1]]
-        return len(folded.intersection(map(fold, record))), bool(record), -choice[1], len(record)
+        found = folded.intersection(map(fold, record[: MOST_COLUMNS + 1]))
+        return len(found), bool(record), -choice[1], len(record)
 
-    choices = [(sep, line) for sep, records in readings.items() for line in range(len(records))]
+    choices = [(sep, line) for sep, found in readings.items() for line in range(len(found))]
     # Nearly always the first line has them all, and folding the others is time lost.
     best = max((choice for choice in choices if choice[1] == 0), key=merit)
-    return best if merit(best)[0] == len(folded) else max(choices, key=merit)
+    return best if merit(best)[:2] == (len(folded), True) else max(choices, key=merit)
 
 
 def _header_advice(names: Sequence[str], wanted: Sequence[str]) -> str:
@@ -199,22 +160,18 @@ def _doubt(sample: list[list[str]], position: int) -> bool:
     return bool(pointed) and all(re.search(DOUBTFUL, cell) for cell in pointed)
 
 
-def data_rows(path: Path, table: Table, layout: CsvLayout) -> Generator[Row, None, None]:
-    """The rows as Python's reader sees them. It is slow, so only doubts and errors ask it.
+def locate(file: TextFile, layout: CsvLayout, row: int) -> str:
+    """For a message. Arrow counts rows but not lines, so the file is read again."""
 
-    Unlike DuckDB, it takes a quote after any number of spaces or tabs to open a field.
-    """
-    with contextlib.suppress(csv.Error), open_text(path, table, layout.skip) as file:
-        reader = _reader(file if layout.sep.isspace() else map(str.expandtabs, file), layout.sep)
-        line = layout.skip + 1
+    def first_lines(text: IO[str]) -> Iterator[int]:
+        above = pass_over(text, file.table.skip, layout.above, layout.sep)
+        reader, line = records(text, layout.sep), 0
         for record in reader:
-            if record or layout.width == 1:
-                yield line, record
-            line = layout.skip + reader.line_num + 1
+            if record or layout.usual == 1:
+                yield above + line + 1
+            line = reader.line_num
 
-
-def locate(path: Path, table: Table, layout: CsvLayout, row: int) -> str:
-    with contextlib.closing(data_rows(path, table, layout)) as rows:
-        found = next(itertools.islice(rows, row, None), None)
-    line = f" (line {found[0]})" if found else ""
-    return f"data row {row + 1}{line} of {str(path)!r}"
+    line = None
+    with contextlib.suppress(csv.Error), file.open() as text:
+        line = next(itertools.islice(first_lines(text), row, None), None)
+    return f"data row {row + 1}{f' (line {line})' if line else ''} of {file}"

@@ -8,17 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdl.data.reading import cells as common
+from jaxdl.data.spelling import NO, YES
 from jaxdl.data.tables import Table
 
 # 1.234 is a little over one, or a little over a thousand.
 DOUBTFUL = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 
+_SYMBOLS = re.compile(r"[-+]?\s*([^-+\d\s.,()]{1,4})?\s*[-+]?[\d.,' ]*\d\s*([^\d\s.,()]{1,4})?")
 _SPACES = "[ \u00a0\u202f]"
 _CONVENTIONS = ((",", None), (".", ","), (",", "."), (",", " "), (".", " "), (".", "'"))
 
 
 def read(cells: pa.Array, table: Table, *, doubtful: bool = False) -> np.ndarray:
-    """float64, with NaN where there is no value. True and yes are 1; false and no are 0."""
+    """float64, with NaN where there is no value. True, yes, T and Y are 1, and the like."""
     if common.is_text(cells):
         if doubtful:
             common.refuse_where(
@@ -32,6 +34,8 @@ def read(cells: pa.Array, table: Table, *, doubtful: bool = False) -> np.ndarray
     elif not common.is_number(cells):
         is_date = pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type)
         advice = " Use DatePart." if is_date else ""
+        if common.is_list(cells):
+            advice = " Use Tags for lists of categories, and the column's bare name for vectors."
         raise common.wrong_type(cells, f"not a number.{advice}")
     values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     # In float32, -999.9 is another number than in float64.
@@ -55,16 +59,22 @@ def _from_text(cells: pa.Array, table: Table) -> pa.Array:
     if is_plain and (parsed := common.cast_if_clean(text, pa.float64())) is not None:
         return parsed
     lower = pc.ascii_lower(text)
-    text = pc.if_else(common.among(lower, ("true", "yes")), "1", text)
-    text = pc.if_else(common.among(lower, ("false", "no")), "0", text)
+    text = pc.if_else(common.among(lower, YES), "1", text)
+    text = pc.if_else(common.among(lower, NO), "0", text)
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    percent = pc.ends_with(text, "%")
+    for symbol in sorted(table.symbols, key=len, reverse=True):
+        own = re.escape(symbol)
+        text = pc.replace_substring_regex(text, f"^([+-]?){own}{_SPACES}*|{_SPACES}*{own}$", r"\1")
     bad = common.flags(pc.invert(pc.match_substring_regex(text, _pattern(decimal, thousands))))
     if bad.any():
         position = int(bad.argmax())
-        raise common.BadCellError(position, _advice(text[position].as_py()))
+        only_words = not common.flags(pc.match_substring_regex(cells, r"\d")).any()
+        raise common.BadCellError(position, _advice(text[position].as_py(), only_words, table))
     if thousands is not None:
         text = pc.replace_substring_regex(text, _mark(thousands), "")
-    return pc.replace_substring(text, decimal, ".").cast(pa.float64())
+    found = pc.replace_substring(text, decimal, ".").cast(pa.float64())
+    return pc.if_else(percent, pc.divide(found, 100), found) if table.symbols else found
 
 
 def _mark(mark: str) -> str:
@@ -77,7 +87,7 @@ def _pattern(decimal: str, thousands: str | None) -> str:
     return f"^[+-]?(([0-9]+{grouped})({point}[0-9]*)?|{point}[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
-def _advice(text: str) -> str:
+def _advice(text: str, only_words: bool, table: Table) -> str:
     fitting = [marks for marks in _CONVENTIONS if re.search(_pattern(*marks), text)]
     options = [
         f"decimal={decimal!r}" + (f", thousands={thousands!r}" if thousands else "")
@@ -87,11 +97,20 @@ def _advice(text: str) -> str:
     if options:
         calls = " or ".join(f"jaxdl.data.Table(..., {option})" for option in options)
         return f"which has a decimal or thousands mark that was not expected. Read it with {calls}."
+    if (around := _SYMBOLS.fullmatch(text)) and (symbols := list(filter(None, around.groups()))):
+        percent = " and takes 12% as 0.12" * ("%" in symbols)
+        other = " If the column holds categories, use OneHot." * any(map(str.isalpha, symbols))
+        return (
+            "which is not a plain number. Read it with jaxdl.data.Table(..., "
+            f"symbols={[*table.symbols, *symbols]}), which drops these{percent}.{other}"
+        )
     if re.search(r"\d", text) and not text.startswith("#"):  # as in #DIV/0!
         return (
             "which is not a plain number. Write it like -1234.5: digits 0 to 9, the sign in front, "
-            "and no unit, word or brackets."
+            "and no word or brackets. If the column holds categories, use OneHot."
         )
+    if only_words and text[0].isalpha():
+        return "which is not a number. For a column of categories use OneHot, or Index for many."
     return (
         "which is not a number. If it means that there is no value, read the table with "
         f"jaxdl.data.Table(..., missing=[{text[:40]!r}])."

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from jaxdl._util.extras import require
-from jaxdl.data.reading.chunks import CHUNK_ROWS, Chunk, Origin, counted_from_zero, numbered
+from jaxdl.data.reading.chunks import Chunk, Origin, counted_from_zero, numbered
 from jaxdl.data.spelling import find_columns
 from jaxdl.data.tables import Table
 
@@ -40,18 +40,4 @@ def chunks(
 ) -> Iterator[Chunk]:
     """A task's batches of selected columns."""
     origin = Origin(template, counted_from_zero(f"partition {partition()}"))
-    return numbered(
-        (part.rename_columns(list(names)) for part in _gathered(batches)), origin, first
-    )
-
-
-def _gathered(batches: Iterable[Any]) -> Iterator[pa.Table]:
-    """Spark's batches, joined until they are about a chunk."""
-    held: list[Any] = []
-    for batch in batches:
-        if sum(map(len, held)) + len(batch) > CHUNK_ROWS and held:
-            yield pa.Table.from_batches(held)
-            held = []
-        held.append(batch)
-    if held:
-        yield pa.Table.from_batches(held)
+    return numbered(map(pa.table, batches), names, origin, first)

@@ -158,7 +158,7 @@ class DatePart(Encoder):
             raise self._complain(f"{self.timezone!r} is not a time zone's name.{near}") from None
 
     def read(self, chunk: "Chunk") -> np.ndarray:
-        return chunk.times(self.column, self.timezone)
+        return chunk.times(self.column, self.timezone, None)[0]
 
     def absent(self, chunk: "Chunk") -> np.ndarray:
         return np.isnat(self.read(chunk))
