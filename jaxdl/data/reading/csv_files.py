@@ -149,7 +149,7 @@ def _checked(cells: pa.Table, text: str, layout: CsvLayout, has_header: bool) ->
     for spare in range(len(layout.names), width):
         problems[flags(_filled(cells[spare]).is_valid())] = _LONG
 
-    first = cells[0] if layout.usual == 1 == width else _filled(cells[0])
+    first = cells[0] if layout.usual == 1 else _filled(cells[0])
     for i in range(1, width):
         if not first.null_count:
             break
@@ -159,7 +159,7 @@ def _checked(cells: pa.Table, text: str, layout: CsvLayout, has_header: bool) ->
 
 def _filled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Trimmed, and null where blank."""
-    cells = pc.utf8_trim_whitespace(cells)
+    cells = pc.utf8_trim(cells, " \u00a0\u3000")
     lengths = pc.binary_length(cells)
     return cells if pc.min(lengths).as_py() else pc.if_else(pc.equal(lengths, 0), None, cells)
 

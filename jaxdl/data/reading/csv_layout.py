@@ -91,7 +91,7 @@ def find_layout(file: TextFile, wanted: Sequence[str]) -> CsvLayout:
         above=above,
         names=names,
         positions=positions,
-        fields=range(named, width + 1),
+        fields=range(named, (width if width > 1 else MOST_COLUMNS) + 1),
         usual=len(first) if max(named, 2) <= len(first) <= width else width,
         doubtful_numbers=frozenset(doubtful),
     )
