@@ -1,5 +1,7 @@
 """jaxdl: a functional neural network engine on JAX."""
 
+import importlib
+
 from jaxdl import (
     data,
     gradcheck,
@@ -31,6 +33,14 @@ from jaxdl.storage.models import Model, load, save
 from jaxdl.training.trainer import Trainer
 
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """`jaxdl.sklearn` needs an extra, so it is imported when it is first named."""
+    if name != "sklearn":
+        raise AttributeError(f"module 'jaxdl' has no attribute {name!r}")
+    return importlib.import_module("jaxdl.sklearn")
+
 
 __all__ = [
     "Checkpoints",

@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "jaxdl"
 # Each builds on those before it.
 ENGINE = ["layers", "network", "inference", "training", "storage", "fitting", "listeners"]
-ENGINE += ["pretrained", "spark"]
+ENGINE += ["pretrained", "spark", "sklearn"]
 INSTRUMENTS = {"gradcheck", "parallel", "stats", "data", "kernels"}
 FRONT = {"cli", "ui", "__main__"}
 

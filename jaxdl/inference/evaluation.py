@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -74,7 +74,10 @@ def evaluate(
 
 
 class Evaluator:
-    """Checks the data once, and then evaluates any variables on it."""
+    """Checks the data once, and then evaluates any variables on it.
+
+    `decoders` say, by output, how predictions and labels are to be converted for the metrics.
+    """
 
     def __init__(
         self,
@@ -85,8 +88,9 @@ class Evaluator:
         choice: Choice,
         loss_fn: LossFn | None = None,
         partitioning: Partitioning | None = None,
+        decoders: Mapping[str, Callable[[Array], Array]] | None = None,
     ) -> None:
-        self._plan, self._choice = net.plan, choice
+        self._plan, self._choice, self._decoders = net.plan, choice, decoders or {}
         self._runner = Runner(net.plan, partitioning, by_row=loss_fn is None)
         self._batches = self._runner.batches(data, batch_size, labels=loss_fn is None)
         # Compiled anew for each `loss_fn`, since what it reads may have changed.
@@ -112,7 +116,10 @@ class Evaluator:
         }
 
     def __call__(self, params: Params, state: State) -> Evaluation:
-        plan, means = self._plan, collections.defaultdict[str, _Mean](_Mean)
+        return self.sums(params, state).result(self._plan)
+
+    def sums(self, params: Params, state: State) -> "Sums":
+        means = collections.defaultdict[str, _Mean](_Mean)
         outputs: dict[str, _Output] = {}
         batches = self._runner.map(self._score, params, state, self._batches.epoch())
         for _, (found, figures, weight) in batches:
@@ -120,13 +127,34 @@ class Evaluator:
             for name, value in figures.items():
                 means[name].add(value, weight)
             for name, measured in found.items():
-                outputs[name].add(measured)
-        scored = self._score.loss_fn is not None or any(o.loss.weight for o in outputs.values())
+                outputs[name].add(measured, self._decoders.get(name))
+        return Sums(means, outputs, self._score.loss_fn is not None)
+
+
+@dataclasses.dataclass
+class Sums:
+    """What is known of some batches. Those of other parts of the data can be merged in."""
+
+    means: dict[str, "_Mean"]
+    outputs: dict[str, "_Output"]
+    has_loss_fn: bool
+
+    def merge(self, other: "Sums") -> "Sums":
+        for name, mean in other.means.items():
+            self.means[name].merge(mean)
+        for name, output in other.outputs.items():
+            if self.outputs.setdefault(name, output) is not output:
+                self.outputs[name].merge(output)
+        return self
+
+    def result(self, plan: Plan) -> Evaluation:
+        means, outputs = self.means, self.outputs
+        scored = self.has_loss_fn or any(o.loss.weight for o in outputs.values())
         if not means["loss"].weight or not scored:
             raise ValueError("There is nothing to evaluate: the data has no unmasked entries.")
 
         totals = {name: mean.value for name, mean in means.items()}
-        if self._score.loss_fn is None:
+        if not self.has_loss_fn:
             weighted = (plan.scored[n].loss_weight * o.loss.value for n, o in outputs.items())
             totals["loss"] += sum(weighted)
         return _joined(totals, {name: output.result() for name, output in outputs.items()})
@@ -184,6 +212,9 @@ class _Mean:
         self.total += float(values[counted].astype(np.float64) @ weights[counted])
         self.weight += float(weights.sum(dtype=np.float64))
 
+    def merge(self, other: "_Mean") -> None:
+        self.total, self.weight = self.total + other.total, self.weight + other.weight
+
     @property
     def value(self) -> float:
         return self.total / self.weight if self.weight else 0.0
@@ -196,7 +227,7 @@ class _Output:
         self.loss = _Mean()
         self._summaries: dict[str, Summary] | None = None
 
-    def add(self, measured: Measured) -> None:
+    def add(self, measured: Measured, decode: Callable[[Array], Array] | None) -> None:
         weights = np.asarray(measured.weights)
         if self._output.task != "other":
             # Labels that only a loss_fn understands, such as -1 for unknown, have no metrics.
@@ -207,8 +238,18 @@ class _Output:
         if weights.any():
             entries = dataclasses.replace(measured, weights=weights).entries(self._output)
             with np.errstate(all="ignore"):  # masked entries may hold anything
-                new = self._tally.summarize(entries)
-            self._summaries = self._tally.merge(self._summaries, new) if self._summaries else new
+                if decode and entries.predictions is not None:
+                    labels, predictions = decode(entries.labels), decode(entries.predictions)
+                    entries = dataclasses.replace(entries, labels=labels, predictions=predictions)
+                self._include(self._tally.summarize(entries))
+
+    def merge(self, other: "_Output") -> None:
+        self.loss.merge(other.loss)
+        if other._summaries:
+            self._include(other._summaries)
+
+    def _include(self, new: dict[str, Summary]) -> None:
+        self._summaries = self._tally.merge(self._summaries, new) if self._summaries else new
 
     def result(self) -> dict[str, Any]:
         own = {"loss": self.loss.value} if self._has_loss else {}

@@ -24,7 +24,7 @@ class Job:
 
 
 def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
-    """Checks the arguments that `fit` and `predict` share."""
+    """Checks the arguments that `fit`, `predict` and `evaluate` share."""
     require("pyspark", "spark")
     source = data.source if isinstance(data, Table) else data
     if not is_spark(source):
@@ -40,6 +40,7 @@ def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
     if not isinstance(vectorizer, Vectorizer):
         raise TypeError(f"vectorizer must be a fitted jaxdl.data.Vectorizer, got {vectorizer!r}.")
     vectorizer.learnt  # noqa: B018 (raises if it is not fitted)
+    vectorizer.schema.refuse_windows(f"jaxdl.spark.{function}")
     return as_table(data)
 
 

@@ -15,7 +15,6 @@ from jaxdl._util import paths
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
 from jaxdl.data import MultiDataSet, Vectorizer
-from jaxdl.data.vectorizing.categorical import Classes
 from jaxdl.inference.prediction import predictions
 from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.network.executor import blame
@@ -112,9 +111,7 @@ def _features(step: Step, expected: Callable[[int], Variables], given: Variables
 
 def _check_vectorizer(plan: Plan, params: Params, state: State, vectorizer: Vectorizer) -> None:
     schema, learnt = vectorizer.schema, vectorizer.learnt
-    groups = dict(schema.inputs)
-    if plan.any_key and len(groups) == 1:
-        groups = dict(zip(plan.inputs, groups.values(), strict=True))
+    groups = schema.inputs_for(plan.inputs, plan.any_key)
     for step in plan.steps:
         group = groups.get(step.inputs[0])
         if isinstance(step.layer, L.Embedding) and group and group.size(learnt) > step.layer.size:
@@ -132,7 +129,8 @@ def _check_vectorizer(plan: Plan, params: Params, state: State, vectorizer: Vect
     if unfed:
         warn(_arrays_only(f"The Vectorizer makes nothing for {listing(unfed)}"))
         return
-    inputs = {n: groups[n].shaped(groups[n].zeros(0, learnt), is_input=True) for n in plan.inputs}
+    empty = dict(zip(groups, schema.no_rows(learnt).values(), strict=True))
+    inputs = {name: empty[name] for name in plan.inputs}
 
     try:
         found = _outputs(plan, params, state, inputs, (_ROWS,))
@@ -165,9 +163,7 @@ def _arrays_only(why: str) -> str:
 
 
 def _check_labels(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer) -> None:
-    labels = dict(vectorizer.schema.labels)
-    if len(labels) == len(plan.scored) == 1:  # as in training, whatever their names
-        labels = dict(zip(plan.scored, labels.values(), strict=True))
+    labels = vectorizer.schema.labels_for(plan.scored)
     for name in labels.keys() & plan.scored.keys():
         group, loss = labels[name], losses.resolve(plan.scored[name].loss)
         units = outputs[name].shape[-1] if len(outputs[name].shape) > 1 else 1
@@ -178,7 +174,7 @@ def _check_labels(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer
                 f"decode cannot read this model's predictions: the Vectorizer's label has {size} "
                 f"columns, but the output {name!r} has {units} units. {_REFIT}"
             )
-        if group.listed or not isinstance(group.encoders[0], Classes):
+        if not group.classes:
             continue
         if is_binary or isinstance(loss, losses.CrossEntropy):
             told_apart = max(units, 2)

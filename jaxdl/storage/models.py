@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,13 @@ from jaxdl import data
 from jaxdl._util import formats, trees
 from jaxdl._util.arrays import to_host
 from jaxdl._util.files import Place, pathlike, place
-from jaxdl.data.vectorizing.raw_columns import table_in
+from jaxdl.data.tables import as_table, is_spark
+from jaxdl.inference.evaluation import evaluate
+from jaxdl.inference.label_units import in_label_units
 from jaxdl.inference.prediction import predict
 from jaxdl.layers.base import Params, State
-from jaxdl.network import config, lora
+from jaxdl.metrics import Evaluation
+from jaxdl.network import config, growing, lora
 from jaxdl.network.graph import Graph
 from jaxdl.storage import consistency, model_folder
 
@@ -34,16 +37,53 @@ class Model:
     def predict(self, inputs: Any, **options: Any) -> Any:
         """As `jaxdl.predict`. A table goes through the vectorizer first, if there is one.
 
-        A dict whose keys are the vectorizer's columns is a table. If they are the names of the
-        inputs as well, it is taken as encoded arrays, with a warning; `data.Table` settles that.
+        So does one row as a dict, which gives one row of predictions, a list of such dicts, and a
+        dict of columns. If the latter's keys are the names of the inputs as well, it is taken as
+        encoded arrays, with a warning; `data.Table` settles that.
         """
-        if self.vectorizer is not None:
-            table = table_in(inputs, self.vectorizer.schema, self.net.inputs)
+        if (vectorizer := self.vectorizer) is not None:
+            table = vectorizer.requests.table_in(inputs, self.net.inputs)
             if table is not None:
-                inputs = self.vectorizer.transform(table, labels=False)
-                if set(self.net.inputs) < set(inputs.features):  # a network that was cut
-                    inputs = {name: inputs.features[name] for name in self.net.inputs}
+                inputs = vectorizer.requests.encode(table)
+                if inputs is None:
+                    inputs = vectorizer.transform(table, labels=False)
+                inputs = _only(self.net.inputs, inputs)
         return predict(self.net, self.params, self.state, inputs, **options)
+
+    def evaluate(self, table: Any, **options: Any) -> Evaluation:
+        """As `jaxdl.evaluate`, for a table that has the labels' columns.
+
+        The metrics of quantities, your own too, are in those columns' units. "loss" stays what was
+        trained. A MultiDataSet or a stream is taken as encoded already.
+        """
+        if (vectorizer := self.vectorizer) is None:
+            return evaluate(self.net, self.params, self.state, table, **options)
+        if not vectorizer.schema.labels:
+            raise ValueError("This model's Vectorizer has no labels, so there is nothing to score.")
+        if isinstance(table, Mapping):  # always raw, since it holds the labels too
+            table = data.Table(table)
+        if (rows := vectorizer.requests.table_in(table, self.net.inputs)) is not None:
+            rows = as_table(rows)
+            whole = vectorizer.schema.windows or is_spark(rows.source)
+            table = vectorizer.transform(rows) if whole else vectorizer.stream(rows)
+        evaluator = in_label_units(self.net, self.params, vectorizer, table, **options)
+        return evaluator(self.params, self.state)
+
+    def grow(self, vectorizer: data.Vectorizer) -> "Model":
+        """This model for what `Vectorizer.extend` made of its vectorizer. Old rows score as before.
+
+        A new id starts from the unknown one's row, a new feature from weights of zero, and new
+        classes from a probability of at most one in a million.
+
+        Raises:
+          ValueError: with the name of a layer that it cannot follow.
+        """
+        if self.vectorizer is None:
+            raise ValueError("This model has no vectorizer. Make it with Model(..., vectorizer).")
+        net, params, state = growing.grow(
+            self.net, self.params, self.state, self.vectorizer, vectorizer
+        )
+        return Model(net, params, state, vectorizer)
 
     def lora(
         self, *globs: str, rank: int = 8, alpha: float | None = None, seed: int = 0
@@ -62,6 +102,14 @@ class Model:
         """The same function with no adapters: they are added to the kernels, which train again."""
         net, params = lora.merge(self.net, self.params)
         return dataclasses.replace(self, net=net, params=params)
+
+
+def _only(names: Sequence[str], rows: data.MultiDataSet) -> data.MultiDataSet:
+    """For a network that was cut, and has lost some inputs."""
+    if not set(names) < set(rows.features):
+        return rows
+    masks = {name: mask for name, mask in (rows.feature_masks or {}).items() if name in names}
+    return data.MultiDataSet({n: rows.features[n] for n in names}, feature_masks=masks or None)
 
 
 def save(

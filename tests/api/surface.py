@@ -8,6 +8,7 @@ import textwrap
 import typing
 
 import jaxdl
+import jaxdl.sklearn
 from jaxdl.gradcheck.options import Options
 
 # Not public, though exported classes return or extend them. Only their dataclass fields are, as
@@ -15,6 +16,7 @@ from jaxdl.gradcheck.options import Options
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
     *("Algorithm", "Strategy", "TableStream", "TrainState"),
+    *("Categorical", "Dated", "Numeric"),
     *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
 }
 INTERNAL_MEMBERS = {
@@ -26,7 +28,9 @@ INTERNAL_MEMBERS = {
     *("EarlyStopping.steps_until_needed",),
     *("History.add_step", "History.add_epoch", "History.loss_at", "History.step_rows"),
     *("History.means", "History.join", "History.restore"),
-    *("Vectorizer.schema", "Vectorizer.learnt", "MemoryStorage.tables"),
+    *("Vectorizer.schema", "Vectorizer.learnt", "Vectorizer.of", "Vectorizer.requests"),
+    *("MemoryStorage.tables",),
+    *("Window.clock", "Window.places"),
     *("Graph.plan", "Trainer.placement"),
     *("Checkpoints.claimed", "Checkpoints.refuse", "Checkpoints.resume", "Checkpoints.sign"),
     *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),
@@ -47,7 +51,7 @@ def _exports(module):
     return {name: getattr(module, name) for name in sorted(module.__all__, key=str.casefold)}
 
 
-MODULES = [jaxdl, *filter(inspect.ismodule, _exports(jaxdl).values())]
+MODULES = [jaxdl, *filter(inspect.ismodule, _exports(jaxdl).values()), jaxdl.sklearn]
 # By identity. What two modules export goes by the first one's name.
 _NAMES = {
     id(value): f"{module.__name__}.{name}"

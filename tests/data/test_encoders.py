@@ -385,7 +385,7 @@ def test_holidays_and_missing_dates():
         (lambda: OneHot("c", max_size=10**6), "from 1 to 10,000"),
         (lambda: Hash("c", 2**31), "buckets must be an int"),
         (lambda: Standardize("c", missing="median"), "'mean', 'indicator', 'error' or a number"),
-        (lambda: DatePart("c", "day"), "'weekday', 'hour', 'month', 'working_day'"),
+        (lambda: DatePart("c", "week"), "'weekday', 'hour', 'month', 'working_day'"),
         (lambda: DatePart("c", "hour", timezone="Europe/Olso"), "Did you mean 'Europe/Oslo'"),
         (lambda: DatePart("c", "working_day", holidays="2024-12-25"), "a list of dates"),
     ],

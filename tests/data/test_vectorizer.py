@@ -191,7 +191,7 @@ def test_the_first_format_still_opens():
     [
         (lambda text: text[:-20], "is damaged"),
         (lambda text: text.replace('"Hash"', '"eval"'), "is damaged.*eval"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2.*Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3.*Upgrade"),
     ],
 )
 def test_a_file_that_cannot_be_opened_says_why(change, message, tmp_path):

@@ -1,6 +1,7 @@
 """Cells as categories: text that is the same whatever type the value arrived in."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -54,6 +55,14 @@ def folded(values: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, " +", " ")
     trimmed = pc.utf8_rtrim(text, spelling.STOPS)
     return pc.if_else(pc.equal(trimmed, ""), text, trimmed)
+
+
+def lookalikes(values: Sequence[str]) -> list[str]:
+    """Some values that are the same when folded; none if there are no such."""
+    coded = pc.dictionary_encode(folded(pa.array(values, pa.large_string())))
+    codes = coded.indices.to_numpy()
+    shared = np.bincount(codes)[codes] > 1
+    return [values[i] for i in np.flatnonzero(codes == codes[shared.argmax()])] * bool(shared.any())
 
 
 def _without_repeats(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

@@ -1,5 +1,6 @@
 """Chunk: some rows of a table, which remember where they came from."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,12 @@ from jaxdl.data.tables import Table
 
 # Enough to hide the cost of a call into Arrow, and few enough to stay in the cache.
 CHUNK_ROWS = 32_768
-_GLANCE = 1_024
+
+
+class CellError(ValueError):
+    """A cell that cannot be read, with its place."""
+
+    reason: cells.BadCellError | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Chunk:
         taken = [cells.plain(column).take(positions) for column in self.columns.columns]
         return Chunk(pa.table(taken, self.columns.column_names), self.rows[positions], self.origin)
 
-    def cells(self, column: str) -> pa.Array:
+    def plain(self, column: str) -> pa.Array:
         return cells.plain(self.columns[column])
 
     def categories(self, column: str, fold: bool = False) -> tuple[pa.Array, np.ndarray]:
@@ -64,8 +70,13 @@ class Chunk:
         given = formats.get(column) if isinstance(formats, Mapping) else formats
         return self._parse(dates.read, column, date_format=given or fitted_format, zone=zone)
 
+    def holds_numbers(self, column: str) -> bool:
+        with contextlib.suppress(cells.BadCellError):
+            return numbers.read(self.plain(column)[:1], self.origin.table) is not None
+        return False
+
     def holds_lists(self, column: str) -> bool:
-        return lists.holds_lists(cells.plain(self.columns[column][:_GLANCE]))
+        return lists.holds_lists(self.plain(column))
 
     def tags(
         self, column: str, sep: str | None, fold: bool
@@ -88,7 +99,7 @@ class Chunk:
         key = (read, column, *options.values())
         if key not in self._parsed:
             try:
-                self._parsed[key] = read(self.cells(column), self.origin.table, **options)
+                self._parsed[key] = read(self.plain(column), self.origin.table, **options)
             except cells.BadCellError as bad:
                 is_first = self.rows[bad.position] == 0
                 is_word = not re.search(r"\d", str(self.columns[column][bad.position]))
@@ -97,13 +108,13 @@ class Chunk:
         return self._parsed[key]
 
     def _raise(
-        self, column: str, position: int, problem: str, reason: Exception | None = None
+        self, column: str, position: int, problem: str, reason: cells.BadCellError | None = None
     ) -> NoReturn:
         value = self.columns[column][position].as_py()
         shown = repr(value[:80]) if isinstance(value, str) else str(value)[:80]
         place = self.origin.locate(int(self.rows[position]))
-        error = ValueError(f"Column {column!r} holds {shown} in {place}, {problem}")
-        vars(error)["reason"] = reason
+        error = CellError(f"Column {column!r} holds {shown} in {place}, {problem}")
+        error.reason = reason
         raise error from None
 
 

@@ -3,17 +3,24 @@
 Arrow's parser takes any quoting: a quote that is never closed would swallow the rows below it.
 """
 
-import functools
 import re
 from collections.abc import Iterator
 from typing import IO
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 LONGEST_ROW = 1 << 26  # characters
-_INSIDE = r'"[^"]*+(?:""[^"]*+)*'
+_OPENED = r'"[^"]*(?:""[^"]*)*'
+_NOT_CLOSED = 'a quote is not closed where its field ends. Inside quotes, write "" for ".'
+_TOO_LONG = (
+    f"the text is too long: a row may have {LONGEST_ROW:,} characters. If no cell is that long, a "
+    "quote is not closed."
+)
 
 
 class QuotingError(Exception):
-    """`before` is the text of the last block, up to the row at fault or into it."""
+    """`before` is the text of the last block, up to the start of the field at fault."""
 
     def __init__(self, before: str, problem: str) -> None:
         self.before, self.problem = before, problem
@@ -21,45 +28,45 @@ class QuotingError(Exception):
 
 def whole_rows(text: IO[str], sep: str, size: int) -> Iterator[str]:
     """Blocks of about `size` characters, with no space left before an opening quote."""
-    while block := text.read(size):
-        parts: list[str] = []
-        more, is_open, length = block + text.readline(LONGEST_ROW), False, 0
-        while more:
-            length += len(more)
-            if length >= len(block) + LONGEST_ROW:
-                raise QuotingError(
-                    parts[0] if parts else block,
-                    f"the text is too long: a row may have {LONGEST_ROW:,} characters. If no cell "
-                    "is that long, a quote is not closed.",
-                )
-            good, rest = _checked('"' * is_open + more, sep)
-            parts.append((good + rest)[is_open:])
-            is_open = bool(rest)
-            more = text.readline(LONGEST_ROW) if is_open else ""
-            if is_open and not (more and re.fullmatch(_INSIDE, rest)):
-                raise QuotingError(
-                    "".join(parts)[: -len(rest) + 1 or None],
-                    'a quote is not closed where its field ends. Inside quotes, write "" for ".',
-                )
-        yield "".join(parts)
+    ends, pads = rf"{re.escape(sep)}\r\n", sep != " "
+    opened, field = _OPENED, f'(?:{_OPENED}"|[^"{ends}][^{ends}]*|)'
+    if pads:  # one space may come before an opening quote, and any number after a closing one
+        opened = f" ?{_OPENED}"
+        field = f'(?:{opened}" *|(?:[^" {ends}]| [^"{ends}])[^{ends}]*| |)'
+    fields = f"(?:{field}[{ends}])*"
+
+    def refuse(block: str, problem: str) -> QuotingError:
+        good = re.match(fields, block)
+        return QuotingError(f"{good and good[0]}-", problem)
+
+    while start := text.read(size):
+        parts = [start, text.readline(LONGEST_ROW)]
+        block, room = "".join(parts), LONGEST_ROW - len(parts[1])
+        is_open = '"' in block and not _matches(block, fields + field)
+        if is_open and not _matches(block, fields + opened):
+            raise refuse(block, _NOT_CLOSED)
+        while is_open and room:  # the block ends within a cell of several lines
+            parts.append(line := text.readline(room))
+            room -= len(line)
+            is_open = not re.fullmatch(fields + field, '"' + line)
+            if is_open and not (line and re.fullmatch(fields + opened, '"' + line)):
+                raise refuse("".join(parts), _NOT_CLOSED)
+        if not room:
+            raise refuse(start, _TOO_LONG)
+        block = "".join(parts)
+        yield _unpadded(block, sep) if pads and '"' in block and ' "' in block else block
 
 
-def _checked(text: str, sep: str) -> tuple[str, str]:
-    """The text up to the first quote that opens a field and does not close it, and the rest."""
-    if '"' not in text:
-        return text, ""
-    pieces = _pieces(sep).findall(text)
-    rest = pieces.pop()[1] if pieces[-1][1] else ""
-    if sep != " ":
-        return "".join([piece.removesuffix(" ") for piece, _ in pieces]), rest
-    return "".join([piece for piece, _ in pieces]), rest
+def _unpadded(block: str, sep: str) -> str:
+    block = "\n" + block
+    for end in (sep, "\r", "\n"):
+        if f'{end} ""' in block:  # which may lie within quotes, so those must be followed
+            quoted = rf'([{re.escape(sep)}\r\n]) ?({_OPENED}")'
+            return pc.replace_substring_regex(block, quoted, r"\1\2").as_py()[1:]
+        block = block.replace(f'{end} "', f'{end}"')  # at worst, a value loses its last space
+    return block[1:]
 
 
-@functools.cache
-def _pieces(sep: str) -> re.Pattern[str]:
-    """A piece ends before a quote that follows one space, and so opens a field too."""
-    inner = rf"[^{re.escape(sep)}\r\n]"
-    quoted = rf'(?>{_INSIDE})"(?={"" if sep == " " else " *+"}(?!{inner}))'
-    padded = rf"(?<= )(?<!{inner} )"
-    any_more = rf'(?:[^"]*+(?:(?<!{inner}){quoted}|(?<={inner})(?!{padded})"))*[^"]*+'
-    return re.compile(rf'((?:{quoted}|[^"]){any_more})|(.+)', re.DOTALL)
+def _matches(block: str, pattern: str) -> bool:
+    """Arrow's regular expressions are many times as fast as Python's, once they are compiled."""
+    return pc.match_substring_regex(pa.scalar(block), f"^{pattern}$").as_py()

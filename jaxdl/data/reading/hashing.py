@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from jaxdl.data.reading.cells import flags
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_WRAP = 2**64
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -34,10 +35,23 @@ def fingerprints(text: pa.Array) -> np.ndarray:
     words = word_at[np.repeat(offsets[:-1], counts) + 8 * places]
     words[firsts + counts - 1] &= _LOW_BYTES[lengths - 8 * (counts - 1)]
     words += (places + 1).view(np.uint64) * _GOLDEN_RATIO
-    return _mix(np.add.reduceat(_mix(words), firsts) + lengths.view(np.uint64))
+    return mix(np.add.reduceat(mix(words), firsts) + lengths.view(np.uint64))
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def fingerprint(text: str) -> int:
+    """As `fingerprints`, for one value."""
+
+    def mixed(x: int) -> int:
+        x = (x % _WRAP ^ x % _WRAP >> 30) * 0xBF58476D1CE4E5B9 % _WRAP
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % _WRAP
+        return x ^ x >> 31
+
+    data = text.encode()
+    words = (int.from_bytes(data[i : i + 8], "little") for i in range(0, len(data) or 1, 8))
+    return mixed(len(data) + sum(mixed(w + i * int(_GOLDEN_RATIO)) for i, w in enumerate(words, 1)))
+
+
+def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's output function (Steele, Lea and Flood, 2014), in place."""
     x ^= x >> 30
     x *= np.uint64(0xBF58476D1CE4E5B9)

@@ -17,14 +17,10 @@ LONGEST_VECTOR = 100_000
 
 
 def holds_lists(cells: pa.Array) -> bool:
-    """Text is judged by its first value: CSV files have lists as [1, 2]."""
+    """CSV files have lists as [1, 2]."""
     if common.is_text(cells):
-        first = (
-            next(filter(None, (cell.as_py() for cell in cells)), "")
-            if cells.null_count < len(cells)
-            else ""
-        )
-        return first.lstrip().startswith("[")
+        opens = pc.starts_with(cells, "[").true_count
+        return bool(opens) and 2 * opens > common.without_blanks(cells, ()).is_valid().true_count
     return common.is_list(cells) or is_spark_vector(cells)
 
 

@@ -1,23 +1,22 @@
 """Encoders of categories and ids."""
 
 import dataclasses
-import functools
-import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.warning import warn
 from jaxdl.data.spelling import category
-from jaxdl.data.vectorizing.encoder import Encoder
+from jaxdl.data.vectorizing import plain_cells
+from jaxdl.data.vectorizing.encoder import Encoder, Row, UnusualCellError
 from jaxdl.data.vectorizing.unseen import UnseenCounter
+from jaxdl.data.vectorizing.vocabulary import Vocabulary, in_natural_order
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
     from jaxdl.data.reading.counting import Counts
-    from jaxdl.data.reading.hashing import Lookup
 
 MOST_COUNTED = 20_000_000  # distinct values in a column
 MOST_ONE_HOT = 1_000
@@ -26,40 +25,23 @@ MOST_CLASSES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """The values that were kept, in order, and the share of the fitted rows that they miss."""
+class Categorical(Encoder):
+    fold: bool | None = dataclasses.field(default=None, kw_only=True)
 
-    values: tuple[str, ...] = dataclasses.field(repr=False)
-    left_out: float = 0.0
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_choice("fold", None, False, True)
 
-    @functools.cached_property
-    def lookup(self) -> "Lookup":
-        from jaxdl.data.reading.hashing import Lookup
+    def read(self, learnt: Any, chunk: "Chunk") -> tuple[Any, np.ndarray]:
+        return chunk.categories(self.column, bool(self.fold))
 
-        return Lookup(self.values)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.values, self.left_out)  # without the lookup
-
-
-def _natural(value: str) -> tuple[bool, Decimal, str]:
-    """Numbers by their size, then text."""
-    is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
-    return not is_number, Decimal(value if is_number else 0), value
-
-
-@dataclasses.dataclass(frozen=True)
-class _Categorical(Encoder):
-    def read(self, chunk: "Chunk") -> tuple[Any, np.ndarray]:
-        return chunk.categories(self.column)
-
-    def absent(self, chunk: "Chunk") -> np.ndarray:
-        values, codes = self.read(chunk)
+    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+        values, codes = self.read(learnt, chunk)
         return (values.to_numpy(zero_copy_only=False) == "")[codes]
 
 
 @dataclasses.dataclass(frozen=True)
-class Counted(_Categorical):
+class Counted(Categorical):
     """Learns its values from how often they come."""
 
     def selection(self) -> tuple[int, int | None]:
@@ -76,7 +58,7 @@ class Counted(_Categorical):
         return Counts()
 
     def observe(self, tally: "Counts", chunk: "Chunk") -> None:
-        values, codes = self.read(chunk)
+        values, codes = self.read(None, chunk)
         tally.add(values, np.bincount(codes, minlength=len(values)))
         if self.selection() == (1, None):
             self.check_distinct(tally.distinct)
@@ -89,6 +71,42 @@ class Counted(_Categorical):
         if not kept:
             raise self._complain(f"no value comes min_count={self.selection()[0]} times. Lower it.")
         return Vocabulary(tuple(kept), (tally.rows - rows) / tally.rows)
+
+    def _warn_of_lookalikes(self, values: Sequence[str]) -> None:
+        from jaxdl.data.reading.categories import lookalikes
+
+        if self.fold is None and (found := lookalikes(values)):
+            warn(
+                f"Column {self.column!r} has {listing(map(repr, found), 4)} as separate values. "
+                f"{type(self).__name__}({self.column!r}, fold=True) makes them one; fold=False "
+                "keeps them apart without this warning."
+            )
+
+    def _added(self, old: Vocabulary, new: list[str]) -> tuple[str, ...]:
+        """Of values that `old` lacks, the most frequent first, those to add, in order."""
+        return in_natural_order(new)
+
+    def extended(self, old: Vocabulary, tally: "Counts") -> Vocabulary:
+        (values, counts), (min_count, max_size) = tally.merged(), self.selection()
+        is_new = old.find(values) < 0
+        room = None if max_size is None else max_size - len(old.values)
+        new, rows = tally.most_frequent(min_count, room, among=is_new)
+        wider = old.values + self._added(old, new)
+        self.check_distinct(len(wider))
+        if len(wider) > len(old.values):
+            self._warn_of_lookalikes(wider)
+        left_out = 1 - (rows + int(counts[~is_new].sum())) / max(tally.rows, 1)
+        return dataclasses.replace(old, values=wider, left_out=max(old.left_out, left_out))
+
+    def restore(self, facts: dict[str, Any]) -> Vocabulary:
+        return Vocabulary.restore(facts, self.column)
+
+    def size(self, learnt: Vocabulary) -> int:
+        return len(learnt.values)
+
+    def sizes(self, learnt: Vocabulary) -> tuple[int, ...]:
+        size = self.size(learnt)
+        return (*(size - len(learnt.values) + count for count in learnt.earlier), size)
 
 
 def _too_many_to_count(column: str) -> str:
@@ -120,17 +138,32 @@ class Pruned(Counted):
     def selection(self) -> tuple[int, int | None]:
         return self.min_count, self.max_size
 
+    def learn(self, tally: "Counts") -> Vocabulary:
+        kept = self._most_frequent(tally)
+        self._warn_of_lookalikes(kept.values)
+        return kept
+
     def find(self, learnt: Vocabulary, chunk: "Chunk", seen: UnseenCounter) -> np.ndarray:
-        values, codes = self.read(chunk)
-        distinct = learnt.lookup.find(values)
-        positions = distinct[codes]
+        values, codes = self.read(learnt, chunk)
+        positions = learnt.find(values)[codes]
         unknown = positions < 0
         if self.unseen == "error" and not seen.only_counting:
-            problem = "a value that was not seen in fitting. unseen='warn' accepts it."
-            chunk.refuse(self.column, unknown, problem)
-        examples = (values[code].as_py() for code in np.flatnonzero(distinct < 0))
-        seen.add(self, len(chunk), int(unknown.sum()), examples)
+            self._refuse_unseen(learnt, chunk, unknown)
+        examples = (values[code].as_py() for code in np.unique(codes[unknown]))
+        seen.add(self, len(codes), int(unknown.sum()), examples)
         return positions
+
+    def _refuse_unseen(self, learnt: Vocabulary, chunk: "Chunk", unknown: np.ndarray) -> None:
+        problem = "a value that was not seen in fitting. unseen='warn' accepts it."
+        chunk.refuse(self.column, unknown, problem)
+
+    def find_one(self, learnt: Vocabulary, value: str, seen: UnseenCounter) -> int:
+        position = learnt.positions.get(value, -1)
+        if position < 0 and self.unseen == "error":
+            raise UnusualCellError
+        if self.unseen == "warn":
+            seen.add(self, 1, position < 0, [value] * (position < 0))
+        return position
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,6 +174,8 @@ class Index(Pruned):
       min_count: rarer values count as unknown, which also gives row 0 something to learn from.
       max_size: keep at most this many values; the unknown row comes on top.
       unseen: "warn", "ignore" or "error", for values that are not in the vocabulary.
+      fold: True reads "Paris", "PARIS" and "Paris." as "paris". False keeps them apart, and so does
+        None, but with a warning in fitting.
     """
 
     gives_ids: ClassVar[bool] = True
@@ -149,8 +184,8 @@ class Index(Pruned):
         if count > MOST_COUNTED:
             raise self._complain(_too_many_to_count(self.column))
 
-    def learn(self, tally: "Counts") -> Vocabulary:
-        return self._most_frequent(tally)
+    def _added(self, old: Vocabulary, new: list[str]) -> tuple[str, ...]:
+        return tuple(new)
 
     def size(self, learnt: Vocabulary) -> int:
         return len(learnt.values) + 1
@@ -159,6 +194,9 @@ class Index(Pruned):
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
         out[:, 0] = self.find(learnt, chunk, seen) + 1
+
+    def write_row(self, learnt: Vocabulary, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
+        out[0] = self.find_one(learnt, plain_cells.category(row[self.column], self.fold), seen) + 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -178,14 +216,11 @@ class OneHot(Pruned):
             )
 
     def learn(self, tally: "Counts") -> Vocabulary:
-        kept = self._most_frequent(tally)
-        return Vocabulary(tuple(sorted(kept.values, key=_natural)), kept.left_out)
+        kept = super().learn(tally)
+        return Vocabulary(in_natural_order(kept.values), kept.left_out)
 
     def feature_names(self, learnt: Vocabulary) -> list[str]:
         return [f"{self.column}={value}" for value in learnt.values]
-
-    def size(self, learnt: Vocabulary) -> int:
-        return len(learnt.values)
 
     def write(
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
@@ -193,29 +228,9 @@ class OneHot(Pruned):
         positions = self.find(learnt, chunk, seen)
         out[np.arange(len(out)), np.maximum(positions, 0)] = positions >= 0
 
-
-@dataclasses.dataclass(frozen=True)
-class Hash(_Categorical):
-    """An int32 id below `buckets`, from the value's text alone: the same in every process.
-
-    It needs no vocabulary and knows no unseen value, but values may share an id.
-    """
-
-    buckets: int
-    gives_ids: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_count("buckets")
-
-    def size(self, learnt: None) -> int:
-        return self.buckets
-
-    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
-        from jaxdl.data.reading.hashing import fingerprints
-
-        values, codes = self.read(chunk)
-        out[:, 0] = (fingerprints(values) % self.buckets)[codes]
+    def write_row(self, learnt: Vocabulary, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
+        position = self.find_one(learnt, plain_cells.category(row[self.column], self.fold), seen)
+        out[position] = position >= 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -225,6 +240,7 @@ class Classes(Counted):
     Attributes:
       names: the classes in the order of their ids. None: those seen in fitting, sorted.
       aliases: other spellings, each with the class that it means.
+      fold: as for `Index`. It holds for `names` and `aliases` too.
     """
 
     names: Sequence[Any] | None = None
@@ -233,13 +249,22 @@ class Classes(Counted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        aliases = sorted((category(a), category(b)) for a, b in dict(self.aliases).items())
+        aliases = sorted(tuple(map(self._spelled, pair)) for pair in dict(self.aliases).items())
         object.__setattr__(self, "aliases", tuple(aliases))
         if self.names is not None:
-            names = tuple(map(category, self.names))
+            names = tuple(map(self._spelled, self.names))
             if isinstance(self.names, str) or len(set(names)) < max(len(names), 2):
                 raise self._complain(f"names must list two or more classes, each once: {names}.")
             object.__setattr__(self, "names", names)
+
+    def _spelled(self, name: object) -> str:
+        if not self.fold:
+            return category(name)
+        import pyarrow as pa
+
+        from jaxdl.data.reading.categories import folded
+
+        return folded(pa.array([category(name)]))[0].as_py()
 
     def check_distinct(self, count: int) -> None:
         if count > MOST_CLASSES:
@@ -256,19 +281,24 @@ class Classes(Counted):
                 f"there must be two or more classes, but the column has: {listing(found)}. "
                 "Fit on more rows, or list them with names=."
             )
-        return Vocabulary(tuple(self.names or sorted(found, key=_natural)))
+        if self.names is None:
+            self._warn_of_lookalikes(in_natural_order(found))
+        return Vocabulary(tuple(self.names or in_natural_order(found)))
 
-    def absent(self, chunk: "Chunk") -> np.ndarray:
-        return super().absent(chunk) & ("" not in dict(self.aliases))
+    def _added(self, old: Vocabulary, new: list[str]) -> tuple[str, ...]:
+        """Classes that were named are all there can be."""
+        aliases = dict(self.aliases)
+        found = {aliases.get(value, value) for value in new} - {"", *old.values}
+        return () if self.names else in_natural_order(found)
 
-    def size(self, learnt: Vocabulary) -> int:
-        return len(learnt.values)
+    def absent(self, learnt: Vocabulary, chunk: "Chunk") -> np.ndarray:
+        return super().absent(learnt, chunk) & ("" not in dict(self.aliases))
 
     def write(
         self, learnt: Vocabulary, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
-        values, codes = self.read(chunk)
-        distinct = learnt.lookup.find(values)
+        values, codes = self.read(learnt, chunk)
+        distinct = learnt.find(values)
         for alias, name in dict(self.aliases).items():
             named = learnt.values.index(name) if name in learnt.values else -1
             distinct[values.to_numpy(zero_copy_only=False) == alias] = named

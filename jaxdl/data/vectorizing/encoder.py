@@ -1,6 +1,7 @@
 """What every encoder can do."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -10,10 +11,16 @@ from jaxdl.data.vectorizing.unseen import UnseenCounter
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
 
+Row = Mapping[str, Any]  # cells by column
+
+
+class UnusualCellError(Exception):
+    """`write_row` leaves this cell to `write`, which reads it or says what is wrong."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Describes how one column becomes numbers. What it learns is kept by the Vectorizer.
+    """Describes how a column becomes numbers. What it learns is kept by the Vectorizer.
 
     Only the options of its subclasses are public. The methods are for the Vectorizer.
     """
@@ -28,20 +35,34 @@ class Encoder:
                 "For several columns, use a list with an encoder for each."
             )
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The columns that it reads."""
+        return (self.column,)
+
     def new_tally(self) -> Any:
+        """What `observe` fills. Its `merge` takes in another's rows, in any order."""
         return None
 
-    def read(self, chunk: "Chunk") -> Any:
-        """The column's cells, parsed. The chunk keeps them."""
+    def read(self, learnt: Any, chunk: "Chunk") -> Any:
+        """The cells, parsed. The chunk keeps them. In fitting, `learnt` is None."""
         raise NotImplementedError
 
     def observe(self, tally: Any, chunk: "Chunk") -> None:
-        self.read(chunk)  # with nothing to learn, a bad cell should still show in fitting
+        self.read(None, chunk)  # with nothing to learn, a bad cell should still show in fitting
 
     def learn(self, tally: Any) -> Any:
         return None
 
-    def absent(self, chunk: "Chunk") -> np.ndarray:
+    def restore(self, facts: Any) -> Any:
+        """What `learn` gave, from the JSON of its fields."""
+        return None
+
+    def takes_lists(self, learnt: Any) -> bool:
+        """Whether one of its cells is a list."""
+        return False
+
+    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
         """True for the rows that would have no label."""
         raise NotImplementedError
 
@@ -49,24 +70,49 @@ class Encoder:
         """The number of ids, or of float columns."""
         return len(self.feature_names(learnt))
 
+    def sizes(self, learnt: Any) -> tuple[int, ...]:
+        """`size` before each `Vectorizer.extend` that added values anywhere, and now."""
+        return (self.size(learnt),)
+
+    def width(self, learnt: Any) -> int:
+        """The columns of the array that it fills."""
+        return 1 if self.gives_ids else self.size(learnt)
+
     def feature_names(self, learnt: Any) -> list[str]:
         return [self.column]
 
     def write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
-        """Fills `out`, which is (rows, features) and all zeros."""
+        """Fills `out`, which is (rows, width) and all zeros."""
         raise NotImplementedError
+
+    def write_row(self, learnt: Any, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
+        """As `write` for one row of Python's values, in microseconds. `out` is (width,)."""
+        raise UnusualCellError
 
     def _complain(self, problem: str) -> ValueError:
         return ValueError(f"{type(self).__name__}({self.column!r}): {problem}")
 
-    def _check_choice(self, option: str, *choices: str, otherwise: str = "") -> None:
+    def _check_choice(self, option: str, *choices: object, otherwise: str = "") -> None:
         value = getattr(self, option)
         if value not in choices:
             allowed = ", ".join(map(repr, choices)) + otherwise
             raise self._complain(f"{option} must be one of {allowed}, got {value!r}.")
 
-    def _check_count(self, option: str, most: int = 2**31 - 2) -> None:
+    def _check_count(self, option: str, most: int = 2**31 - 2, least: int = 1) -> None:
         value = getattr(self, option)
-        if not isinstance(value, int | np.integer) or not 1 <= value <= most:
-            raise self._complain(f"{option} must be an int from 1 to {most:,}, got {value!r}.")
+        if not isinstance(value, int | np.integer) or not least <= value <= most:
+            raise self._complain(
+                f"{option} must be an int from {least} to {most:,}, got {value!r}."
+            )
         object.__setattr__(self, option, int(value))
+
+
+def options_of(record: Any) -> dict[str, Any]:
+    """What its constructor takes."""
+    return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
+
+
+def chosen_options(record: Any) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    defaults = {field.name: field.default for field in dataclasses.fields(record)}
+    return {name: value for name, value in options_of(record).items() if value != defaults[name]}

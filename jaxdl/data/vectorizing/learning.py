@@ -1,8 +1,10 @@
 """Passes over a table that keep only summaries, here or on Spark's executors."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from jaxdl.data import spark_errors
 from jaxdl.data.batching import prefetch
@@ -10,18 +12,31 @@ from jaxdl.data.tables import Table, is_spark
 from jaxdl.data.vectorizing.categorical import Counted, Pruned
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Learnt, columns_of
-from jaxdl.data.vectorizing.moments import Moments
 from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
 
-_ROWS = -1  # stands in for an encoder's number, in the summary that counts all rows
-_SUMMARY = "encoder long, value string, count long, mean double, squares double"
+if TYPE_CHECKING:
+    from jaxdl.data.reading.chunks import Chunk
+
+_REST = -1  # stands in for an encoder's number, in the row that holds a partition's other tallies
+_SUMMARY = "encoder long, value string, count long, tallies binary"
 
 
 def learn(encoders: Sequence[Encoder], table: Table) -> Learnt:
-    rows, tallies = (_tally_on_spark if is_spark(table.source) else _tally)(encoders, table)
-    if not rows:
-        raise ValueError("The table has no rows to fit on.")
+    tallies = _tallies(encoders, table, pruned=True)
     return {e: e.learn(tally) for e, tally in zip(encoders, tallies, strict=True)}
+
+
+def extend(learnt: Learnt, table: Table) -> Learnt:
+    """Every vocabulary notes its old size, if any of them grows."""
+    encoders = [encoder for encoder in learnt if isinstance(encoder, Counted)]
+    tallies = _tallies(encoders, table, pruned=False) if encoders else []
+    wider = {e: e.extended(learnt[e], tally) for e, tally in zip(encoders, tallies, strict=True)}
+    if all(len(wider[e].values) == len(learnt[e].values) for e in encoders):
+        return learnt
+    return dict(learnt) | {
+        e: dataclasses.replace(wider[e], earlier=(*learnt[e].earlier, len(learnt[e].values)))
+        for e in encoders
+    }
 
 
 def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[str, UnseenValues]:
@@ -34,22 +49,35 @@ def unseen(encoders: Sequence[Encoder], learnt: Learnt, table: Table) -> dict[st
                 encoder.find(learnt[encoder], chunk, seen)
     # Of two vocabularies for one column, the one that misses more is reported.
     ranked = sorted(seen.found.items(), key=lambda item: item[1].rows)
-    return {encoder.column: found for encoder, found in ranked if found.rows}
+    return {encoder.column: found for encoder, found in ranked}
 
 
-def _tally(encoders: Sequence[Encoder], table: Table) -> tuple[int, list[Any]]:
+def _tallies(encoders: Sequence[Encoder], table: Table, *, pruned: bool) -> list[Any]:
+    """If `pruned`, values that cannot be among the `max_size` most frequent may be left out."""
     from jaxdl.data.reading import sources
 
+    if is_spark(table.source):
+        rows, tallies = _tally_on_spark(encoders, table, pruned)
+    else:
+        with contextlib.closing(prefetch(sources.chunks(table, columns_of(encoders)))) as chunks:
+            rows, tallies = _tally(encoders, chunks)
+    if not rows:
+        raise ValueError("The table has no rows to fit on.")
+    return tallies
+
+
+def _tally(encoders: Sequence[Encoder], chunks: Iterable["Chunk"]) -> tuple[int, list[Any]]:
     rows, tallies = 0, [encoder.new_tally() for encoder in encoders]
-    with contextlib.closing(prefetch(sources.chunks(table, columns_of(encoders)))) as chunks:
-        for chunk in chunks:
-            rows += len(chunk)
-            for encoder, tally in zip(encoders, tallies, strict=True):
-                encoder.observe(tally, chunk)
+    for chunk in chunks:
+        rows += len(chunk)
+        for encoder, tally in zip(encoders, tallies, strict=True):
+            encoder.observe(tally, chunk)
     return rows, tallies
 
 
-def _tally_on_spark(encoders: Sequence[Encoder], table: Table) -> tuple[int, list[Any]]:
+def _tally_on_spark(
+    encoders: Sequence[Encoder], table: Table, pruned: bool
+) -> tuple[int, list[Any]]:
     """Executors read cells by the same code as everyone; Spark adds up, filters and ranks."""
     from jaxdl.data.reading import spark_frames
 
@@ -58,63 +86,65 @@ def _tally_on_spark(encoders: Sequence[Encoder], table: Table) -> tuple[int, lis
 
     def summarize(batches: Iterator[Any]) -> Iterator[Any]:
         with spark_errors.reporting_errors():
-            for number, chunk in enumerate(spark_frames.chunks(batches, columns, template)):
-                yield from _summaries(encoders, chunk, f"{spark_frames.partition()}/{number}")
+            chunks = spark_frames.chunks(batches, columns, template)
+            yield from _summaries(encoders, chunks, spark_frames.partition())
 
     summaries = spark_frames.select(table.source, columns).mapInArrow(summarize, _SUMMARY)
-    # Moments are keyed by their chunk, so the sums leave them as they are.
-    sums = summaries.groupBy("encoder", "value").sum("count", "mean", "squares")
-    sums = sums.toDF("encoder", "value", "count", "mean", "squares").persist()
+    sums = summaries.groupBy("encoder", "value").agg({"count": "sum", "tallies": "max"})
+    sums = sums.withColumnsRenamed({"sum(count)": "count", "max(tallies)": "tallies"}).persist()
+    rows, tallies = _tally(encoders, ())
     try:
         with spark_errors.raising_reported_errors():
-            totals = dict(sums.groupBy("encoder").sum("count").collect())
-            own = (sums.where(sums["encoder"] == number) for number in range(len(encoders)))
-            return totals.get(_ROWS, 0), [
-                _collect(encoder, part, totals.get(number, 0))
-                for number, (encoder, part) in enumerate(zip(encoders, own, strict=True))
-            ]
+            for part in sums.where(sums["encoder"] == _REST).orderBy("value").collect():
+                rows += part["count"]
+                _merge(tallies, pickle.loads(part["tallies"]))
+            for number, encoder in enumerate(encoders):
+                if isinstance(encoder, Counted):
+                    own = sums.where(sums["encoder"] == number)
+                    _fetch_kept(encoder, own, tallies[number], pruned)
     finally:
         sums.unpersist()
+    return rows, tallies
 
 
-def _summaries(encoders: Sequence[Encoder], chunk: Any, key: str) -> Iterator[Any]:
+def _merge(tallies: Sequence[Any], others: Sequence[Any]) -> None:
+    for tally, other in zip(tallies, others, strict=True):
+        if tally is not None:
+            tally.merge(other)
+
+
+def _summaries(encoders: Sequence[Encoder], chunks: Iterable["Chunk"], key: int) -> Iterator[Any]:
+    """A row for each value that a chunk has, and at the end one with the rest of all tallies."""
     import pyarrow as pa
 
-    def summary(number: int, values: Any, counts: Any, moments: Moments) -> Any:
+    def summary(number: int, values: Any, counts: Any, rest: bytes | None = None) -> Any:
         columns = {
             "encoder": pa.repeat(number, len(counts)),
             "value": pa.array(values).cast(pa.string()),
-            "count": pa.array(counts),
-            "mean": pa.repeat(moments.mean, len(counts)),
-            "squares": pa.repeat(moments.squares, len(counts)),
+            "count": pa.array(counts, pa.int64()),
+            "tallies": pa.repeat(pa.scalar(rest, pa.binary()), len(counts)),
         }
         return pa.record_batch(columns)
 
-    yield summary(_ROWS, [""], [len(chunk)], Moments())
-    for number, encoder in enumerate(encoders):
-        tally = encoder.new_tally()
-        encoder.observe(tally, chunk)
-        if isinstance(tally, Moments):
-            yield summary(number, [key], [tally.count], tally)
-        elif tally is not None:
-            values, counts = tally.merged()
-            yield summary(number, values, counts, Moments())
+    rows, tallies = _tally(encoders, ())
+    for chunk in chunks:
+        rows += len(chunk)
+        for number, (encoder, tally) in enumerate(zip(encoders, tallies, strict=True)):
+            encoder.observe(tally, chunk)
+            if isinstance(encoder, Counted):
+                yield summary(number, *tally.hand_over())
+    yield summary(_REST, [f"{key:012}"], [rows], pickle.dumps(tallies))
 
 
-def _collect(encoder: Encoder, sums: Any, rows: int) -> Any:
-    """Only the values that will be kept come to the driver."""
-    tally: Any = encoder.new_tally()
-    if isinstance(encoder, Counted):
-        min_count, max_size = encoder.selection()
-        kept = sums.where(sums["count"] >= min_count).select("value", "count")
-        if max_size is None:
-            encoder.check_distinct(kept.count())
-        else:
-            kept = kept.orderBy(kept["count"].desc(), "value").limit(max_size)
-        values, counts = (column.combine_chunks() for column in kept.toArrow().columns)
-        tally.add(values.cast("large_string"), counts.to_numpy())
-        tally.rows = rows
-    elif isinstance(tally, Moments):
-        for row in sorted(sums.select("value", "count", "mean", "squares").collect()):
-            tally.merge(Moments(*row[1:]))
-    return tally
+def _fetch_kept(encoder: Counted, sums: Any, tally: Any, pruned: bool) -> None:
+    """Only the values that may be kept come to the driver."""
+    min_count, max_size = encoder.selection()
+    kept = sums.where(sums["count"] >= min_count).select("value", "count")
+    if max_size is None:
+        encoder.check_distinct(kept.count())
+    else:  # in extending, as many again may be old ones
+        kept = kept.orderBy(kept["count"].desc(), "value").limit(max_size * (1 if pruned else 2))
+    values, counts = (column.combine_chunks() for column in kept.toArrow().columns)
+    rows = tally.rows
+    tally.add(values.cast("large_string"), counts.to_numpy())
+    tally.rows = rows

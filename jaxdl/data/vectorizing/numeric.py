@@ -1,17 +1,14 @@
-"""Encoders of numbers and dates."""
+"""Encoders of numbers."""
 
 import dataclasses
-import datetime as dt
 import math
 import numbers
-import zoneinfo
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdl._util.text import did_you_mean
-from jaxdl.data.vectorizing.encoder import Encoder
+from jaxdl.data.vectorizing import plain_cells
+from jaxdl.data.vectorizing.encoder import Encoder, Row, UnusualCellError
 from jaxdl.data.vectorizing.moments import Moments
 from jaxdl.data.vectorizing.unseen import UnseenCounter
 
@@ -24,9 +21,28 @@ class Standardization:
     mean: float
     std: float
 
+    @classmethod
+    def of(cls, moments: Moments) -> "Standardization":
+        return cls(moments.mean, math.sqrt(moments.squares / moments.count) or 1.0)
+
 
 @dataclasses.dataclass(frozen=True)
-class _Numeric(Encoder):
+class Vector:
+    size: int
+
+
+@dataclasses.dataclass
+class _Sizes:
+    """Those of a column's vectors."""
+
+    found: set[int] = dataclasses.field(default_factory=set)
+
+    def merge(self, other: "_Sizes") -> None:
+        self.found |= other.found
+
+
+@dataclasses.dataclass(frozen=True)
+class Numeric(Encoder):
     missing: str | float = dataclasses.field(default="error", kw_only=True)
 
     def _check_missing(self, *choices: str) -> None:
@@ -35,15 +51,15 @@ class _Numeric(Encoder):
         else:
             self._check_choice("missing", *choices, otherwise=" or a number")
 
-    def read(self, chunk: "Chunk") -> np.ndarray:
+    def read(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
         return chunk.numbers(self.column)
 
-    def _values(self, chunk: "Chunk") -> np.ndarray:
-        values = self.read(chunk)
+    def _values(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+        values = self.read(learnt, chunk)
         if self.missing == "error":
             chunk.refuse(
                 self.column,
-                np.isnan(values),
+                _any_in_row(np.isnan(values)),
                 f"which is no value. Say what stands in for it: {type(self).__name__}("
                 f"{self.column!r}, missing=0), or Standardize({self.column!r}, missing='mean').",
             )
@@ -51,27 +67,94 @@ class _Numeric(Encoder):
             return values
         return np.where(np.isnan(values), self.missing, values)
 
-    def absent(self, chunk: "Chunk") -> np.ndarray:
-        return np.isnan(self.read(chunk)) & isinstance(self.missing, str)
+    def _value(self, cell: object) -> float:
+        if not math.isnan(value := plain_cells.number(cell)):
+            return value
+        if self.missing == "error":
+            raise UnusualCellError
+        return value if isinstance(self.missing, str) else self.missing
+
+    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+        return _any_in_row(np.isnan(self.read(learnt, chunk))) & isinstance(self.missing, str)
+
+    def decode(self, learnt: Any, values: np.ndarray) -> np.ndarray:
+        """In the column's own units."""
+        return values
+
+
+def _any_in_row(flags: np.ndarray) -> np.ndarray:
+    return flags if flags.ndim == 1 else flags.any(1)
 
 
 @dataclasses.dataclass(frozen=True)
-class PassThrough(_Numeric):
+class PassThrough(Numeric):
     """A number as it is, in float32; true and yes are 1. A bare column name means this too.
 
-    `missing` is "error", or the number that stands in for an absent one.
+    A column of vectors of one size gives a feature for each entry. `missing` is "error", or the
+    number that stands in for an absent one.
     """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_missing("error")
 
-    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
-        out[:, 0] = self._values(chunk)
+    def new_tally(self) -> _Sizes:
+        return _Sizes()
+
+    def observe(self, tally: _Sizes, chunk: "Chunk") -> None:
+        if chunk.holds_lists(self.column):
+            tally.found |= {chunk.vectors(self.column)[0].shape[1]} - {0}
+        else:
+            super().observe(tally, chunk)
+
+    def learn(self, tally: _Sizes) -> Vector | None:
+        if len(tally.found) > 1:
+            raise self._complain(
+                f"its vectors have the sizes {sorted(tally.found)}. For lists of any length, use "
+                "Tags."
+            )
+        return Vector(*tally.found) if tally.found else None
+
+    def restore(self, facts: dict[str, int] | None) -> Vector | None:
+        return Vector(int(facts["size"])) if facts else None
+
+    def takes_lists(self, learnt: Vector | None) -> bool:
+        return learnt is not None
+
+    def read(self, learnt: Vector | None, chunk: "Chunk") -> np.ndarray:
+        if learnt is None:
+            return chunk.numbers(self.column)
+        values, present = chunk.vectors(self.column)
+        if values.shape[1] == learnt.size:
+            return values
+        chunk.refuse(self.column, present, f"but the fitted vectors have {learnt.size} entries.")
+        return np.full((len(chunk), learnt.size), np.nan)
+
+    def size(self, learnt: Vector | None) -> int:
+        return learnt.size if learnt else 1
+
+    def feature_names(self, learnt: Vector | None) -> list[str]:
+        return [f"{self.column}[{i}]" for i in range(learnt.size)] if learnt else [self.column]
+
+    def write(
+        self, learnt: Vector | None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
+    ) -> None:
+        out[:] = self._values(learnt, chunk).reshape(out.shape)
+
+    def write_row(
+        self, learnt: Vector | None, row: Row, out: np.ndarray, seen: UnseenCounter
+    ) -> None:
+        cell = row[self.column]
+        if learnt is None:
+            out[0] = self._value(cell)
+        elif isinstance(cell, list | tuple | np.ndarray) and len(cell) == learnt.size:
+            out[:] = list(map(self._value, cell.tolist() if isinstance(cell, np.ndarray) else cell))
+        else:
+            raise UnusualCellError
 
 
 @dataclasses.dataclass(frozen=True)
-class Standardize(_Numeric):
+class Standardize(Numeric):
     """`(x - mean) / std`, by the values that were present in fitting. A constant has std 1.
 
     `missing` says what an absent value becomes: "mean", which is 0 after scaling; "indicator",
@@ -85,17 +168,23 @@ class Standardize(_Numeric):
         super().__post_init__()
         self._check_missing("mean", "indicator", "error")
 
+    def _curved(self, values: Any) -> Any:
+        return values
+
     def new_tally(self) -> Moments:
         return Moments()
 
     def observe(self, tally: Moments, chunk: "Chunk") -> None:
-        values = self.read(chunk)
-        tally.add(values[~np.isnan(values)])
+        values = self.read(None, chunk)
+        tally.add(self._curved(values[~np.isnan(values)]))
 
     def learn(self, tally: Moments) -> Standardization:
         if not tally.count:
             raise self._complain("the column has no values, so no mean. Leave it out.")
-        return Standardization(tally.mean, math.sqrt(tally.squares / tally.count) or 1.0)
+        return Standardization.of(tally)
+
+    def restore(self, facts: dict[str, float]) -> Standardization:
+        return Standardization(float(facts["mean"]), float(facts["std"]))
 
     def feature_names(self, learnt: Standardization) -> list[str]:
         return [self.column] + [f"{self.column} is missing"] * (self.missing == "indicator")
@@ -103,81 +192,74 @@ class Standardize(_Numeric):
     def write(
         self, learnt: Standardization, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
     ) -> None:
-        scaled = (self._values(chunk) - learnt.mean) / learnt.std
-        too_far = abs(scaled) > np.finfo(np.float32).max
+        scaled = (self._curved(self._values(learnt, chunk)) - learnt.mean) / learnt.std
+        too_far = abs(scaled) > plain_cells.LARGEST
         chunk.refuse(self.column, too_far, "which is too far from the mean for float32.")
         absent = np.isnan(scaled)
         out[:, 0] = np.where(absent, 0, scaled)
         if self.missing == "indicator":
             out[:, 1] = absent
 
+    def write_row(
+        self, learnt: Standardization, row: Row, out: np.ndarray, seen: UnseenCounter
+    ) -> None:
+        scaled = (self._curved(self._value(row[self.column])) - learnt.mean) / learnt.std
+        if abs(scaled) > plain_cells.LARGEST:
+            raise UnusualCellError
+        out[0] = 0 if math.isnan(scaled) else scaled
+        out[1:] = math.isnan(scaled)
 
-_PARTS: dict[str, Sequence[Any]] = {
-    "weekday": ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"),
-    "hour": range(24),
-    "month": range(1, 13),
-    "working_day": ("true",),
-}
+    def decode(self, learnt: Standardization, values: np.ndarray) -> np.ndarray:
+        return values * learnt.std + learnt.mean
 
 
-@dataclasses.dataclass(frozen=True)
-class DatePart(Encoder):
-    """One part of a date or a time.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Log(Standardize):
+    """`log(x + shift)`, for counts and amounts with a long tail. `Vectorizer.decode` undoes it.
 
     Attributes:
-      part: "weekday" (from Monday), "hour" or "month", each one-hot; or "working_day", which is 1
-        from Monday to Friday except on `holidays`.
-      holidays: dates, or text like "2024-12-25".
-      timezone: whose clock reads times that carry a zone, such as "UTC" or "Europe/Oslo". Those
-        are refused without it. Times that carry none are taken as written.
-      missing: "error", or "zeros".
+      missing: as for `Standardize`. With "mean" and "indicator", `standardize` must be True.
+      standardize: scale the logarithms as `Standardize` does.
     """
 
-    part: str
-    _: dataclasses.KW_ONLY
-    holidays: Sequence[str | dt.date] = ()
-    timezone: str | None = None
-    missing: str = "error"
+    missing: str | float = "error"
+    shift: float = 1.0
+    standardize: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("part", *_PARTS)
-        self._check_choice("missing", "error", "zeros")
-        try:
-            days = {dt.date.fromisoformat(str(day)[:10]).isoformat() for day in self.holidays}
-        except (ValueError, TypeError):
-            raise self._complain("holidays must be a list of dates like '2024-12-25'.") from None
-        object.__setattr__(self, "holidays", tuple(sorted(days)))
-        if days and self.part != "working_day":
-            raise self._complain("holidays only bear on the part 'working_day'.")
-        try:
-            if self.timezone is not None:
-                zoneinfo.ZoneInfo(self.timezone)
-        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError, TypeError):
-            near = did_you_mean(self.timezone, zoneinfo.available_timezones())
-            raise self._complain(f"{self.timezone!r} is not a time zone's name.{near}") from None
+        self._check_choice("standardize", False, True)
+        if not isinstance(self.shift, numbers.Real) or not math.isfinite(self.shift):
+            raise self._complain(f"shift must be a number, got {self.shift!r}.")
+        vars(self).update(shift=float(self.shift), standardize=bool(self.standardize))
+        if self.missing in ("mean", "indicator") and not self.standardize:
+            raise self._complain(f"missing={self.missing!r} needs standardize=True.")
+        if isinstance(self.missing, float) and self.missing + self.shift <= 0:
+            raise self._complain(f"missing={self.missing} has no logarithm with this shift.")
 
-    def read(self, chunk: "Chunk") -> np.ndarray:
-        return chunk.times(self.column, self.timezone, None)[0]
+    def _curved(self, values: Any) -> Any:
+        return np.log(values + self.shift)
 
-    def absent(self, chunk: "Chunk") -> np.ndarray:
-        return np.isnat(self.read(chunk))
+    def read(self, learnt: Standardization | None, chunk: "Chunk") -> np.ndarray:
+        values = chunk.numbers(self.column)
+        chunk.refuse(
+            self.column,
+            values + self.shift <= 0,
+            f"which has no logarithm with shift={self.shift}. Raise Log(..., shift=), or use "
+            "Bucketize.",
+        )
+        return values
 
-    def feature_names(self, learnt: None) -> list[str]:
-        return [f"{self.column} {self.part}={value}" for value in _PARTS[self.part]]
+    def _value(self, cell: object) -> float:
+        if (value := super()._value(cell)) + self.shift <= 0:
+            raise UnusualCellError
+        return value
 
-    def write(self, learnt: None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
-        absent = self.absent(chunk)
-        if self.missing == "error":
-            advice = "which is no date. DatePart(..., missing='zeros') accepts that."
-            chunk.refuse(self.column, absent, advice)
-        rows = np.flatnonzero(~absent)
-        hours = self.read(chunk).view(np.int64)[rows] // 3600
-        days = hours // 24  # since 1 January 1970, which was a Thursday
-        if self.part == "working_day":
-            holidays = np.array(self.holidays, "datetime64[D]").view(np.int64)
-            out[rows, 0] = ((days + 3) % 7 < 5) & ~np.isin(days, holidays)
-        elif self.part == "month":
-            out[rows, days.view("datetime64[D]").astype("datetime64[M]").view(np.int64) % 12] = 1
-        else:
-            out[rows, (days + 3) % 7 if self.part == "weekday" else hours % 24] = 1
+    def learn(self, tally: Moments) -> Standardization:
+        return super().learn(tally) if self.standardize else Standardization(0.0, 1.0)
+
+    def feature_names(self, learnt: Standardization) -> list[str]:
+        return [f"log {self.column}", *super().feature_names(learnt)[1:]]
+
+    def decode(self, learnt: Standardization, values: np.ndarray) -> np.ndarray:
+        return np.exp(super().decode(learnt, values)) - self.shift

@@ -1,23 +1,30 @@
 """A fitted Vectorizer as one JSON file. docs/tables.md describes the format."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from typing import Any
 
 from jaxdl._util import files, formats
-from jaxdl.data.vectorizing.categorical import Classes, Counted, Hash, Index, OneHot, Vocabulary
-from jaxdl.data.vectorizing.encoder import Encoder
+from jaxdl.data.vectorizing.buckets import Bucketize
+from jaxdl.data.vectorizing.categorical import Classes, Index, OneHot
+from jaxdl.data.vectorizing.encoder import Encoder, options_of
 from jaxdl.data.vectorizing.groups import Group, Learnt
-from jaxdl.data.vectorizing.numeric import DatePart, PassThrough, Standardization, Standardize
+from jaxdl.data.vectorizing.hashed import Cross, Hash
+from jaxdl.data.vectorizing.numeric import Log, PassThrough, Standardize
 from jaxdl.data.vectorizing.schema import Schema
+from jaxdl.data.vectorizing.tags import Tags
+from jaxdl.data.vectorizing.times import DatePart
+from jaxdl.data.vectorizing.windows import Clock, Window
 
 FILE_NAME = "vectorizer.json"
-VERSION = 1
-_KINDS = {
+VERSION = 2
+_KINDS: dict[str, type[Encoder]] = {
     kind.__name__: kind
-    for kind in (Classes, DatePart, Hash, Index, OneHot, PassThrough, Standardize)
+    for kind in (
+        *(Bucketize, Classes, Clock, Cross, DatePart, Hash),
+        *(Index, Log, OneHot, PassThrough, Standardize, Tags),
+    )
 }
 _SECTIONS = ("inputs", "labels", "weights")
 _OUR_START = re.compile(rb'\{"version": \d+, "missing_labels": ')
@@ -26,9 +33,10 @@ _OUR_START = re.compile(rb'\{"version": \d+, "missing_labels": ')
 def write(folder: files.Place, schema: Schema, learnt: Learnt) -> None:
     numbers = {encoder: number for number, encoder in enumerate(schema.encoders)}
 
-    def references(group: Group) -> int | list[int]:
+    def references(group: Group) -> object:
         found = [numbers[encoder] for encoder in group.encoders]
-        return found if group.listed else found[0]
+        own = found if group.listed else found[0]
+        return options_of(group.window) | {"encoders": own} if group.window else own
 
     document: dict[str, Any] = {"version": VERSION, "missing_labels": schema.missing_labels}
     for section in _SECTIONS:
@@ -68,11 +76,7 @@ def _describe(encoder: Encoder, learnt: Any) -> dict[str, Any]:
     kind = type(encoder).__name__
     if _KINDS.get(kind) is not type(encoder):
         raise TypeError(f"Only jaxdl's own encoders can be saved, and {kind} is not one.")
-    return {"kind": kind, "options": _fields(encoder), "learnt": learnt and _fields(learnt)}
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {"kind": kind, "options": options_of(encoder), "learnt": learnt and options_of(learnt)}
 
 
 def read(folder: files.Place) -> tuple[Schema, Learnt]:
@@ -95,17 +99,12 @@ def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
     encoders: list[Encoder] = []
     learnt: dict[Encoder, Any] = {}
     for entry in document["encoders"]:
-        encoder, facts = _KINDS[entry["kind"]](**entry["options"]), entry["learnt"]
-        encoders.append(encoder)
-        learnt[encoder] = None
-        if isinstance(encoder, Counted):
-            if not isinstance(facts["values"], list) or set(map(type, facts["values"])) != {str}:
-                raise ValueError(f"the values of {encoder.column!r} are not a list of text")
-            learnt[encoder] = Vocabulary(tuple(facts["values"]), float(facts["left_out"]))
-        elif isinstance(encoder, Standardize):
-            learnt[encoder] = Standardization(float(facts["mean"]), float(facts["std"]))
+        encoders.append(encoder := _KINDS[entry["kind"]](**entry["options"]))
+        learnt[encoder] = encoder.restore(entry["learnt"])
 
-    def spec(numbers: int | list[int]) -> Any:
+    def spec(numbers: int | list[int] | dict[str, Any]) -> Any:
+        if isinstance(numbers, dict):
+            return Window(**numbers | {"encoders": spec(numbers["encoders"])})
         return [encoders[n] for n in numbers] if isinstance(numbers, list) else encoders[numbers]
 
     inputs, labels, weights = (

@@ -41,20 +41,28 @@ class UnseenCounter:
 
     def __init__(self, *, only_counting: bool = False) -> None:
         self.only_counting = only_counting
-        self.found: dict[VocabularyEncoder, UnseenValues] = {}
+        self._counts: dict[VocabularyEncoder, tuple[int, int, tuple[str, ...]]] = {}
+
+    @property
+    def found(self) -> dict[VocabularyEncoder, UnseenValues]:
+        """For the encoders that met any."""
+        return {
+            encoder: UnseenValues(rows=rows, total=total, examples=examples)
+            for encoder, (total, rows, examples) in self._counts.items()
+            if rows
+        }
 
     def add(
         self, encoder: VocabularyEncoder, total: int, rows: int, examples: Iterable[str]
     ) -> None:
-        old = self.found.get(encoder, UnseenValues())
-        kept = dict.fromkeys([*old.examples, *itertools.islice(examples, _EXAMPLES)])
-        self.found[encoder] = UnseenValues(
-            rows=old.rows + rows, total=old.total + total, examples=(*kept,)[:_EXAMPLES]
-        )
+        all_total, all_rows, kept = self._counts.get(encoder, (0, 0, ()))
+        if rows:
+            kept = (*dict.fromkeys([*kept, *itertools.islice(examples, _EXAMPLES)]),)[:_EXAMPLES]
+        self._counts[encoder] = all_total + total, all_rows + rows, kept
 
     def merge(self, later: "UnseenCounter") -> None:
-        for encoder, found in later.found.items():
-            self.add(encoder, found.total, found.rows, found.examples)
+        for encoder, counts in later._counts.items():
+            self.add(encoder, *counts)
 
     def warn(self, learnt: Mapping[Any, Any]) -> None:
         """Rare values that fitting left out on purpose are no news, so their share is allowed."""

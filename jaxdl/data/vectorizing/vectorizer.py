@@ -1,6 +1,6 @@
 """Vectorizer: from a table to a MultiDataSet."""
 
-import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,16 +11,18 @@ from jaxdl._util.files import place
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.tables import as_table, is_spark
-from jaxdl.data.vectorizing import learning, storage
-from jaxdl.data.vectorizing.categorical import Classes, Counted
+from jaxdl.data.vectorizing import code, inferring, learning, storage
+from jaxdl.data.vectorizing.categorical import Counted
 from jaxdl.data.vectorizing.encoder import Encoder
 from jaxdl.data.vectorizing.groups import Group, Learnt
-from jaxdl.data.vectorizing.numeric import PassThrough, Standardize
+from jaxdl.data.vectorizing.numeric import Numeric, PassThrough
+from jaxdl.data.vectorizing.requests import Requests
 from jaxdl.data.vectorizing.schema import Schema
 from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
+from jaxdl.data.vectorizing.windows import Window
 
-Spec = str | Encoder | Sequence[str | Encoder]
+Spec = str | Encoder | Sequence[str | Encoder] | Window
 
 
 class Vectorizer:
@@ -31,7 +33,7 @@ class Vectorizer:
     Args:
       inputs: for each input of the network an encoder, a column's name (its numbers as they are),
         or a list of these, which are put side by side. A list of ids shares one Embedding, with
-        separate rows for each column.
+        separate rows for each column. A `Window` of any of these makes sequences.
       labels: the same for each output.
       weights: the column with each row's weight, or a dict of such columns by label.
       missing_labels: "error", or "mask" to leave a row without a label out of that output's loss.
@@ -48,18 +50,46 @@ class Vectorizer:
         self._schema = Schema.of(inputs, labels, weights, missing_labels)
         self._fitted: Learnt | None = None
 
+    @classmethod
+    def infer(
+        cls, table: Any, label: str | None = None, *, exclude: Sequence[str] = ()
+    ) -> "Vectorizer":
+        """A fitted Vectorizer with encoders chosen by each column's type and number of values.
+
+        It prints as the code that makes it. Floats go to the input "features", ids to "ids", and
+        each column of tags to one of its own name. It reads the table twice.
+
+        Args:
+          label: the column to predict. Text, flags and up to 20 whole numbers are classes.
+          exclude: columns that are no inputs. Others that cannot serve are left out with a warning.
+        """
+        table, exclude = as_table(table), [exclude] if isinstance(exclude, str) else exclude
+        inputs, labels, left_out = inferring.choose(table, label, exclude)
+        inferring.warn_of(left_out)
+        if not inputs:
+            raise ValueError("The table has no column that can serve as an input.")
+        return cls(inputs, labels).fit(table)
+
     def __repr__(self) -> str:
-        names = f"inputs={list(self._schema.inputs)}, labels={list(self._schema.labels)}"
-        return f"Vectorizer({names}, {'not fitted' if self._fitted is None else 'fitted'})"
+        return code.of_schema(self._schema)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vectorizer) and vars(self) == vars(other)
+        return isinstance(other, Vectorizer) and self.__getstate__() == other.__getstate__()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_schema": self._schema, "_fitted": self._fitted}
 
     def fit(self, table: Any) -> "Vectorizer":
         """A fitted copy, from one streaming pass. The order of the rows does not matter."""
-        fitted = copy.copy(self)
-        fitted._fitted = learning.learn(self._schema.encoders, as_table(table))
-        return fitted
+        return self.of(self._schema, learning.learn(self._schema.encoders, as_table(table)))
+
+    def extend(self, table: Any) -> "Vectorizer":
+        """A copy that also knows the table's new values, for `Model.grow`.
+
+        Every old id, feature and class keeps its place, and the new ones come after all of them.
+        Scales, buckets and date formats stay. `min_count` counts this table's rows alone.
+        """
+        return self.of(self._schema, learning.extend(self.learnt, as_table(table)))
 
     def transform(
         self, table: Any, *, labels: bool = True, max_bytes: int = 4 << 30
@@ -112,6 +142,7 @@ class Vectorizer:
                 "A Spark DataFrame stays on its executors: train on it with jaxdl.spark.fit, and "
                 "score it with jaxdl.spark.predict."
             )
+        schema.refuse_windows("Vectorizer.stream")
         with schema.explaining_absent_labels():
             return TableStream(sources.blocks(table, schema.columns), schema, learnt, buffer_rows)
 
@@ -132,8 +163,7 @@ class Vectorizer:
 
     def feature_names(self, name: str) -> list[str]:
         """What each column of that array holds."""
-        encoders = self._group(name).encoders
-        return [text for e in encoders for text in e.feature_names(self.learnt[e])]
+        return self._group(name).feature_names(self.learnt)
 
     def decode(self, label: str, predictions: Any) -> np.ndarray:
         """Predictions in the table's terms: the likeliest class's name, or unscaled numbers.
@@ -142,18 +172,18 @@ class Vectorizer:
         """
         group = self._group(label, among=self._schema.labels)
         values = np.asarray(predictions[label] if isinstance(predictions, Mapping) else predictions)
-        first = group.encoders[0]
-        if not group.listed and isinstance(first, Classes):
-            names = np.array(self.learnt[first].values, object)
+        if group.classes:
+            names = np.array(self.learnt[group.classes].values, object)
             return names[_class_ids(values, len(names), label)]
-        if not all(isinstance(e, PassThrough | Standardize) for e in group.encoders):
+        if not all(isinstance(encoder, Numeric) for encoder in group.encoders):
             raise ValueError(
                 f"Only numbers and a lone Classes can be decoded; {label!r} is neither."
             )
-        if (values.shape[1:] or (1,)) != (len(group.encoders),):
-            raise ValueError(f"{label!r} has {len(group.encoders)} columns, got {values.shape}.")
-        scales = [self.learnt[encoder] for encoder in group.encoders]
-        return values * [s.std if s else 1 for s in scales] + [s.mean if s else 0 for s in scales]
+        if (values.shape[1:] or (1,)) != (group.width(self.learnt),):
+            raise ValueError(
+                f"{label!r} has {group.width(self.learnt)} columns, got {values.shape}."
+            )
+        return group.decode(self.learnt, values)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `vectorizer.json` into the folder. `jaxdl.save` keeps it with a model.
@@ -165,9 +195,19 @@ class Vectorizer:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vectorizer":
         """What `save` wrote."""
-        loaded = cls.__new__(cls)
-        loaded._schema, loaded._fitted = storage.read(place(folder))
-        return loaded
+        return cls.of(*storage.read(place(folder)))
+
+    @classmethod
+    def of(cls, schema: Schema, learnt: Learnt | None) -> "Vectorizer":
+        """Not public: one from its parts."""
+        made = cls.__new__(cls)
+        made._schema, made._fitted = schema, learnt
+        return made
+
+    @functools.cached_property
+    def requests(self) -> Requests:
+        """Not public: reads what `Model.predict` is given."""
+        return Requests(self._schema, self.learnt)
 
     @property
     def schema(self) -> Schema:

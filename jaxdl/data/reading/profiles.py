@@ -1,0 +1,140 @@
+"""Profile: what kind of values a column holds, and about how many."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdl.data.reading import cells, dates
+from jaxdl.data.reading.chunks import CellError, Chunk
+from jaxdl.data.reading.hashing import fingerprints, mix
+
+_KEPT = 4_096  # the least fingerprints, whose spacing gives the number of all within about 2%
+_NEARLY_NUMBER = r"^[^\w\s]{0,2} ?[0-9][0-9.,' ]*[^\w\s]{0,2}$"
+_NEARLY_DATE = r"^[0-9]{1,4}[-/.]([0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}\b"
+_CODE = r"^\s*0[0-9]+\s*$"
+
+
+@dataclasses.dataclass
+class Profile:
+    """Attributes:
+    kind: "number", "date", "category", "vector", "tags" or "other"; "" while all cells are blank.
+    filled, values: the rows that have a value, and those values, of which a list has several.
+    whole: whether all numbers are.
+    parts: the values that each part of its dates takes.
+    doubt: why a column that looks like numbers or dates could not be read as such.
+    """
+
+    kind: str = ""
+    rows: int = 0
+    filled: int = 0
+    values: int = 0
+    whole: bool = True
+    zoned: bool = False
+    longest: int = 0
+    parts: dict[str, set[int]] = dataclasses.field(default_factory=dict)
+    doubt: str = ""
+    least: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    @property
+    def distinct(self) -> int:
+        if len(self.least) < _KEPT:
+            return len(self.least)
+        return min(round((_KEPT - 1) * 2.0**64 / float(self.least[-1])), self.values)
+
+    def merge(self, other: "Profile") -> None:
+        kinds = {self.kind, other.kind} - {""}
+        if len(kinds) > 1 or (kinds == {"vector"} and 0 != self.longest != other.longest != 0):
+            kinds = {"tags" if kinds <= {"tags", "vector"} else "category"}
+        self.kind = kinds.pop() if kinds else ""
+        self.rows, self.filled = self.rows + other.rows, self.filled + other.filled
+        self.values, self.longest = self.values + other.values, max(self.longest, other.longest)
+        self.whole, self.zoned = self.whole and other.whole, self.zoned or other.zoned
+        self.parts |= {n: self.parts.get(n, set()) | seen for n, seen in other.parts.items()}
+        self.doubt = self.doubt or other.doubt
+        self.least = np.union1d(self.least, other.least)[:_KEPT]
+
+    def observe(self, chunk: Chunk, column: str) -> None:
+        own, stored = Profile(rows=len(chunk)), chunk.columns[column].type
+        text = chunk.plain(column)
+        is_text, formats = cells.is_text(text), chunk.origin.table.date_format
+        if text.null_count == len(text):
+            return self.merge(own)
+        if pa.types.is_dictionary(stored) or (is_text and _share(text, _CODE)):
+            readers = [own._categories]
+        elif chunk.holds_lists(column):
+            readers = [own._vectors, own._tags, own._categories]
+        elif isinstance(formats, dict) and column in formats:
+            readers = [own._dates]
+        else:
+            readers = [own._numbers, own._dates, own._categories]
+        own.kind, errors = "other", {}
+        for read in readers:
+            try:
+                read(chunk, column)
+                break
+            except CellError as error:
+                errors[read] = str(error)
+        if is_text and own.kind in ("category", "other"):
+            for read, pattern in ((own._dates, _NEARLY_DATE), (own._numbers, _NEARLY_NUMBER)):
+                if read in errors and not own.doubt and _share(text, pattern) > 0.9:
+                    own.doubt = errors[read]
+        self.merge(own)
+
+    def _count(self, kind: str, prints: np.ndarray, filled: int) -> None:
+        self.kind, self.filled, self.values = kind if filled else "", filled, len(prints)
+        self.least = np.unique(prints)[:_KEPT]
+
+    def _numbers(self, chunk: Chunk, column: str) -> None:
+        values = chunk.numbers(column)
+        values = values[~np.isnan(values)] + 0.0
+        self.whole = bool((values == np.floor(values)).all())
+        self._count("number", mix(values.view(np.uint64)), len(values))
+
+    def _dates(self, chunk: Chunk, column: str) -> None:
+        zone = date_format = times = None
+        while times is None:
+            try:
+                times, _ = chunk.times(column, zone, date_format)
+            except CellError as error:
+                if isinstance(error.reason, dates.AmbiguousError):  # fitting will settle or refuse
+                    date_format = error.reason.formats[0]
+                elif error.reason and error.reason.problem == dates.NEEDS_ZONE:
+                    zone, self.zoned = "UTC", True
+                else:
+                    raise
+        moments = pa.array(times).drop_null()
+        takers = {"year": pc.year, "month": pc.month, "day": pc.day, "weekday": pc.day_of_week}
+        self.parts = {
+            name: set(pc.unique(take(moments)).to_pylist())
+            for name, take in (takers | {"hour": pc.hour}).items()
+        }
+        if date_format:  # either may be the one that varies
+            self.parts["month"] = self.parts["day"] = self.parts["month"] | self.parts["day"]
+        self._count("date", mix(times[~np.isnat(times)].view(np.uint64)), len(moments))
+
+    def _categories(self, chunk: Chunk, column: str) -> None:
+        values, codes = chunk.categories(column)
+        codes = codes[cells.flags(pc.not_equal(values, ""))[codes]]
+        self._count("category", fingerprints(values)[codes], len(codes))
+
+    def _tags(self, chunk: Chunk, column: str) -> None:
+        values, codes, rows = chunk.tags(column, None, False)
+        self.longest = int(np.bincount(rows).max(initial=0))
+        self._count("tags", fingerprints(values)[codes], len(np.unique(rows)))
+
+    def _vectors(self, chunk: Chunk, column: str) -> None:
+        values, present = chunk.vectors(column)
+        with contextlib.suppress(CellError):  # in case a later chunk has another length
+            if (values[present] == np.floor(values[present])).all():
+                self._tags(chunk, column)
+        self.kind, self.longest = "vector" if present.any() else "", values.shape[1]
+        self.filled = int((~np.isnan(values).any(1) & present).sum())
+
+
+def _share(text: pa.Array, pattern: str) -> float:
+    """Of the cells that have a value."""
+    filled = cells.without_blanks(text, ()).drop_null()
+    return pc.match_substring_regex(filled, pattern).true_count / max(len(filled), 1)
