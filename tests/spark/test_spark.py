@@ -245,3 +245,47 @@ def test_several_outputs_make_a_struct(spark):
     expected = jaxdl.predict(*model, x)
     np.testing.assert_allclose([row.prediction.kind for row in rows], expected["kind"], atol=1e-6)
     np.testing.assert_allclose([[row.prediction.size] for row in rows], expected["size"], atol=1e-6)
+
+
+def test_spark_learns_and_extends_the_other_encoders(spark):
+    from pyspark.ml.linalg import Vectors
+
+    rows = [
+        ("01/02/2024", ["a", "b"], Vectors.dense([1, 2, 3]), 1.0),
+        ("03/02/2024", ["a"], Vectors.sparse(3, {1: 5}), 2.0),
+        ("13/02/2025", ["c", "a", "b"], Vectors.sparse(3, {}), 9.0),
+    ]
+    frame = spark.createDataFrame(spark.sparkContext.parallelize(rows, 4), ["d", "t", "v", "n"])
+    local = pd.DataFrame(rows, columns=frame.columns)
+    other = ["v", DatePart("d", "day"), jaxdl.data.Bucketize("n", 2)]
+    unfitted = Vectorizer({"tags": jaxdl.data.Tags("t"), "other": other})
+    vec = unfitted.fit(frame)
+    assert vec == unfitted.fit(local)
+    found = vec.transform(frame).features["other"]
+    assert found[:, :3].tolist() == [[1, 2, 3], [0, 5, 0], [0, 0, 0]]
+    assert found[:, 3:34].argmax(1).tolist() == [0, 2, 12]
+    assert repr(Vectorizer.infer(frame, label="n")) == repr(Vectorizer.infer(local, label="n"))
+    small = Vectorizer({"tags": jaxdl.data.Tags("t", length=3)}).fit(local[1:2])
+    assert small.extend(frame).vocabulary("tags") == ("a", "b", "c")
+
+
+def test_spark_evaluates_as_one_process_does(spark, frame):
+    vec = Vectorizer(
+        {"user": Index("user.id")},
+        {"a": Classes("click"), "b": Standardize("price")},
+        missing_labels="mask",
+    ).fit(ROWS)
+    nodes = {
+        "embed": (L.Embedding(31, 4), "user"),
+        "a": (L.Output(2), "embed"),
+        "b": (L.Output(1, loss="mse"), "embed"),
+    }
+    net = jaxdl.Graph(["user"], nodes, ["a", "b"])
+    variables = net.init(jax.random.key(0), vec.transform(ROWS).features)
+    expected = jaxdl.Model(net, *variables, vec).evaluate(ROWS)
+    with_an_empty_partition = frame.repartition(3, "click")
+    found = jaxdl.spark.evaluate(net, *variables, with_an_empty_partition, vectorizer=vec)
+    assert found.scalars() == pytest.approx(expected.scalars(), rel=1e-4, abs=1e-6)
+    assert found["a/confusion_matrix"].sum() == len(ROWS)
+    with pytest.raises(ValueError, match="no rows"):
+        jaxdl.spark.evaluate(net, *variables, frame.where("false"), vectorizer=vec)

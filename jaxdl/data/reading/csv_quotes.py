@@ -14,8 +14,8 @@ LONGEST_ROW = 1 << 26  # characters
 _OPENED = r'"[^"]*(?:""[^"]*)*'
 _NOT_CLOSED = 'a quote is not closed where its field ends. Inside quotes, write "" for ".'
 _TOO_LONG = (
-    f"the text is too long: a row may have {LONGEST_ROW:,} characters. If no cell is that long, a "
-    "quote is not closed."
+    "the text is too long: a row may have {:,} characters. If no cell is that long, a quote is not "
+    "closed."
 )
 
 
@@ -48,11 +48,13 @@ def whole_rows(text: IO[str], sep: str, size: int) -> Iterator[str]:
         while is_open and room:  # the block ends within a cell of several lines
             parts.append(line := text.readline(room))
             room -= len(line)
+            if line and '"' not in line:
+                continue
             is_open = not re.fullmatch(fields + field, '"' + line)
             if is_open and not (line and re.fullmatch(fields + opened, '"' + line)):
                 raise refuse("".join(parts), _NOT_CLOSED)
         if not room:
-            raise refuse(start, _TOO_LONG)
+            raise refuse(start, _TOO_LONG.format(LONGEST_ROW))
         block = "".join(parts)
         yield _unpadded(block, sep) if pads and '"' in block and ' "' in block else block
 

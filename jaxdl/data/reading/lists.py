@@ -12,7 +12,7 @@ from jaxdl.data.reading import categories, numbers
 from jaxdl.data.reading import cells as common
 from jaxdl.data.tables import Table
 
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+_SPARK_VECTOR = {"type", "size", "indices", "values"}
 LONGEST_VECTOR = 100_000
 
 
@@ -25,7 +25,7 @@ def holds_lists(cells: pa.Array) -> bool:
 
 
 def is_spark_vector(cells: pa.Array) -> bool:
-    return pa.types.is_struct(cells.type) and [f.name for f in cells.type] == _SPARK_VECTOR
+    return pa.types.is_struct(cells.type) and {f.name for f in cells.type} == _SPARK_VECTOR
 
 
 def tags(
@@ -44,7 +44,9 @@ def tags(
 def vectors(cells: pa.Array, table: Table) -> tuple[np.ndarray, np.ndarray]:
     """(rows, size) in float64, with NaN where there is no value; and which rows have a vector."""
     is_sparse = is_spark_vector(cells)
-    parts = dict(zip(_SPARK_VECTOR, cells.flatten(), strict=True)) if is_sparse else {}
+    parts = (
+        {f.name: a for f, a in zip(cells.type, cells.flatten(), strict=True)} if is_sparse else {}
+    )
     items, rows = _items(parts.get("values", cells), table, "Write a vector like [0.5, 2].")
     sizes = np.bincount(rows, minlength=len(cells))
     places = np.arange(len(rows)) - (sizes.cumsum() - sizes)[rows]
