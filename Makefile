@@ -48,6 +48,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m experiments.benchmarks.embeddings
 	$(BIN)/python -m experiments.benchmarks.statistics_cost
 	$(BIN)/python -m experiments.benchmarks.tables
+	$(BIN)/python -m experiments.benchmarks.requests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

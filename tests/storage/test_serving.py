@@ -248,7 +248,7 @@ def test_a_grown_model_scores_as_before_and_learns_the_rest(model, tmp_path):
     "layers",
     [
         [L.GRU(3, return_sequences=False)],
-        [L.Bidirectional(L.LSTM(2)), L.LastTimeStep()],
+        [L.Bidirectional(L.SimpleRNN(2)), L.GlobalAvgPool()],
         [L.Conv1D(2, 2), L.GlobalMaxPool()],
         [L.PReLU(), L.Flatten(), L.Dropout(0.5), L.Dense(2)],
         [L.Subset(0, 2), L.Flatten()],

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -35,8 +34,10 @@ def tags(
     if common.is_text(cells) and sep is not None:
         cells = pc.split_pattern(cells, sep)
     items, rows = _items(cells, table, "If its text holds several tags, give Tags a sep=.")
-    with _by_row(rows):
+    try:
         values, codes = categories.read(items, table, fold)
+    except common.BadCellError as bad:
+        raise common.BadCellError(int(rows[bad.position]), bad.problem) from None
     filled = common.flags(pc.not_equal(values, ""))[codes]
     return values, codes[filled], rows[filled]
 
@@ -62,11 +63,14 @@ def vectors(cells: pa.Array, table: Table) -> tuple[np.ndarray, np.ndarray]:
         "Tags.",
     )
     common.refuse_where(sizes > LONGEST_VECTOR, f"which has more than {LONGEST_VECTOR:,} entries.")
-    if common.is_text(items) and not common.flags(pc.match_substring_regex(items, r"\d")).any():
-        common.refuse_where(present, "which is a list, but not of numbers. Use Tags.")
     found = np.zeros((len(cells), size))
-    with _by_row(rows):
+    try:
         found[rows, places] = numbers.read(items, table)
+    except common.BadCellError as bad:
+        problem = (
+            f"whose entry {items[bad.position]} is no number. Use Tags for lists of categories."
+        )
+        raise common.BadCellError(int(rows[bad.position]), problem) from None
     found[~present] = np.nan
     return found, present
 
@@ -96,11 +100,3 @@ def _literal(text: str | None, row: int, advice: str) -> list[str | None] | None
         ):
             return [None if item is None else str(item) for item in found]
     raise common.BadCellError(row, f"which is not a list. {advice}")
-
-
-@contextlib.contextmanager
-def _by_row(rows: np.ndarray) -> Iterator[None]:
-    try:
-        yield
-    except common.BadCellError as bad:
-        raise common.BadCellError(int(rows[bad.position]), bad.problem) from None
