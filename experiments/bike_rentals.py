@@ -3,9 +3,9 @@
     python -m experiments.bike_rentals --data bike_hour.csv [--validation]
 
 The data is hour.csv of UCI Bike Sharing (Fanaee-T and Gama, 2013; CC BY 4.0), published at
-https://archive.ics.uci.edu/dataset/275. Of its hours, 165 are absent. The last fifth is the test,
-and the tenth before that decides when training stops. Of the hour to forecast, the model knows the
-calendar and the weather, but no count.
+https://archive.ics.uci.edu/dataset/275. Of its hours, 165 are absent. The last fifth is the test.
+`--validation` scores the tenth before it instead, as was done to choose the settings.
+Of the hour to forecast, the model knows the calendar and the weather, but no count.
 """
 
 import argparse
@@ -48,21 +48,19 @@ def run(path: Path, validation: bool = False) -> tuple[float, float]:
     """The model's mean absolute error, and that of repeating the row before."""
     hours = pd.read_csv(path)
     hours["time"] = pd.to_datetime(hours["dteday"]) + pd.to_timedelta(hours["hr"], unit="h")
-    stop, test = (round(share * len(hours)) for share in (0.7, 0.8))
-    vec = UNFITTED.fit(hours[:stop])
+    start, end = (round(share * len(hours)) for share in ((0.7, 0.8) if validation else (0.8, 1)))
+    vec = UNFITTED.fit(hours[:start])
     rows = vec.transform(hours)  # at once, so that the first test rows have their past
-    schedule = optax.cosine_decay_schedule(5e-3, EPOCHS * -(-stop // BATCH_SIZE))
+    schedule = optax.cosine_decay_schedule(5e-3, EPOCHS * -(-start // BATCH_SIZE))
     result = jaxdl.fit(
         NET,
         optax.adamw(schedule, weight_decay=0.05),
-        rows[:stop],
+        rows[:start],
         epochs=EPOCHS,
         batch_size=BATCH_SIZE,
-        validation=rows[stop:test],
-        listeners=[jaxdl.listeners.EarlyStopping(patience=EPOCHS)],
         progress=False,
     )
-    scored = slice(stop, test) if validation else slice(test, None)
+    scored = slice(start, end)
     model = jaxdl.Model(NET, result.params, result.state, vec)
     return model.evaluate(rows[scored])["mae"], np.abs(hours["cnt"].diff()[scored]).mean()
 

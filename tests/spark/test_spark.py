@@ -265,6 +265,16 @@ def test_spark_learns_and_extends_the_other_encoders(spark):
     assert found[:, :3].tolist() == [[1, 2, 3], [0, 5, 0], [0, 0, 0]]
     assert found[:, 3:34].argmax(1).tolist() == [0, 2, 12]
     assert repr(Vectorizer.infer(frame, label="n")) == repr(Vectorizer.infer(local, label="n"))
+    net = jaxdl.Graph(
+        ["tags", "other"],
+        {"y": (L.Output(1, loss="mse"), "other"), "z": (L.Embedding(4, 1), "tags")},
+        ["y", "z"],
+    )
+    variables = net.init(jax.random.key(0), vec.transform(local))
+    scored = jaxdl.spark.predict(net, *variables, frame, vectorizer=vec).collect()
+    expected = jaxdl.Model(net, *variables, vec).predict(local)["y"][:, 0]
+    np.testing.assert_allclose([row["prediction"]["y"] for row in scored], expected, rtol=1e-5)
+    assert scored[1]["v"] == rows[1][2]
     small = Vectorizer({"tags": jaxdl.data.Tags("t", length=3)}).fit(local[1:2])
     assert small.extend(frame).vocabulary("tags") == ("a", "b", "c")
 

@@ -76,7 +76,7 @@ class Chunk:
         return False
 
     def holds_lists(self, column: str) -> bool:
-        return lists.holds_lists(self.plain(column))
+        return lists.holds_lists(self.plain(column), self.origin.table)
 
     def tags(
         self, column: str, sep: str | None, fold: bool

@@ -15,11 +15,11 @@ _SPARK_VECTOR = {"type", "size", "indices", "values"}
 LONGEST_VECTOR = 100_000
 
 
-def holds_lists(cells: pa.Array) -> bool:
+def holds_lists(cells: pa.Array, table: Table) -> bool:
     """CSV files have lists as [1, 2]."""
-    if common.is_text(cells):
-        opens = pc.starts_with(cells, "[").true_count
-        return bool(opens) and 2 * opens > common.without_blanks(cells, ()).is_valid().true_count
+    if common.is_text(cells) and pc.starts_with(cells, "[").true_count:
+        opens = pc.starts_with(common.without_blanks(cells, tuple(table.missing)), "[")
+        return opens.true_count > opens.false_count
     return common.is_list(cells) or is_spark_vector(cells)
 
 

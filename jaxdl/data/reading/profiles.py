@@ -19,12 +19,14 @@ _CODE = r"^\s*0[0-9]+\s*$"
 
 @dataclasses.dataclass
 class Profile:
-    """Attributes:
-    kind: "number", "date", "category", "vector", "tags" or "other"; "" while all cells are blank.
-    filled, values: the rows that have a value, and those values, of which a list has several.
-    whole: whether all numbers are.
-    parts: the values that each part of its dates takes.
-    doubt: why a column that looks like numbers or dates could not be read as such.
+    """What `Vectorizer.infer` needs to know. Profiles of parts of a column can be merged.
+
+    Attributes:
+      kind: "number", "date", "category", "vector", "tags" or "other"; "" while all is blank.
+      filled, values: the rows that have a value, and those values, of which a list has several.
+      whole: whether all numbers are.
+      parts: the values that each part of its dates takes.
+      doubt: why a column that looks like numbers or dates could not be read as such.
     """
 
     kind: str = ""
@@ -68,6 +70,9 @@ class Profile:
             readers = [own._vectors, own._tags, own._categories]
         elif isinstance(formats, dict) and column in formats:
             readers = [own._dates]
+        elif cells.is_number(text):
+            own._numbers(chunk, column)  # infinity is an error, and no reason to drop the column
+            return self.merge(own)
         else:
             readers = [own._numbers, own._dates, own._categories]
         own.kind, errors = "other", {}

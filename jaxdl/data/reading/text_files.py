@@ -58,6 +58,7 @@ class TextFile:
         """Line ends stay as they are."""
         suffix, encoding = self.path.suffix.lower(), self.table.encoding or "UTF-8"
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        raw: IO[bytes]
         try:
             if suffix in WORKBOOKS:
                 raw, codec = io.BytesIO(self._sheet), "utf-8"

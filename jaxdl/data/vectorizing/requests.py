@@ -46,7 +46,7 @@ class Requests:
         if is_instance(given, "pandas", "Series") or is_instance(given, "polars", "Series"):
             if fold(given.name) in self._ranks:
                 return self._columns_in({given.name: given}, input_names)
-            is_row = hasattr(given, "iloc") and given.index.inferred_type == "string"
+            is_row = hasattr(given, "iloc") and set(self._columns) <= set(given.index)
             return [given.to_dict()] if is_row else None
         return None
 
@@ -108,12 +108,8 @@ def _rank(cells: Any) -> int:
     if isinstance(cells, list | tuple) or getattr(cells, "dtype", None) == np.dtype(object):
         return 1 + _rank(next((cell for cell in cells if cell is not None), 0))
     if hasattr(cells, "shape"):
-        return len(cells.shape) + (getattr(cells, "dtype", None) is not None and _is_nested(cells))
+        return len(cells.shape)
     return 0 if is_one_value(cells) else 1
-
-
-def _is_nested(cells: Any) -> bool:
-    return is_instance(cells, "polars", "Series") and cells.dtype.is_nested()
 
 
 def _is_text_of_lists(cells: Any) -> bool:
@@ -122,7 +118,7 @@ def _is_text_of_lists(cells: Any) -> bool:
 
 
 def _holds_numbers(cells: Any) -> bool:
-    if isinstance(cells, list | tuple) and _rank(cells) > 1 and isinstance(cells[0], list | tuple):
+    if isinstance(cells, list | tuple) and _rank(cells) > 1:
         return False  # lists of lists are cells; encoded ones would be an array
     return np.asarray(cells).dtype.kind not in "OSUTMm"
 

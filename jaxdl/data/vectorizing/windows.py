@@ -80,7 +80,7 @@ class Window:
         keys, series, ticks = keys[order], series[order], ticks[order]
         if self.step is not None:
             self._refuse_repeats(order[1:][keys[1:] == keys[:-1]], chunks)
-        # Rows of one time never see each other, so their order in the table cannot leak a label.
+        # With a lag, rows of one time do not see each other, whatever their order in the table.
         own = np.searchsorted(keys, keys) if self.lag else np.arange(len(keys))
         found = np.empty((len(keys), self.length), np.int64)
         for place, back in enumerate(range(self.lag + self.length - 1, self.lag - 1, -1)):
