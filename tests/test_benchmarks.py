@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxdl
-from experiments.benchmarks import attention, isolation, kernels, sharded_memory, timing
+from experiments.benchmarks import attention, isolation, kernels, requests, sharded_memory, timing
 from experiments.benchmarks.grid.cases import CASES, BatchNorm, Conv, Pool, depthwise
 from experiments.benchmarks.grid.peaks import Peaks
 from experiments.benchmarks.steps import __main__ as steps
@@ -256,6 +256,10 @@ def test_the_whole_head_is_the_chunked_one_with_more_memory():
         for f in (case.ours, case.stock)
     )
     assert chunked < 4 * 4 * 1024 * 8192 <= whole  # the logits' bytes
+
+
+def test_requests_are_timed(tmp_path):
+    assert requests.timings(100)[0] == requests.wide_file(100, tmp_path)[0] == "100"
 
 
 def test_sharded_memory_counts_one_devices_share(capsys):

@@ -19,7 +19,7 @@ from jaxdl import layers as L
 from jaxdl.data import Index, Standardize, Vectorizer
 from jaxdl.sklearn import Classifier, Regressor
 
-SMALL = {"hidden": (16,), "batch_size": 32, "max_epochs": 15, "learning_rate": 0.02, "dropout": 0}
+SMALL = {"hidden": (16,), "batch_size": 32, "max_epochs": 15, "learning_rate": 0.02}
 NOT_MET = {
     "check_sample_weight_equivalence_on_dense_data": "a repeated row changes the random batches",
 }
@@ -88,7 +88,7 @@ def test_in_a_pipeline_with_calibration_and_class_weights():
 def test_it_stops_early_on_noise(people):
     noise = np.random.default_rng(1).integers(2, size=600)
     stopped = Classifier(**SMALL | {"max_epochs": 500}, patience=2).fit(people[0], noise)
-    assert stopped.n_iter_ == len(stopped.losses_) == np.argmin(stopped.losses_) + 3 < 100
+    assert stopped.n_iter_ == len(stopped.losses_) <= np.argmin(stopped.losses_) + 3 < 100
 
 
 def test_a_regressor_with_a_net_and_a_vectorizer_of_ones_own(people):
@@ -118,3 +118,11 @@ def test_mistakes_are_named(people, fitted):
         fitted.predict(x.rename(columns={"age": "years"}))
     with pytest.raises(ValueError, match="batch_size == 0"):
         Classifier(batch_size=0).fit(x, y)
+
+
+@pytest.mark.slow
+def test_the_defaults_are_near_gradient_boosting(shared_data):
+    from experiments import against_boosting
+
+    (ours, _), (theirs, _) = against_boosting.compare("adult", shared_data, validation=False)
+    assert ours > theirs - 0.01

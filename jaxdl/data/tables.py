@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -63,8 +64,10 @@ class Table:
         self._check_csv_options()
 
     def _check_number_marks(self) -> None:
-        if any(not symbol or any(map(str.isdecimal, symbol)) for symbol in self.symbols):
-            raise ValueError(f"symbols must be text with no digit, like '$', got {self.symbols}.")
+        if any(re.search(r"^$|[-\d\N{MINUS SIGN}]", symbol) for symbol in self.symbols):
+            raise ValueError(
+                f"symbols must be text with no digit or minus, like '$', got {self.symbols}."
+            )
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', got {self.decimal!r}.")
         if self.thousands not in (None, ",", ".", "'", " "):

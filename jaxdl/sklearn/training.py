@@ -21,7 +21,7 @@ from jaxdl.training.trainer import Trainer
 _STEPS_PER_CALL = 16
 _MOST_CALLS_PER_ROUND = 16
 _AVERAGING = 0.99  # in place of a falling learning rate, which would need the number of steps
-_MIN_GAIN = 1e-4  # of the loss
+_MIN_GAIN = 1e-3  # of the loss
 
 
 @dataclasses.dataclass(frozen=True)

@@ -206,6 +206,10 @@ def test_flags_and_symbols():
             encoded("c", [value])
     with pytest.raises(ValueError, match=r"'1\$2'"):
         encoded("c", ["1$2"], symbols="$")
+    with pytest.raises(ValueError, match="the sign in front"):
+        encoded("c", ["5-"])
+    with pytest.raises(ValueError, match="no digit or minus"):
+        encoded("c", ["5-"], symbols="-")
 
 
 @pytest.mark.filterwarnings("error")

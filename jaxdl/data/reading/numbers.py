@@ -14,7 +14,7 @@ from jaxdl.data.tables import Table
 # 1.234 is a little over one, or a little over a thousand.
 DOUBTFUL = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 
-_SYMBOLS = re.compile(r"[-+]?\s*([^-+\d\s.,()]{1,4})?\s*[-+]?[\d.,' ]*\d\s*([^\d\s.,()]{1,4})?")
+_SYMBOLS = re.compile(r"[-+]?\s*([^-+\d\s.,()]{1,4})?\s*[-+]?[\d.,' ]*\d\s*([^-+\d\s.,()]{1,4})?")
 _SPACES = "[ \u00a0\u202f]"
 _CONVENTIONS = ((",", None), (".", ","), (",", "."), (",", " "), (".", " "), (".", "'"))
 
