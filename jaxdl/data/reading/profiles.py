@@ -14,6 +14,8 @@ from jaxdl.data.reading.hashing import fingerprints, mix
 _KEPT = 4_096  # the least fingerprints, whose spacing gives the number of all within about 2%
 _NEARLY_NUMBER = r"^[^\w\s]{0,2} ?[0-9][0-9.,' ]*[^\w\s]{0,2}$"
 _NEARLY_DATE = r"^[0-9]{1,4}[-/.]([0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}\b"
+_PARTS = {"year": pc.year, "month": pc.month, "day": pc.day, "weekday": pc.day_of_week}
+_PARTS["hour"] = pc.hour
 _CODE = r"^\s*0[0-9]+\s*$"
 
 
@@ -25,7 +27,8 @@ class Profile:
       kind: "number", "date", "category", "vector", "tags" or "other"; "" while all is blank.
       filled, values: the rows that have a value, and those values, of which a list has several.
       whole: whether all numbers are.
-      parts: the values that each part of its dates takes.
+      parts: by format and part, the values that its dates take. ISO 8601 is the format None.
+      unfit: the formats that do not fit some chunk.
       doubt: why a column that looks like numbers or dates could not be read as such.
     """
 
@@ -36,7 +39,8 @@ class Profile:
     whole: bool = True
     zoned: bool = False
     longest: int = 0
-    parts: dict[str, set[int]] = dataclasses.field(default_factory=dict)
+    parts: dict[tuple[str | None, str], set[int]] = dataclasses.field(default_factory=dict)
+    unfit: frozenset[str | None] = frozenset()
     doubt: str = ""
     least: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
 
@@ -46,6 +50,13 @@ class Profile:
             return len(self.least)
         return min(round((_KEPT - 1) * 2.0**64 / float(self.least[-1])), self.values)
 
+    @property
+    def varying_parts(self) -> list[str]:
+        seen: dict[str, set[int]] = {part: set() for part in _PARTS}
+        for (date_format, part), values in self.parts.items():
+            seen[part] |= set() if date_format in self.unfit else values
+        return [part for part, values in seen.items() if len(values) > 1]
+
     def merge(self, other: "Profile") -> None:
         kinds = {self.kind, other.kind} - {""}
         if len(kinds) > 1 or (kinds == {"vector"} and 0 != self.longest != other.longest != 0):
@@ -54,6 +65,8 @@ class Profile:
         self.rows, self.filled = self.rows + other.rows, self.filled + other.filled
         self.values, self.longest = self.values + other.values, max(self.longest, other.longest)
         self.whole, self.zoned = self.whole and other.whole, self.zoned or other.zoned
+        own, others = ({key[0] for key in each.parts} - {None} for each in (self, other))
+        self.unfit |= other.unfit | (own ^ others if own and others else set())
         self.parts |= {n: self.parts.get(n, set()) | seen for n, seen in other.parts.items()}
         self.doubt = self.doubt or other.doubt
         self.least = np.union1d(self.least, other.least)[:_KEPT]
@@ -99,25 +112,22 @@ class Profile:
         self._count("number", mix(values.view(np.uint64)), len(values))
 
     def _dates(self, chunk: Chunk, column: str) -> None:
-        zone = date_format = times = None
-        while times is None:
+        formats: list[str | None] = [None]
+        zone, number = None, 0
+        while number < len(formats):
             try:
-                times, _ = chunk.times(column, zone, date_format)
+                times, date_format = chunk.times(column, zone, formats[number])
             except CellError as error:
                 if isinstance(error.reason, dates.AmbiguousError):  # fitting will settle or refuse
-                    date_format = error.reason.formats[0]
+                    formats = [*error.reason.formats]
                 elif error.reason and error.reason.problem == dates.NEEDS_ZONE:
                     zone, self.zoned = "UTC", True
                 else:
                     raise
-        moments = pa.array(times).drop_null()
-        takers = {"year": pc.year, "month": pc.month, "day": pc.day, "weekday": pc.day_of_week}
-        self.parts = {
-            name: set(pc.unique(take(moments)).to_pylist())
-            for name, take in (takers | {"hour": pc.hour}).items()
-        }
-        if date_format:  # either may be the one that varies
-            self.parts["month"] = self.parts["day"] = self.parts["month"] | self.parts["day"]
+                continue
+            moments, number = pa.array(times).drop_null(), number + 1
+            for part, take in _PARTS.items():
+                self.parts[date_format, part] = set(pc.unique(take(moments)).to_pylist())
         self._count("date", mix(times[~np.isnat(times)].view(np.uint64)), len(moments))
 
     def _categories(self, chunk: Chunk, column: str) -> None:

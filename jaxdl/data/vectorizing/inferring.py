@@ -129,7 +129,7 @@ def _for_input(name: str, profile: "Profile", buckets: int) -> list[Encoder]:
         return [Tags(name, min_count=_min_count(profile), unseen="ignore", length=length)]
     if profile.kind == "date":
         zone = "UTC" if profile.zoned else None
-        parts = [part for part, seen in profile.parts.items() if len(seen) > 1] or ["weekday"]
+        parts = profile.varying_parts or ["weekday"]
         return [DatePart(name, part, timezone=zone, missing="zeros") for part in parts]
     if profile.kind == "category" or (_is_id(name, profile) and profile.distinct > 2):
         if profile.distinct <= _MOST_ONE_HOT:
