@@ -16,11 +16,8 @@ _RAISED_AS_THEY_ARE = (
 def describe(error: BaseException) -> str:
     """One line from which the driver can raise the error again, as its nearest built-in type."""
     kind = next(k for k in type(error).__mro__ if getattr(builtins, k.__name__, None) is k)
-    name = (
-        ""
-        if kind is type(error) or type(error).__name__ == "CellError"
-        else f"{type(error).__name__}: "
-    )
+    is_plain = kind is type(error) or type(error).__module__.startswith("jaxdl.data.")
+    name = "" if is_plain else f"{type(error).__name__}: "
     return f"{ERROR_MARK} {json.dumps([kind.__name__, f'{name}{error}'])}"
 
 

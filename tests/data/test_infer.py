@@ -81,7 +81,12 @@ def test_numbers_that_need_an_option_are_not_silently_text(cells, options):
     assert "Standardize('c'" in repr(Vectorizer.infer(Table({"c": cells}, **options)))
 
 
-def test_ambiguous_dates_stay_refused_and_zones_are_read_in_utc():
+def test_ambiguous_dates_stay_refused_and_zones_are_read_in_utc(monkeypatch):
+    chunks_of(monkeypatch, 1)
+    names = Vectorizer.infer({"c": ["01/02/2024", "08/02/2024", "15/02/2024"]}).feature_names(
+        "features"
+    )
+    assert names == [f"c day={day}" for day in range(1, 32)]
     with pytest.raises(ValueError, match="two ways"):
         Vectorizer.infer({"c": ["01/02/2024", "02/03/2024"]})
     vec = Vectorizer.infer({"c": ["2024-01-01T10:00+01:00", "2024-01-01T11:00Z"]})
