@@ -46,6 +46,7 @@ def timings(ids: int) -> list[str]:
     found = race({
         "known": lambda: model.predict(next(known)),
         "unknown": lambda: model.predict(next(unknown)),
+        "encoding": lambda: vec.requests.encode(vec.requests.table_in(next(known), net.inputs)),
         "arrays": lambda: model.predict(encoded),
     })  # fmt: skip
     return [f"{ids:,}", *map(str, found.values()), f"{found['known'].first:.2f} s"]
@@ -65,7 +66,14 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=10_000)
     args = parser.parse_args()
     print(machine())
-    header = ["Ids", "A request", "With an unknown id", "Encoded already", "The first request"]
+    header = [
+        "Ids",
+        "A request",
+        "With an unknown id",
+        "Encoding alone",
+        "Arrays",
+        "The first request",
+    ]
     print_table(header, map(timings, args.ids))
     with tempfile.TemporaryDirectory() as folder:
         print_table(["Columns", "fit, on 1,000 rows"], [wide_file(args.columns, Path(folder))])

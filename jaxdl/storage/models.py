@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxdl._util import formats, trees
 from jaxdl._util.arrays import to_host
 from jaxdl._util.files import Place, pathlike, place
 from jaxdl.data.tables import as_table, is_spark
+from jaxdl.data.vectorizing.schema import Arrays
 from jaxdl.inference.evaluation import evaluate
 from jaxdl.inference.label_units import in_label_units
 from jaxdl.inference.prediction import predict
@@ -44,10 +45,11 @@ class Model:
         if (vectorizer := self.vectorizer) is not None:
             table = vectorizer.requests.table_in(inputs, self.net.inputs)
             if table is not None:
-                inputs = vectorizer.requests.encode(table)
-                if inputs is None:
-                    inputs = vectorizer.transform(table, labels=False)
-                inputs = _only(self.net.inputs, inputs)
+                inputs, masks = vectorizer.requests.encode(table) or _encoded(vectorizer, table)
+                if set(self.net.inputs) < set(inputs):  # a network that was cut
+                    inputs = {name: inputs[name] for name in self.net.inputs}
+                    masks = {name: masks[name] for name in masks if name in inputs}
+                options = {"masks": masks or None} | options
         return predict(self.net, self.params, self.state, inputs, **options)
 
     def evaluate(self, table: Any, **options: Any) -> Evaluation:
@@ -104,12 +106,9 @@ class Model:
         return dataclasses.replace(self, net=net, params=params)
 
 
-def _only(names: Sequence[str], rows: data.MultiDataSet) -> data.MultiDataSet:
-    """For a network that was cut, and has lost some inputs."""
-    if not set(names) < set(rows.features):
-        return rows
-    masks = {name: mask for name, mask in (rows.feature_masks or {}).items() if name in names}
-    return data.MultiDataSet({n: rows.features[n] for n in names}, feature_masks=masks or None)
+def _encoded(vectorizer: data.Vectorizer, table: object) -> tuple[Arrays, Arrays]:
+    rows = vectorizer.transform(table, labels=False)
+    return rows.features, rows.feature_masks or {}
 
 
 def save(

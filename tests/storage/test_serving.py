@@ -171,7 +171,9 @@ def test_the_quick_way_gives_what_the_general_one_does(encoders, known, cells):
             quick = vec.requests.encode(rows)
         if quick is not None:
             with warnings.catch_warnings(record=True, action="always") as others:
-                jax.tree.map(np.testing.assert_array_equal, quick, vec.transform(rows))
+                general = vec.transform(rows)
+            expected = general.features, general.feature_masks or {}
+            jax.tree.map(np.testing.assert_array_equal, quick, expected)
             assert [str(w.message) for w in quick_warnings] == [str(w.message) for w in others]
             quick_rows.append(cell)
 
@@ -213,7 +215,7 @@ def test_extending_keeps_every_id_feature_class_and_scale(model):
     assert rows["ids"][:, [0, 2]].tolist() == [[10, 12], [10, 9], [2, 9], [11, 13]]
     assert rows["other"][0, 5:].tolist() == [1, 0, 1, 0]
     assert (wider.unseen(NEW), wider.extend(OLD)) == ({}, wider)
-    request = wider.requests.encode(NEW.to_dict("records")).features
+    request = wider.requests.encode(NEW.to_dict("records"))[0]
     jax.tree.map(np.testing.assert_array_equal, request, rows)
     assert wider.stream(OLD).encoding_checksum != vec.stream(OLD).encoding_checksum
 

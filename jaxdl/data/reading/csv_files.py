@@ -139,9 +139,8 @@ def _checked(cells: pa.Table, text: str, layout: CsvLayout, has_header: bool) ->
     if has_header and 1 < len(header) <= width and any(map(str.isalpha, "".join(header))):
         same = np.ones(len(cells), bool)
         for i in reversed(range(len(header))):
-            if not (
-                same := same & flags(pc.equal(pc.utf8_trim(cells[i], " \ufeff"), header[i]))
-            ).any():
+            same &= flags(pc.equal(pc.utf8_trim(cells[i], " \ufeff"), header[i]))
+            if not same.any():
                 break
         problems[same] = _HEADER_AGAIN
     if width not in layout.fields:

@@ -8,13 +8,12 @@ import numpy as np
 
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
-from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.spelling import MissingColumnsError, cells_of, fold, keys_for
 from jaxdl.data.tables import are_rows, is_instance, is_one_value, is_table
 from jaxdl.data.vectorizing.encoder import Row, UnusualCellError
 from jaxdl.data.vectorizing.groups import Learnt
 from jaxdl.data.vectorizing.numeric import PassThrough
-from jaxdl.data.vectorizing.schema import Schema
+from jaxdl.data.vectorizing.schema import Arrays, Schema
 from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 _FEW_ROWS = 64  # up to here, Python is faster than the fixed cost of Arrow
@@ -76,8 +75,8 @@ class Requests:
             _warn(given, "both the Vectorizer's columns and the network's inputs")
         return None
 
-    def encode(self, table: Any) -> MultiDataSet | None:
-        """The inputs for a few rows of plain values. None for others, which `transform` takes."""
+    def encode(self, table: Any) -> tuple[Arrays, Arrays] | None:
+        """The inputs and masks of a few plain rows. None for others, which `transform` takes."""
         if self._schema.windows or not (rows := self._rows(table)):
             return None
         seen, groups = UnseenCounter(), self._schema.inputs.items()
@@ -86,8 +85,7 @@ class Requests:
         except UnusualCellError:
             return None
         seen.warn(self._learnt)
-        inputs, masks = self._schema.finished(arrays, {})
-        return MultiDataSet(inputs, feature_masks=masks or None)
+        return self._schema.finished(arrays, {})
 
     def _rows(self, table: Any) -> list[Row]:
         cells: Any = ()
