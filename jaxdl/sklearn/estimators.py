@@ -212,7 +212,7 @@ class Classifier(ClassifierMixin, _Estimator):
       max_epochs: an epoch has 16 steps or more, even if that repeats rows.
       validation_fraction: the rows, up to 20,000, that decide when to stop. If they are fewer than
         10, it trains on all rows for `max_epochs`.
-      patience: rounds without a gain. A round is an epoch, or 256 steps if that is less.
+      patience: rounds without a gain. A round is an epoch, or 512 steps if that is less.
       class_weight: "balanced", or a dict by class. It multiplies `sample_weight`.
     """
 

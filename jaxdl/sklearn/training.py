@@ -19,9 +19,9 @@ from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
 
 _STEPS_PER_CALL = 16
-_MOST_CALLS_PER_ROUND = 16
+_MOST_CALLS_PER_ROUND = 32
 _AVERAGING = 0.99  # in place of a falling learning rate, which would need the number of steps
-_MIN_GAIN = 1e-3  # of the loss
+_MIN_GAIN = 5e-4  # of the loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ def train(
 ) -> Trained:
     """On `rows` of `data`. The result is that of the round with the least loss on `held_out`.
 
-    A round is an epoch, but 16 steps at least and 256 at most.
+    A round is an epoch, but 16 steps at least and 512 at most.
     """
     programs = (_Programs if has_user_code(net.plan) else _programs)(
         net, learning_rate, weight_decay

@@ -30,7 +30,7 @@ INTERNAL_MEMBERS = {
     *("History.means", "History.join", "History.restore"),
     *("Vectorizer.schema", "Vectorizer.learnt", "Vectorizer.of", "Vectorizer.requests"),
     *("MemoryStorage.tables",),
-    *("Window.clock", "Window.places"),
+    *("Cross.column", "Window.clock", "Window.places"),
     *("Graph.plan", "Trainer.placement"),
     *("Checkpoints.claimed", "Checkpoints.refuse", "Checkpoints.resume", "Checkpoints.sign"),
     *("MultiDataSet.__iter__", "Adaptive.band", "TargetSparsity.band"),

@@ -61,6 +61,11 @@ def test_the_choice_is_the_same_from_any_source(shop, source, tmp_path, monkeypa
     assert eval(EXPECTED, vars(data)).fit(table) == vec
 
 
+def test_a_few_whole_numbers_get_a_feature_each():
+    vec = Vectorizer.infer({"quarter": np.arange(ROWS) % 4})
+    assert vec.transform({"quarter": [2]}).features["features"][0, 1:].tolist() == [0, 0, 1, 0]
+
+
 def test_columns_that_cannot_serve_are_named():
     table = {"x": range(99), "name": [f"n{i}" for i in range(99)], "same": [1] * 99}
     table |= {"empty": [None] * 99, "wait": pd.to_timedelta(range(99), "s")}

@@ -139,7 +139,9 @@ def _for_input(name: str, profile: "Profile", buckets: int) -> list[Encoder]:
     buckets = min(buckets, _MOST_BUCKETS, int(np.sqrt(profile.filled / _ROWS_PER_BUCKET)))
     if profile.distinct <= 2 or buckets < _FEWEST_BUCKETS:
         return [Standardize(name, missing="indicator" if gaps else "mean")]
-    return [Standardize(name), Bucketize(name, buckets, smooth=True)]
+    # A few whole numbers are often codes, such as months, whose neighbours need not be alike.
+    are_codes = profile.whole and profile.distinct <= buckets
+    return [Standardize(name), Bucketize(name, buckets, smooth=not are_codes)]
 
 
 def _min_count(profile: "Profile") -> int:
