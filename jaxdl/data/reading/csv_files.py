@@ -129,7 +129,7 @@ def _parse(text: str, sep: str, width: int) -> tuple[pa.Table, list[pyarrow.csv.
 def _checked(cells: pa.Table, text: str, layout: CsvLayout, has_header: bool) -> pa.Table:
     width, problems = cells.num_columns, np.zeros(len(cells), np.int8)
     wanted = [cells.column(min(position, width - 1)) for position in layout.positions]
-    if '"' in text and ('  "' in text or (layout.sep != "\t" and '\t"' in text) or '\t "' in text):
+    if '"' in text and ((layout.sep != "\t" and "\t" in text) or '  "' in text):
         for column in wanted:
             for row in np.flatnonzero(flags(pc.match_substring_regex(column, '^[ \t]+"'))):
                 if '"{}"'.format(column[row].as_py().replace('"', '""')) not in text:

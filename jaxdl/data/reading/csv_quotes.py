@@ -61,10 +61,12 @@ def whole_rows(text: IO[str], sep: str, size: int) -> Iterator[str]:
 
 def _unpadded(block: str, sep: str) -> str:
     block = "\n" + block
-    for end in (sep, "\r", "\n"):
-        if f'{end} ""' in block:  # which may lie within quotes, so those must be followed
-            quoted = rf'([{re.escape(sep)}\r\n]) ?({_OPENED}")'
-            return pc.replace_substring_regex(block, quoted, r"\1\2").as_py()[1:]
+    ends = [end for end in (sep, "\r", "\n") if end in block]
+    # These may lie within quotes, which must then be followed.
+    if ' ""' in block and any(f'{end} ""' in block for end in ends):
+        quoted = rf'([{re.escape(sep)}\r\n]) ?({_OPENED}")'
+        return pc.replace_substring_regex(block, quoted, r"\1\2").as_py()[1:]
+    for end in ends:
         block = block.replace(f'{end} "', f'{end}"')  # at worst, a value loses its last space
     return block[1:]
 
