@@ -24,7 +24,7 @@ def lstm(characters: int) -> jaxdl.Graph:
     return jaxdl.Sequential([embedding, L.LayerNorm(), L.LSTM(256), L.Output(characters)])
 
 
-def gpt(characters: int) -> jaxdl.Graph:
+def gpt(characters: int, width: int = WIDTH) -> jaxdl.Graph:
     def residual(*layers: L.Layer) -> jaxdl.Graph:
         branch = jaxdl.Sequential([L.RMSNorm(), *layers])
         nodes = {"branch": (branch, "x"), "sum": (L.ElementWise("add"), "x", "branch")}
@@ -32,10 +32,10 @@ def gpt(characters: int) -> jaxdl.Graph:
 
     # With rotary positions and a window, it can go on for any number of characters.
     attention = residual(L.SelfAttention(4, causal=True, rope=10_000, window=TRUNCATE))
-    mlp = residual(L.Dense(4 * WIDTH, activation="gelu"), L.Dense(WIDTH))
+    mlp = residual(L.Dense(4 * width, activation="gelu"), L.Dense(width))
     blocks = [attention, mlp] * 2
     return jaxdl.Sequential(
-        [L.Embedding(characters, WIDTH), *blocks, L.RMSNorm(), L.Output(characters)]
+        [L.Embedding(characters, width), *blocks, L.RMSNorm(), L.Output(characters)]
     )
 
 

@@ -14,6 +14,8 @@ from jaxdl.parallel.thresholds import (
     Clipping,
     Quantile,
     TargetSparsity,
+    ThresholdAlgorithm,
+    ThresholdContext,
     average_threshold,
 )
 
@@ -28,6 +30,8 @@ __all__ = [
     "Sharded",
     "SharingFigures",
     "TargetSparsity",
+    "ThresholdAlgorithm",
+    "ThresholdContext",
     "ThresholdSharing",
     "average_threshold",
     "decode",

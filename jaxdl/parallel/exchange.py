@@ -1,9 +1,8 @@
 """Sums all workers' messages on every device, in an order that leaves the same bits on each."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,9 @@ from jaxdl._util.meshes import all_gather
 from jaxdl.parallel import messages
 from jaxdl.parallel.strategy import byte_count
 
-DENSE = len(messages.FORMATS)  # the format's code when an all-reduce was cheaper
-_MAX_BUCKETS = 9
+T = TypeVar("T")
+
+_MOST_HALVINGS = 10
 _SMALLEST_BUCKET = 16
 
 
@@ -33,62 +33,61 @@ class Codec(Protocol):
         ...
 
 
+class Report(NamedTuple):
+    """What a worker tells the others beside its message. `count` entries reached its threshold."""
+
+    threshold: jax.Array
+    norm: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    non_finite: jax.Array
+
+
 @struct.dataclass
 class Exchanged:
-    """The sum of what all workers sent, and this worker's residual and figures."""
+    """The sum of what all workers sent, all their reports, and this one's residual and figures.
+
+    The sum is all NaN if any worker reports something that is not finite.
+    """
 
     total: jax.Array
+    reports: Report
     residual: jax.Array
     bytes_sent: jax.Array
     format: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Bucket:
-    format: str
-    capacity: int
-
-
-def buckets(size: int, limit: int, *, only_largest: bool) -> list[Bucket]:
+def capacities(size: int, limit: int) -> list[int]:
     """The message sizes on offer, smallest first, for at most `limit` entries of `size`.
 
-    Shapes are static under `jit`, so a message is padded to the next of these.
+    Shapes are static under `jit`, so a message is padded to the next of these. Beyond a quarter of
+    the entries, little is saved against a bitmap.
     """
-    bitmap = messages.bitmap_words(size)
-    largest = Bucket("indices" if limit < bitmap else "bitmap", limit)
-    halves = (min(limit, bitmap) >> shift for shift in range(_MAX_BUCKETS - 1, 0, -1))
-    smaller = [Bucket("indices", capacity) for capacity in halves if capacity >= _SMALLEST_BUCKET]
-    if limit >= bitmap > 1:
-        smaller.append(Bucket("indices", bitmap - 1))
-    return [largest] if only_largest else [*smaller, largest]
+    halves = (min(limit, size // 4) >> shift for shift in range(_MOST_HALVINGS, -1, -1))
+    return [capacity for capacity in halves if _SMALLEST_BUCKET <= capacity < limit] + [limit]
 
 
 def by_threshold(
-    offered: list[Bucket],
-    most: jax.Array,
+    offered: list[int],
     encode: Callable[..., tuple[messages.Message, jax.Array]],
     residual: jax.Array,
-    blank: jax.Array,
+    report: Report,
     axis_name: Hashable,
 ) -> Exchanged:
-    """Uses the first bucket that holds `most`, the largest count of any worker.
+    """Uses the first of the `offered` capacities that holds every worker's count."""
 
-    The messages are added to `blank`, a vector of zeros, or of NaN for a step that has failed.
-    """
-
-    def through(bucket: Bucket, residual: jax.Array) -> Exchanged:
-        message, rest = encode(residual, capacity=bucket.capacity, format=bucket.format)
-        code = messages.FORMATS.index(bucket.format)
-        return _sum(message, messages.add_decoded, rest, blank, code, axis_name)
+    def through(capacity: int, residual: jax.Array) -> Exchanged:
+        format = messages.smallest_format(residual.size, capacity)
+        message, rest = encode(residual, capacity=capacity, format=format)
+        return _sum(message, report, messages.add_decoded, rest, format, axis_name)
 
     if len(offered) == 1:
         return through(offered[0], residual)
-    index = (most > np.array([bucket.capacity for bucket in offered[:-1]])).sum()
-    return lax.switch(index, [functools.partial(through, bucket) for bucket in offered], residual)
+    index = (all_gather(report.count, axis_name).max() > np.array(offered[:-1])).sum()
+    return lax.switch(index, [functools.partial(through, each) for each in offered], residual)
 
 
 def by_codec(
-    codec: Codec, residual: jax.Array, key: jax.Array, blank: jax.Array, axis_name: Hashable
+    codec: Codec, residual: jax.Array, key: jax.Array, report: Report, axis_name: Hashable
 ) -> Exchanged:
     def add(total: jax.Array, message: Any) -> jax.Array:
         decoded = codec.decode(message, residual.size)
@@ -97,24 +96,45 @@ def by_codec(
         return total + decoded.astype(total.dtype)
 
     message = jax.tree.map(jnp.asarray, codec.encode(residual, key))
-    return _sum(
-        message, add, residual - add(jnp.zeros_like(residual), message), blank, 0, axis_name
-    )
+    rest = residual - add(jnp.zeros_like(residual), message)
+    return _sum(message, report, add, rest, "indices", axis_name)
 
 
 def _sum(
-    message: Any,
-    add: Callable[..., jax.Array],
+    message: T,
+    report: Report,
+    add: Callable[[jax.Array, T], jax.Array],
     rest: jax.Array,
-    blank: jax.Array,
-    code: int,
+    format: str,
     axis_name: Hashable,
 ) -> Exchanged:
+    def blank(reports: Report) -> jax.Array:
+        """It depends on the updates' last reader, so XLA can give it their memory."""
+        return jnp.full(rest.size, jnp.where(reports.non_finite.any(), jnp.nan, 0), rest.dtype)
+
     # With K workers a gather brings each K - 1 messages, a ring all-reduce 2 (K - 1) / K vectors.
-    if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(blank):
-        total = lax.psum(add(blank, message), axis_name)
-        return Exchanged(total, rest, jnp.float32(byte_count(blank)), jnp.int32(DENSE))
-    gathered = all_gather(message, axis_name)
-    # Worker by worker, since a GPU adds up one scatter's repeated indices in any order.
-    total, _ = lax.scan(lambda total, each: (add(total, each), None), blank, gathered)
-    return Exchanged(total, rest, jnp.float32(byte_count(message)), jnp.int32(code))
+    if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(rest):
+        reports, size, format = _gathered(report, axis_name), byte_count(rest), "dense"
+        total = lax.psum(add(blank(reports), message), axis_name)
+    else:
+        (reports, gathered), size = _gathered((report, message), axis_name), byte_count(message)
+        # Worker by worker, since a GPU adds up one scatter's repeated indices in any order.
+        total, _ = lax.scan(lambda total, each: (add(total, each), None), blank(reports), gathered)
+    return Exchanged(total, reports, rest, jnp.float32(size), jnp.int32(messages.CODES[format]))
+
+
+def _gathered(tree: T, axis_name: Hashable) -> T:
+    """`all_gather`, with all arrays of 32 bits in one collective, since each waits for the link."""
+    leaves, structure = jax.tree.flatten(tree)
+    wide = [leaf for leaf in leaves if leaf.dtype.itemsize == 4]
+    words = jnp.concatenate([lax.bitcast_convert_type(leaf, jnp.int32).ravel() for leaf in wide])
+    ends = np.cumsum([leaf.size for leaf in wide])
+    parts = iter(jnp.split(all_gather(words, axis_name), ends[:-1], axis=1))
+
+    def of_all(leaf: jax.Array) -> jax.Array:
+        if leaf.dtype.itemsize != 4:
+            return all_gather(leaf, axis_name)
+        part = lax.bitcast_convert_type(next(parts), leaf.dtype)
+        return part.reshape(len(part), *leaf.shape)
+
+    return jax.tree.unflatten(structure, map(of_all, leaves))

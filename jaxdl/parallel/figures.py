@@ -17,10 +17,13 @@ _DEBUG_FIELDS = [f"residual_{name}" for name in ("mean", "max", *_PERCENTILES)]
 class SharingFigures:
     """One step's figures, the same on every device. The first three are None with a codec.
 
+    Between the exchanges of `every=` they are the last exchange's, or 0 before the first; but
+    `bytes_sent` is 0, and `non_finite` counts this worker's entries since then.
+
     Attributes:
       threshold: the workers' mean.
       density: the share of entries that a worker sent, on average.
-      format: 0 for indices, 1 for a bitmap, 2 where a dense all-reduce was cheaper.
+      format: 0 for indices, 1 for a bitmap, 2 where a dense all-reduce was cheaper, 3 for packed.
       bytes_sent: the size of one worker's message, padding included.
       residual_norm: the workers' mean L2 norm before encoding.
       non_finite: how many entries of the workers' updates were NaN or infinite.

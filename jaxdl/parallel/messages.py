@@ -3,22 +3,27 @@
 A message is a header (count, size, the bits of the float32 magnitude, format) and a body:
 - indices: +(i + 1) or -(i + 1) for each entry i, then zeros.
 - bitmap: in word i // 16, bit i % 16 if entry i is sent, and bit 16 + i % 16 if it is negative.
+- packed: the Elias-Fano code of bits.py.
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdl._util.masking import at_least_float32
 from jaxdl._util.searching import searchsorted
+from jaxdl.parallel import bits
 
 HEADER = 4
-FORMATS = ("indices", "bitmap")
+FORMATS = ("indices", "bitmap", "packed")
+# In headers and figures. "dense" stands for an exchange in which an all-reduce was cheaper.
+CODES = {"indices": 0, "bitmap": 1, "dense": 2, "packed": 3}
 MAX_SIZE = 2**31 - 64
 
 
@@ -29,6 +34,8 @@ class Message:
     words: jax.Array
     size: int = struct.field(pytree_node=False)
     format: str = struct.field(pytree_node=False)
+    # The entries that a packed message has room for.
+    _capacity: int = struct.field(pytree_node=False, default=0, repr=False)
 
     @property
     def count(self) -> jax.Array:
@@ -45,6 +52,11 @@ def bitmap_words(size: int) -> int:
     return -(-size // 16)
 
 
+def smallest_format(size: int, capacity: int) -> str:
+    words = capacity, bitmap_words(size), bits.code_words(size, capacity)
+    return FORMATS[words.index(min(words))]
+
+
 def check_size(size: int) -> None:
     if size > MAX_SIZE:
         raise ValueError(
@@ -54,12 +66,12 @@ def check_size(size: int) -> None:
         )
 
 
-def above_zero(threshold: Any) -> jax.Array:
+def above_zero(threshold: ArrayLike) -> jax.Array:
     """A computed threshold may be 0, but an entry of 0 has no sign to send."""
     return jnp.maximum(jnp.asarray(threshold, jnp.float32), jnp.finfo(jnp.float32).tiny)
 
 
-def check_real(dtype: Any) -> None:
+def check_real(dtype: DTypeLike) -> None:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(
             f"A message holds signs, so the values must be real; got {dtype}. "
@@ -68,13 +80,13 @@ def check_real(dtype: Any) -> None:
 
 
 def encode(
-    residual: Any,
-    threshold: Any,
+    residual: ArrayLike | Sequence[float],
+    threshold: ArrayLike,
     *,
     capacity: int | None = None,
     format: str | None = None,
     mean_magnitude: bool = False,
-    offset: Any = 0,
+    offset: ArrayLike = 0,
 ) -> tuple[Message, jax.Array]:
     """The message for the entries of a vector with `|residual| >= threshold`, and what remains.
 
@@ -82,8 +94,9 @@ def encode(
 
     Args:
       capacity: send at most this many entries; the others remain.
-      format: "indices" or "bitmap"; by default the smaller. Under `jit` the count is not known, so
-        that choice goes by `capacity`.
+      format: "indices", "bitmap" or "packed", which takes about `3 + log2(size / capacity)` bits
+        for each entry of `capacity`. By default it is the smaller of the first two. Under `jit` the
+        count is not known, so that choice goes by `capacity`.
       mean_magnitude: send the mean magnitude of the sent entries in place of `threshold`.
       offset: on overflow, start at the candidate with this number, so that all get their turn.
     """
@@ -101,7 +114,7 @@ def encode(
         )
     threshold = above_zero(threshold)
     if capacity is None:
-        count = count_set(abs(residual) >= threshold)
+        count = bits.count_set(abs(residual) >= threshold)
         capacity = size if isinstance(count, jax.core.Tracer) else max(int(count), 1)
     capacity = min(capacity, size)
     format = format or ("indices" if capacity < bitmap_words(size) else "bitmap")
@@ -120,25 +133,13 @@ def add_decoded(total: jax.Array, message: Message) -> jax.Array:
     if message.format == "indices":
         places = jnp.where(body == 0, message.size, abs(body) - 1)
         return total.at[places].add(jnp.sign(body) * magnitude, mode="drop")
-    bits = np.arange(16, dtype=np.int32)[None]
-    sent, negative = ((body[:, None] >> shift) & 1 for shift in (bits, bits + 16))
+    if message.format == "packed":
+        words = lax.bitcast_convert_type(body, jnp.uint32)
+        places, negative = bits.decode_places(words, message.size, message._capacity)
+        return total.at[places].add(jnp.where(negative, -magnitude, magnitude), mode="drop")
+    shifts = np.arange(16, dtype=np.int32)[None]
+    sent, negative = ((body[:, None] >> shift) & 1 for shift in (shifts, shifts + 16))
     return total + (sent * (1 - 2 * negative)).ravel()[: message.size] * magnitude
-
-
-def count_set(flags: jax.Array) -> jax.Array:
-    """`flags.sum()`, for which XLA would first write the flags out as int32."""
-    return lax.population_count(_words(flags)).sum(dtype=jnp.int32)
-
-
-def _pack(flags: jax.Array, width: int) -> jax.Array:
-    rows = jnp.pad(flags, (0, -flags.size % width)).reshape(-1, width)
-    return (rows.astype(jnp.uint32) << np.arange(width, dtype=np.uint32)[None]).sum(1, jnp.uint32)
-
-
-def _words(flags: jax.Array) -> jax.Array:
-    """A bit per entry. The ragged end goes apart, since padding would slow the whole pass."""
-    whole = flags.size // 32 * 32
-    return jnp.concatenate([_pack(part, 32) for part in jnp.split(flags, [whole]) if part.size])
 
 
 def _places(
@@ -148,18 +149,18 @@ def _places(
 
     It searches running counts of packed words; `jnp.nonzero` takes some 30 times as long.
     """
-    flags = _words(abs(residual) >= threshold)
+    flags = bits.words_of(abs(residual) >= threshold)
     counts = lax.population_count(flags)
     ends = jnp.cumsum(counts, dtype=jnp.uint32)
     total, slots = ends[-1], jnp.arange(capacity, dtype=jnp.uint32)
     rank = (slots + jnp.where(total > capacity, offset % total, 0)) % jnp.maximum(total, 1)
     word = jnp.minimum(searchsorted(ends, rank, side="right"), len(ends) - 1)
-    bits, rank, place = flags[word], rank - (ends[word] - counts[word]), 32 * word.astype(jnp.int32)
+    left, rank, place = flags[word], rank - (ends[word] - counts[word]), 32 * word.astype(jnp.int32)
     for width in (16, 8, 4, 2, 1):  # bisects for the set bit of that rank
-        below = lax.population_count(bits & np.uint32(2**width - 1))
+        below = lax.population_count(left & np.uint32(2**width - 1))
         above = rank >= below
         rank, place = rank - above * below, place + above * np.int32(width)
-        bits = jnp.where(above, bits >> width, bits)
+        left = jnp.where(above, left >> width, left)
     return jnp.where(slots < total, place, residual.size)
 
 
@@ -173,24 +174,30 @@ def _encode(
     mean_magnitude: bool,
 ) -> tuple[Message, jax.Array]:
     size = residual.size
-    if format == "indices" or capacity < size:
+    if format != "bitmap" or capacity < size:
         places = _places(residual, threshold, offset, capacity)
-    if format == "indices":
-        values = residual.at[places].get(mode="fill", fill_value=0)
-        body = jnp.sign(values).astype(jnp.int32) * (places + 1)
-    else:
+    if format == "bitmap":
         sent = abs(residual) >= threshold
         if capacity < size:
             sent = jnp.zeros_like(sent).at[places].set(True, mode="drop")
         values = jnp.where(sent, residual, 0)
-        body = lax.bitcast_convert_type(_pack(sent, 16) | _pack(values < 0, 16) << 16, jnp.int32)
+        body = bits.pack(sent, 16) | bits.pack(values < 0, 16) << 16
+    else:
+        values = residual.at[places].get(mode="fill", fill_value=0)
+        body = jnp.sign(values).astype(jnp.int32) * (places + 1)
+    if format == "packed":
+        ascending = jnp.roll(body, -places.argmin())  # an overflow's turn may wrap round the end
+        body = bits.encode_places(
+            jnp.where(ascending == 0, size, abs(ascending) - 1), ascending < 0, size
+        )
 
     count = jnp.count_nonzero(values).astype(jnp.int32)
     mean = (abs(values).sum() / jnp.maximum(count, 1)).astype(jnp.float32)
     magnitude = mean if mean_magnitude else threshold
     change = jnp.sign(values) * magnitude
     rest = (
-        residual.at[places].add(-change, mode="drop") if format == "indices" else residual - change
+        residual - change if format == "bitmap" else residual.at[places].add(-change, mode="drop")
     )
-    header = [count, size, lax.bitcast_convert_type(magnitude, jnp.int32), FORMATS.index(format)]
-    return Message(jnp.concatenate([jnp.array(header, jnp.int32), body]), size, format), rest
+    header = [count, size, lax.bitcast_convert_type(magnitude, jnp.int32), CODES[format]]
+    words = [jnp.array(header, jnp.int32), lax.bitcast_convert_type(body, jnp.int32)]
+    return Message(jnp.concatenate(words), size, format, capacity * (format == "packed")), rest

@@ -8,23 +8,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdl._util.masking import at_least_float32
-from jaxdl._util.meshes import all_gather, varying_axes
-from jaxdl.parallel import exchange, figures, messages, thresholds
+from jaxdl._util.meshes import vary_like, varying_axes
+from jaxdl._util.options import check_counts
+from jaxdl.parallel import bits, exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures
-from jaxdl.parallel.thresholds import Algorithm
+from jaxdl.parallel.thresholds import Threshold, ThresholdAlgorithm, ThresholdContext
 
 PostProcessor = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class SharingState(NamedTuple):
-    """One worker's. `residual` is flat; `share` is the part of it that would reach the params."""
+    """One worker's. `residual` is flat; `share` is the part of it that would reach the params.
+
+    With `every`, `recent` is the sum of the updates of the `waiting` steps since the last exchange.
+    """
 
     residual: jax.Array
     threshold: jax.Array
@@ -32,28 +35,30 @@ class SharingState(NamedTuple):
     step: jax.Array
     share: jax.Array
     figures: SharingFigures
+    recent: jax.Array | None = None
+    waiting: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SharingOptions:
     """See `threshold_sharing`."""
 
-    threshold: float | Algorithm | None = None
+    threshold: Threshold | None = None
     residual: PostProcessor | None = None
     boundary: float | None = None
     average: bool = True
     debug: bool = False
     codec: Codec | None = None
+    every: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, Algorithm):
+        check_counts(every=0 if self.every is None else self.every)
+        thresholds.as_algorithm(self.threshold)
+        if self.residual is not None and not thresholds.takes(self.residual, 3):
             raise TypeError(
-                f"threshold must be a number or such as Adaptive(), got {self.threshold!r}."
+                "residual must be None, or a function (residual, threshold, step) such as "
+                f"Clipping(); got {self.residual!r}."
             )
-        if self.residual is not None and (
-            not callable(self.residual) or isinstance(self.residual, type)
-        ):
-            raise TypeError(f"residual must be None or such as Clipping(), got {self.residual!r}.")
         if self.boundary is not None and not 0 < self.boundary <= 1:
             raise ValueError(f"boundary is a share of the entries, in (0, 1]; got {self.boundary}.")
         if self.codec is not None and (self.threshold, self.residual, self.boundary) != (None,) * 3:
@@ -64,22 +69,21 @@ class SharingOptions:
             raise TypeError(f"codec must be an object with encode and decode, got {self.codec!r}.")
 
     @property
-    def algorithm(self) -> Algorithm:
-        if isinstance(self.threshold, int | float | np.integer | np.floating):
-            return thresholds.Fixed(float(self.threshold))
-        return thresholds.Quantile() if self.threshold is None else self.threshold
+    def algorithm(self) -> ThresholdAlgorithm:
+        return thresholds.as_algorithm(self.threshold)
 
 
 def threshold_sharing(
     axis_name: Hashable,
     *,
-    threshold: float | Algorithm | None = None,
+    threshold: Threshold | None = None,
     residual: PostProcessor | None = None,
     boundary: float | None = None,
     average: bool = True,
     debug: bool = False,
     codec: Codec | None = None,
-) -> optax.GradientTransformation:
+    every: int = 1,
+) -> optax.GradientTransformationExtraArgs:
     """Shares updates between the devices of `axis_name` as packed signs. Chain it last.
 
     Each worker adds its update to a residual, sends the signs of the entries that reach the
@@ -89,13 +93,21 @@ def threshold_sharing(
     If any worker's update is not finite, the result is all NaN and no residual takes in a NaN.
     To skip that step, keep the old optimiser state too.
 
+    With `every`, the result is zeros between exchanges, and a worker moves on only through
+    `lookahead`, so take the gradients there. `update(..., exchange_now=True)` ends a round early,
+    as the last step should; all workers must pass the same. An update that is not finite shows in
+    the result at the next exchange, too late to skip it.
+
     Args:
-      threshold: a number, `Adaptive()`, `TargetSparsity()` or, by default, `Quantile()`.
-      residual: `Clipping()`, or a function `(residual, threshold, step)` applied after encoding.
+      threshold: a number, a schedule, or a `ThresholdAlgorithm`: `Adaptive()`, `TargetSparsity()`,
+        your own or, by default, `Quantile()`.
+      residual: `Clipping()`, or a function `(residual, threshold, step)` that gives the residual to
+        keep after encoding. Its `step` counts the exchanges, from 0.
       boundary: the largest share of the entries that one message holds. The rest waits.
       average: False sums the messages, as Deeplearning4j does, so K workers step K times as far.
       debug: add percentiles of the residual to the figures, which is slow.
       codec: a compressor of your own; see `Codec`.
+      every: the steps from one exchange to the next. Nothing is communicated in between.
     """
     options = SharingOptions(
         threshold=threshold,
@@ -104,31 +116,47 @@ def threshold_sharing(
         average=average,
         debug=debug,
         codec=codec,
-    )
-    return optax.GradientTransformation(
-        functools.partial(init, options),
-        lambda updates, state, params=None: update(options, axis_name, updates, state),
+        every=every,
     )
 
+    def update_fn(
+        updates: optax.Updates,
+        state: Any,
+        params: optax.Params | None = None,
+        *,
+        exchange_now: jax.Array | bool = False,
+        **for_others: Any,
+    ) -> tuple[optax.Updates, SharingState]:
+        return update(options, axis_name, updates, state, exchange_now)
 
-def lookahead(params: Any, opt_state: Any) -> Any:
+    return optax.GradientTransformationExtraArgs(functools.partial(init, options), update_fn)
+
+
+def lookahead(params: Any, opt_state: optax.OptState) -> Any:
     """`params` plus this worker's share of its unsent update: the place to take the gradient.
 
-    Without it a worker keeps pushing for what is already waiting, and Adam loses accuracy.
+    Without it a worker keeps pushing for what is already waiting, and Adam loses accuracy. With
+    `every` it also has the whole of the worker's updates since the last exchange.
     For a `threshold_sharing` inside `optax.partition`, give that part's params and state.
     """
-    state = _find(opt_state)
+    return ahead(params, _find(opt_state), with_residual=True)
+
+
+def ahead(params: Any, state: SharingState, *, with_residual: bool) -> Any:
     _check_fits(state, params, "params")
-    pending = _unravel(params, state.residual * state.share)
-    return optax.apply_updates(params, pending)
+    pending = [state.residual * state.share] if with_residual else []
+    pending += [] if state.recent is None else [state.recent]
+    if not pending:
+        return params
+    return optax.apply_updates(params, _unravel(params, functools.reduce(jnp.add, pending)))
 
 
-def sharing_figures(opt_state: Any) -> SharingFigures:
+def sharing_figures(opt_state: optax.OptState) -> SharingFigures:
     """The figures of the last step, from an optimiser state that holds a `threshold_sharing`."""
     return _find(opt_state).figures
 
 
-def _find(opt_state: Any) -> SharingState:
+def _find(opt_state: optax.OptState) -> SharingState:
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, SharingState))
     found = [node for node in nodes if isinstance(node, SharingState)]
     if len(found) != 1:
@@ -166,11 +194,17 @@ def init(options: SharingOptions, params: Any) -> SharingState:
         step=jnp.zeros((), jnp.int32),
         share=jnp.zeros((), jnp.float32),
         figures=figures.zeros(thresholded=options.codec is None, debug=options.debug),
+        recent=jnp.zeros(_size(params), dtype) if options.every > 1 else None,
+        waiting=jnp.zeros((), jnp.int32) if options.every > 1 else None,
     )
 
 
 def update(
-    options: SharingOptions, axis_name: Hashable, updates: Any, state: SharingState
+    options: SharingOptions,
+    axis_name: Hashable,
+    updates: Any,
+    state: SharingState,
+    now: jax.Array | bool = False,
 ) -> tuple[Any, SharingState]:
     _check_fits(state, updates, "updates")
     flat = ravel_pytree(jax.tree.map(at_least_float32, updates))[0]
@@ -181,61 +215,113 @@ def update(
             "and take them at parallel.lookahead(params, opt_state), or at "
             f"jax.lax.pcast(params, {axis_name!r}, to='varying')."
         )
-    finite, size = jnp.isfinite(flat), flat.size
-    residual = state.residual + jnp.where(finite, flat, 0)
-    key = jax.random.fold_in(
-        jax.random.fold_in(jax.random.key(0), state.step), lax.axis_index(axis_name)
-    )
-    noise, threshold, count = jax.random.bits(key, (), jnp.uint32), state.threshold, jnp.int32(0)
-    if options.codec is None:
-        chosen = options.algorithm.choose(state.threshold, state.density, residual, noise)
-        threshold = messages.above_zero(chosen)
-        count = messages.count_set(abs(residual) >= threshold)
+    finite = jnp.isfinite(flat)
+    flat, non_finite = jnp.where(finite, flat, 0), bits.count_set(~finite)
+    state = state._replace(step=jnp.asarray(optax.safe_increment(state.step)))
+    if state.recent is None or state.waiting is None:
+        total, state = _exchange(options, axis_name, state, flat, non_finite)
+    else:
+        non_finite += jnp.where(state.waiting > 0, state.figures.non_finite, 0)
+        held = dataclasses.replace(state.figures, bytes_sent=jnp.float32(0), non_finite=non_finite)
+        state = state._replace(recent=state.recent + flat, waiting=state.waiting + 1, figures=held)
+        total, state = _end_round(
+            options, axis_name, state, (state.step % options.every == 0) | now
+        )
+    return _unravel(updates, total), state
 
-    # One small gather settles the bucket and gives every worker the same figures.
+
+def flush(
+    options: SharingOptions, axis_name: Hashable, params: Any, state: SharingState
+) -> tuple[Any, SharingState]:
+    """The params and the state after an exchange, if any steps are waiting for one."""
+    assert state.waiting is not None
+    total, state = _end_round(options, axis_name, state, state.waiting > 0)
+    return optax.apply_updates(params, _unravel(params, total)), state
+
+
+def _end_round(
+    options: SharingOptions, axis_name: Hashable, state: SharingState, due: jax.Array
+) -> tuple[jax.Array, SharingState]:
+    """All collectives are inside the branch that is taken if it is `due`."""
+    recent = state.recent
+    assert recent is not None
+
+    def meet(state: SharingState) -> tuple[jax.Array, SharingState]:
+        total, new = _exchange(options, axis_name, state, recent, state.figures.non_finite)
+        new = new._replace(recent=jnp.zeros_like(recent), waiting=jnp.int32(0))
+        return total, vary_like(new, recent)
+
+    def wait(state: SharingState) -> tuple[jax.Array, SharingState]:
+        # In a `shard_map` it must have the type of a sum over the workers.
+        others = varying_axes(recent) - varying_axes(lax.axis_index(axis_name))
+        zeros = jnp.zeros(recent.shape, recent.dtype)
+        return vary_like(zeros, *map(lax.axis_index, others)), vary_like(state, recent)
+
+    return lax.cond(due, meet, wait, state)
+
+
+def _exchange(
+    options: SharingOptions,
+    axis_name: Hashable,
+    state: SharingState,
+    added: jax.Array,
+    non_finite: jax.Array,
+) -> tuple[jax.Array, SharingState]:
+    """What all workers add to their params. `state.step` has counted this step already."""
+    residual, size, step = state.residual + added, added.size, state.step - 1
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), step), lax.axis_index(axis_name))
     norm = jnp.sqrt(jnp.square(residual).sum()).astype(jnp.float32)
-    floats = lax.bitcast_convert_type(jnp.stack([threshold, norm]), jnp.int32)
-    report = jnp.concatenate([floats, jnp.stack([count, messages.count_set(~finite)])])
-    reports = all_gather(report, axis_name).T
-    (all_thresholds, norms), (counts, bad) = (
-        lax.bitcast_convert_type(reports[:2], jnp.float32),
-        reports[2:],
-    )
-    # XLA reuses a buffer only for what depends on its last reader. So `blank` and `offset` are
-    # made from the reports: the total then takes the updates' memory, and encoding is in place.
-    blank = jnp.full(size, jnp.where(bad.any(), jnp.nan, 0), residual.dtype)
-
+    threshold, count = state.threshold, jnp.int32(0)
     found = figures.of_residual(residual) if options.debug else {}
     if options.codec is None:
-        aimed = options.algorithm.capacity(size)
+        algorithm = options.algorithm
+        context = ThresholdContext(residual, step, state.threshold, state.density, key)
+        threshold = messages.above_zero(thresholds.chosen_by(algorithm, context))
+        count = bits.count_set(abs(residual) >= threshold)
+        report = exchange.Report(threshold, norm, count, non_finite + jnp.isnan(threshold))
+        aimed = thresholds.capacity_of(algorithm, size)
         limit = min(aimed or size, max(1, int(size * (options.boundary or 1))))
+        # XLA encodes in place only if that depends on all that read the residual, the norm too.
+        overflows = (count > limit) | jnp.isnan(norm)
         encode = functools.partial(
             messages.encode,
             threshold=threshold,
-            mean_magnitude=options.algorithm.mean_magnitude,
-            offset=jnp.where(counts.max() > limit, noise, 0),
+            mean_magnitude=bool(getattr(algorithm, "mean_magnitude", False)),
+            offset=jnp.where(overflows, jax.random.bits(key, (), jnp.uint32), 0),
         )
-        offered = exchange.buckets(size, limit, only_largest=aimed is not None)
-        done = exchange.by_threshold(offered, counts.max(), encode, residual, blank, axis_name)
-        found["threshold"] = thresholds.average_threshold(all_thresholds)
-        found["density"] = (jnp.minimum(counts, limit) / size).mean().astype(jnp.float32)
-        found["format"] = done.format
+        offered = [limit] if aimed else exchange.capacities(size, limit)
+        done = exchange.by_threshold(offered, encode, residual, report, axis_name)
+        found["threshold"] = thresholds.average_threshold(done.reports.threshold)
+        sent = jnp.minimum(done.reports.count, limit)
+        found["density"], found["format"] = (sent / size).mean().astype(jnp.float32), done.format
     else:
-        done = exchange.by_codec(options.codec, residual, key, blank, axis_name)
+        report = exchange.Report(threshold, norm, count, non_finite)
+        done = exchange.by_codec(options.codec, residual, key, report, axis_name)
 
-    rest = done.residual
     share = 1 / lax.axis_size(axis_name) if options.average else 1.0
-    new_state = SharingState(
-        residual=options.residual(rest, threshold, state.step) if options.residual else rest,
+    return done.total * share, state._replace(
+        residual=_to_keep(options, done.residual, threshold, step // options.every),
         threshold=threshold,
         density=(count / size).astype(jnp.float32),
-        step=optax.safe_increment(state.step),
         share=jnp.float32(share),
         figures=SharingFigures(
             bytes_sent=done.bytes_sent,
-            residual_norm=norms.mean(),
-            non_finite=bad.sum(dtype=jnp.int32),
+            residual_norm=done.reports.norm.mean(),
+            non_finite=done.reports.non_finite.sum(dtype=jnp.int32),
             **found,
         ),
     )
-    return _unravel(updates, done.total * share), new_state
+
+
+def _to_keep(
+    options: SharingOptions, rest: jax.Array, threshold: jax.Array, number: jax.Array
+) -> jax.Array:
+    if options.residual is None:
+        return rest
+    kept = options.residual(rest, threshold, number)
+    if (shape := getattr(kept, "shape", None)) != rest.shape:
+        raise ValueError(
+            f"residual= must return the residual to keep, of shape {rest.shape}; "
+            f"got {type(kept).__name__ if shape is None else shape}."
+        )
+    return jnp.asarray(kept, rest.dtype)

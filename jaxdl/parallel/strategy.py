@@ -65,6 +65,11 @@ class Task(Protocol):
         """The paths of the params whose gradients and updates are `SparseRows`."""
         ...
 
+    @property
+    def statistics(self) -> Collection[str]:
+        """The paths of the state that no step depends on, such as batch norm's running means."""
+        ...
+
     def gradients(self, params: Any, state: Any, *, local: bool = False) -> Gradients:
         """This device's gradients, whose mean over the devices is the global batch's gradient.
 
@@ -93,14 +98,20 @@ class Strategy:
 
     # Whether each device holds a whole replica, or else a part of the only one.
     replicated: ClassVar[bool] = True
-    # Whether the devices communicate in every step, and so hold the same loss and params.
-    synchronous: ClassVar[bool] = True
-    # The fields of a replica that may differ between devices.
-    per_device: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         if not self.timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, got {self.timeout}.")
+
+    @property
+    def synchronous(self) -> bool:
+        """Whether the devices communicate in every step, and so hold the same loss and params."""
+        return True
+
+    @property
+    def per_device(self) -> tuple[str, ...]:
+        """The fields of a replica that may differ between devices."""
+        return () if self.synchronous else ("params", "state", "opt_state", "memory")
 
     @property
     def period(self) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +14,11 @@ import optax
 from jax import lax
 
 from jaxdl._util import paths, sparse_rows
-from jaxdl.parallel import exchange, messages, sharing
+from jaxdl.parallel import messages, rounds, sharing
+from jaxdl.parallel.rounds import Round
+from jaxdl.parallel.sharing import SharingState
 from jaxdl.parallel.strategy import (
+    Gradients,
     Outcome,
     Replica,
     Strategy,
@@ -44,78 +47,156 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
 
     The loss and batch norm's statistics are those of the global batch. Sparse embeddings' rows are
     exchanged exactly.
+
+    With `every` above 1 nothing crosses between exchanges, so the loss and batch norm are each
+    device's own. The run ends with an exchange. The rows of sparse embeddings are averaged at each
+    exchange, and batch norm's running statistics whenever the variables are read.
     """
 
     lookahead: bool = True
     rescale_adam: bool | None = None
     log_seconds: float = 10.0
 
-    per_device = ("opt_state", "memory")
-
     def __post_init__(self) -> None:
         Strategy.__post_init__(self)
         sharing.SharingOptions.__post_init__(self)
+
+    @property
+    def synchronous(self) -> bool:
+        return self.every == 1
+
+    @property
+    def per_device(self) -> tuple[str, ...]:
+        return super().per_device or ("opt_state", "memory")
+
+    @property
+    def period(self) -> int:
+        return self.every
+
+    @property
+    def update_rule(self) -> str:
+        return super().update_rule + " with every=" * (not self.synchronous)
 
     def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
         dense = sparse_rows.without(params, touched)
         if not dense:
             raise ValueError("Only sparse embeddings are trained, so use AllReduce: it sends rows.")
-        return sharing.init(self, dense)
+        shared = sharing.init(self, dense)
+        return shared if self.synchronous else Round.first(self.every, touched, shared)
 
     def step(
         self, replica: Replica, task: Task, axis_name: Hashable | None
     ) -> tuple[Replica, Outcome]:
-        dense, tables = sparse_rows.split(replica.params, task.tables)
-        ahead = sharing.lookahead(dense, replica.memory) if self.lookahead else dense
-        found = task.gradients(paths.merge(ahead, tables), replica.state)
+        step = self._step_together if self.synchronous else self._step_alone
+        return step(replica, task, axis_name)
+
+    def _step_together(
+        self, replica: Replica, task: Task, axis_name: Hashable
+    ) -> tuple[Replica, Outcome]:
+        found = task.gradients(self._ahead(replica.params, replica.memory, task), replica.state)
         own, rows = sparse_rows.split(found.grads, task.tables)
         found = dataclasses.replace(found, grads=paths.merge(own, mean_of(rows, axis_name)))
-
-        before = replica.opt_state
-        calmer = _calmed(before, lax.axis_size(axis_name)) if self._rescales else before
-        updates, opt_state = task.updates(found, calmer, replica.params)
-        own, row_updates = sparse_rows.split(updates, task.tables)
-        shared, memory = sharing.update(self, axis_name, own, replica.memory)
-        if self._rescales:
-            # The true moment is the one to keep. It waits for the exchange, so that XLA can
-            # overwrite the old one, which the update reads, without a copy.
-            failed, true = (
-                memory.figures.non_finite > 0,
-                task.updates(found, before, replica.params)[1],
-            )
-            opt_state = _with_adam_moments(
-                lambda _, old, new: jnp.where(failed, old, new), opt_state, before, true
-            )
-
-        updates = paths.merge(shared, row_updates)
+        _, updates, opt_state, memory = self._share(
+            task, found, replica.params, replica.opt_state, replica.memory, axis_name
+        )
         new = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
         sent = memory.figures.bytes_sent + jnp.float32(byte_count(rows))
         return new, Outcome(found, updates, sent, memory.figures)
+
+    def _step_alone(
+        self, replica: Replica, task: Task, axis_name: Hashable
+    ) -> tuple[Replica, Outcome]:
+        """The dense params stay those that all share; the worker's own are `ahead` of them."""
+        before = replica.memory
+        ahead = self._ahead(replica.params, before.kept, task)
+        found = task.gradients(ahead, replica.state, local=True)
+        own, updates, opt_state, kept = self._share(
+            task, found, ahead, replica.opt_state, before.kept, axis_name
+        )
+        # `worked` outlasts its round, to tell whose statistics `variables` should average.
+        worked = before.worked & (before.kept.waiting > 0)
+        memory = Round(worked, before.touched, kept).after(task, found)
+        new = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
+
+        due = (task.step + 1) % self.every == 0
+        new, size = _with_the_rest_averaged(new, due, task.statistics, axis_name)
+        memory = dataclasses.replace(memory.cleared(due), worked=memory.worked)
+        sent = kept.figures.bytes_sent + due * jnp.float32(size)
+        return dataclasses.replace(new, memory=memory), Outcome(found, own, sent, kept.figures)
+
+    def _ahead(self, params: Any, shared: SharingState, task: Task) -> Any:
+        dense, tables = sparse_rows.split(params, task.tables)
+        return paths.merge(sharing.ahead(dense, shared, with_residual=self.lookahead), tables)
+
+    def _share(
+        self,
+        task: Task,
+        found: Gradients,
+        params: optax.Params,
+        before: optax.OptState,
+        shared: SharingState,
+        axis_name: Hashable,
+    ) -> tuple[optax.Updates, optax.Updates, optax.OptState, SharingState]:
+        """This worker's own updates, those to apply, and both new states."""
+        calmer = _calmed(before, lax.axis_size(axis_name)) if self._rescales else before
+        own, opt_state = task.updates(found, calmer, params)
+        dense, rows = sparse_rows.split(own, task.tables)
+        dense, shared = sharing.update(self, axis_name, dense, shared)
+        if self._rescales:
+            # The true moment is the one to keep. It waits for the exchange, so that XLA can
+            # overwrite the old one, which the update reads, without a copy.
+            failed, true = shared.figures.non_finite > 0, task.updates(found, before, params)[1]
+            opt_state = _with_adam_moments(
+                lambda _, old, new: jnp.where(failed, old, new), opt_state, before, true
+            )
+        return own, paths.merge(dense, rows), opt_state, shared
 
     @property
     def _rescales(self) -> bool:
         by_default = self.codec is None and isinstance(self.algorithm, Quantile)
         return by_default if self.rescale_adam is None else self.rescale_adam
 
+    def variables(self, replica: Replica, axis_name: Hashable | None) -> tuple[Any, Any]:
+        ended = replica if self.synchronous else self._with_the_round_ended(replica, axis_name)
+        return ended.params, ended.state
+
+    def _with_the_round_ended(self, replica: Replica, axis_name: Hashable) -> Replica:
+        memory = replica.memory
+        dense, tables = sparse_rows.split(replica.params, memory.touched)
+        dense, kept = sharing.flush(self, axis_name, dense, memory.kept)
+        memory = dataclasses.replace(memory, kept=kept)
+        replica = dataclasses.replace(replica, params=paths.merge(dense, tables), memory=memory)
+        return _with_the_rest_averaged(replica, True, (), axis_name)[0]
+
     def regroup(self, stacked: Replica, count: int, fresh: Replica) -> Replica:
-        """The pending update is split evenly, so that what it will add to the params is kept."""
-        old = stacked.memory
-        if len(old.residual) == count:
+        """An open round ends early with its exchange, and the residuals are split evenly."""
+        if self.synchronous:
+            if len(stacked.memory.residual) == count:
+                return stacked
+            opt_state, memory = spread(stacked.opt_state, count), self._split(stacked.memory, count)
+            return dataclasses.replace(stacked, opt_state=opt_state, memory=memory)
+        if stacked.memory.fits(count, fresh.memory):
             return stacked
+        end = jax.vmap(lambda each: self._with_the_round_ended(each, "all"), axis_name="all")
+        ended = jax.device_get(jax.jit(end)(dataclasses.replace(stacked, opt_state=None)))
+        memory = fresh.memory.blank(count, self._split(ended.memory.kept, count))
+        return Replica(*spread((ended.params, ended.state, stacked.opt_state), count), memory)
+
+    def _split(self, old: SharingState, count: int) -> SharingState:
+        """For `count` workers, whose residuals will add to the params what the old ones would."""
+        if len(old.residual) == count:
+            return old
         share = np.full(count, 1 / count if self.average else 1, np.float32)
         pending = np.tensordot(old.share, old.residual, 1)
         residual = np.tile(pending / share.sum(), (count, 1))
-        memory = spread(old, count)._replace(residual=residual, share=share)
-        return dataclasses.replace(
-            stacked, opt_state=spread(stacked.opt_state, count), memory=memory
-        )
+        return spread(old, count)._replace(residual=residual, share=share)
 
     def logger(self) -> Callable[[int, Mapping[str, float]], None]:
         last = -math.inf
 
         def log(step: int, figures: Mapping[str, float]) -> None:
             nonlocal last
-            if (now := time.monotonic()) - last >= self.log_seconds:
+            if figures["bytes_sent"] and (now := time.monotonic()) - last >= self.log_seconds:
                 logging.getLogger("jaxdl").info("step %d: %s", step, self.describe(figures))
                 last = now
 
@@ -126,8 +207,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         parts = [f"{figures['bytes_sent']:,.0f} bytes"]
         threshold = figures.get("threshold")
         if threshold is not None:
-            code = int(figures["format"])
-            kind = "dense" if code == exchange.DENSE else messages.FORMATS[code]
+            (kind,) = (name for name, code in messages.CODES.items() if code == figures["format"])
             parts += [kind, f"threshold {threshold:.3g}", f"density {figures['density']:.3g}"]
         parts += [
             f"{name} {value:.3g}" + (f" ({value / threshold:.3g}x)" if threshold else "")
@@ -135,6 +215,19 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
             if name.startswith("residual_") and name != "residual_norm"
         ]
         return ", ".join(parts)
+
+
+def _with_the_rest_averaged(
+    replica: Replica, due: jax.Array | bool, left_out: Collection[str], axis_name: Hashable
+) -> tuple[Replica, int]:
+    """The tables and the state, for which messages have no room, and the bytes that they take."""
+    dense, tables = sparse_rows.split(replica.params, replica.memory.touched)
+    state, own = sparse_rows.split(replica.state, left_out)
+    if not jax.tree.leaves((tables, state)):
+        return replica, 0
+    met = rounds.average(Replica(tables, state, None, replica.memory), due, False, axis_name)
+    params, state = paths.merge(dense, met.replica.params), paths.merge(met.replica.state, own)
+    return dataclasses.replace(replica, params=params, state=state), met.size
 
 
 def _calmed(opt_state: Any, workers: int) -> Any:

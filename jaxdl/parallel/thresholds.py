@@ -1,14 +1,17 @@
 """How the threshold is chosen, and what is done to the residual afterwards."""
 
 import dataclasses
+import inspect
 import math
-from collections.abc import Hashable
-from typing import Any, ClassVar
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 _DECAY = 0.5 ** (1 / 20)  # halves the threshold in 20 steps
 _MIN_SAMPLE = 1 << 16
@@ -18,40 +21,104 @@ _MAX_TOP_K = 512  # top_k slows down as k grows, and bisection does not
 
 
 @dataclasses.dataclass(frozen=True)
-class Algorithm:
-    """Chooses one worker's threshold for a step."""
+class ThresholdContext:
+    """What one worker knows when it chooses a threshold, as traced arrays.
 
-    # Whether sent entries are worth their mean magnitude, and not the threshold.
-    mean_magnitude: ClassVar[bool] = False
+    Attributes:
+      residual: the vector that is about to be encoded, with the latest updates in it.
+      step: how many steps came before this one, as an Optax schedule counts them.
+      threshold: this worker's in the exchange before, or 0 in the first.
+      density: the share of the entries that reached that threshold, sent or not.
+      key: a random key of this worker and step.
+    """
 
-    def choose(
-        self, last: jax.Array, density: jax.Array, residual: jax.Array, noise: jax.Array
-    ) -> jax.Array:
-        """`last` is the threshold before, or 0; `density` the share of entries that reached it."""
-        raise NotImplementedError
+    residual: jax.Array
+    step: jax.Array
+    threshold: jax.Array
+    density: jax.Array
+    key: jax.Array
 
-    def capacity(self, size: int) -> int | None:
-        """The entries of every message, if it aims at a number."""
-        return None
+
+@runtime_checkable
+class ThresholdAlgorithm(Protocol):
+    """Chooses thresholds: any object with `choose`. It runs under `jit`, and keeps no state.
+
+    It may also have:
+
+    - `mean_magnitude = True`: entries are sent at their mean magnitude, and not the threshold.
+    - `capacity(size)`: an int, the entries that every message has room for. The workers then need
+      not agree on a size first, which saves a collective.
+    """
+
+    def choose(self, context: ThresholdContext) -> ArrayLike:
+        """One positive number."""
+        ...
+
+
+Schedule = Callable[[jax.Array], ArrayLike]
+Threshold = float | Schedule | ThresholdAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
-class Fixed(Algorithm):
-    """A constant threshold."""
+class _Scheduled:
+    schedule: Schedule
 
-    value: float
+    def choose(self, context: ThresholdContext) -> ArrayLike:
+        return self.schedule(context.step)
 
-    def __post_init__(self) -> None:
-        _check_range("The threshold", self.value, math.inf)
 
-    def choose(
-        self, last: jax.Array, density: jax.Array, residual: jax.Array, noise: jax.Array
-    ) -> jax.Array:
-        return jnp.float32(self.value)
+def as_algorithm(threshold: Threshold | None) -> ThresholdAlgorithm:
+    if threshold is None:
+        return Quantile()
+    if isinstance(threshold, int | float | np.integer | np.floating):
+        value = float(threshold)
+        _check_range("The threshold", value, math.inf)
+        return _Scheduled(lambda step: value)
+    if isinstance(threshold, ThresholdAlgorithm):
+        if not isinstance(threshold, type) and takes(threshold.choose, 1):
+            return threshold
+    elif takes(threshold, 1):
+        return _Scheduled(threshold)
+    raise TypeError(
+        "threshold must be a number, a schedule (a function of the step), or an object with "
+        f"choose(context) such as Adaptive(); got {threshold!r}."
+    )
+
+
+def takes(f: object, count: int) -> bool:
+    """Whether it is a function, and not a class, that can be called with so many arguments."""
+    if not callable(f) or isinstance(f, type):
+        return False
+    try:
+        inspect.signature(f).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # it does not tell its signature
+        pass
+    return True
+
+
+def chosen_by(algorithm: ThresholdAlgorithm, context: ThresholdContext) -> ArrayLike:
+    threshold = algorithm.choose(context)
+    if threshold is None or jnp.shape(threshold):
+        got = "None" if threshold is None else f"the shape {jnp.shape(threshold)}"
+        raise ValueError(f"The threshold must be one number, but {algorithm!r} gave {got}.")
+    return threshold
+
+
+def capacity_of(algorithm: ThresholdAlgorithm, size: int) -> int | None:
+    """The entries of every message, if the algorithm aims at a number."""
+    capacity = algorithm.capacity(size) if hasattr(algorithm, "capacity") else None
+    if capacity is not None and (not isinstance(capacity, numbers.Integral) or capacity < 1):
+        raise ValueError(
+            f"capacity({size}) of {algorithm!r} must be a positive int, since it is a message's "
+            f"shape; got {capacity!r}."
+        )
+    return None if capacity is None else int(capacity)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Controller(Algorithm):
+class _Controller:
     initial: float = 1e-4
     decay: float = _DECAY
 
@@ -67,10 +134,9 @@ class _Controller(Algorithm):
     def band(self) -> tuple[float, float]:
         raise NotImplementedError
 
-    def choose(
-        self, last: jax.Array, density: jax.Array, residual: jax.Array, noise: jax.Array
-    ) -> jax.Array:
-        low, high = self.band
+    def choose(self, context: ThresholdContext) -> jax.Array:
+        """The last threshold, moved towards the density that is wanted."""
+        (low, high), last, density = self.band, context.threshold, context.density
         moved = jnp.where(
             density < low, last * self.decay, jnp.where(density > high, last / self.decay, last)
         )
@@ -101,11 +167,11 @@ class TargetSparsity(_Controller):
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantile(Algorithm):
+class Quantile:
     """The default: sends the largest `density` of the entries, at their mean magnitude.
 
     It needs no scale, follows a learning-rate schedule at once, and makes messages of one size,
-    about `1 / density` times smaller than dense. Large residuals are sampled.
+    with about `3 + log2(1 / density)` bits for each entry. Large residuals are sampled.
     """
 
     density: float = 0.0035
@@ -115,13 +181,15 @@ class Quantile(Algorithm):
         _check_range("density", self.density, 1)
 
     def capacity(self, size: int) -> int:
+        """The entries of a message for a vector of `size`."""
         return min(size, max(_MIN_CAPACITY, int(size * self.density)))
 
-    def choose(
-        self, last: jax.Array, density: jax.Array, residual: jax.Array, noise: jax.Array
-    ) -> jax.Array:
+    def choose(self, context: ThresholdContext) -> jax.Array:
+        """The magnitude that `density` of the residual's entries reach."""
+        residual = context.residual
         size, wanted = residual.size, max(_MIN_SAMPLE, int(_SAMPLE_HITS / self.density))
         if size > wanted:
+            noise = jax.random.bits(context.key, (), jnp.uint32)
             # A multiplicative hash: a plain stride could follow one column of a matrix.
             scattered = jnp.arange(wanted, dtype=jnp.uint32) * np.uint32(2654435761) + noise
             residual = residual[scattered % np.uint32(size)]
@@ -146,7 +214,7 @@ def largest(values: jax.Array, rank: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Clipping:
-    """Every `frequency` steps, clips the residual to `multiple` thresholds. The excess is lost."""
+    """Every `frequency` exchanges, clips the residual to `multiple` thresholds, at a loss."""
 
     multiple: float = 5.0
     frequency: int = 5
@@ -156,13 +224,15 @@ class Clipping:
             raise ValueError(f"multiple and frequency must be at least 1: {self}.")
 
     def __call__(self, residual: jax.Array, threshold: jax.Array, step: jax.Array) -> jax.Array:
-        """`step` counts from 0."""
+        """`step` counts the exchanges, from 0."""
         due = (step > 0) & (step % self.frequency == 0)
         limit = jnp.where(due, self.multiple * threshold, jnp.inf)
         return jnp.clip(residual, -limit, limit)
 
 
-def average_threshold(thresholds: Any, *, axis_name: Hashable | None = None) -> jax.Array:
+def average_threshold(
+    thresholds: ArrayLike | Sequence[float], *, axis_name: Hashable | None = None
+) -> jax.Array:
     """The mean of the workers' thresholds, or NaN if none has one yet.
 
     Give an array with one per worker, or this worker's with `axis_name`. A worker that has not

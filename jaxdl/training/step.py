@@ -331,6 +331,7 @@ class PureStep:
             axis_name=axis_name,
             observed=observed,
             scale=extras.get("loss_scale"),
+            keeps_average=self.ema is not None,
         )
         replica, outcome = self.strategy.step(ts.replica, task, axis_name)
         found, extra = outcome.gradients, outcome.gradients.extra

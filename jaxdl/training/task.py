@@ -17,6 +17,7 @@ from jaxdl._util.sparse_rows import SparseRows, TouchedRows
 from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Carry, Params, State, row_ids
+from jaxdl.layers.normalization import BatchNorm
 from jaxdl.network import carry as carrying
 from jaxdl.network import objective
 from jaxdl.network.executor import ForwardPass, Value
@@ -135,6 +136,7 @@ class UpdateTask:
     axis_name: Hashable | None
     observed: bool
     scale: LossScale | None
+    keeps_average: bool
     part: Part | None = None
 
     @property
@@ -144,6 +146,12 @@ class UpdateTask:
     @property
     def tables(self) -> Collection[str]:
         return self.updater.tables
+
+    @property
+    def statistics(self) -> Collection[str]:
+        if self.keeps_average or self.loss_fn is not None:  # either may read them
+            return ()
+        return [path for path, s in self.plan.owners.items() if type(s.layer) is BatchNorm]
 
     def gradients(self, params: Params, state: State, *, local: bool = False) -> Gradients:
         # A device that trains alone numbers its rows from 0, so it needs a key of its own.

@@ -159,6 +159,9 @@ def _merge_local(info: StepInfo) -> StepInfo:
     rows = info.examples.astype(jnp.float32)
     figures = {name: masking.weighted_mean(v, rows) for name, v in info.figures.items()}
     sums = jax.tree.map(lambda stack: stack.sum(0), info.sums)
+    if info.sharing is not None:  # between exchanges each device counts its own
+        sharing = dataclasses.replace(first.sharing, non_finite=info.sharing.non_finite.max())
+        first = dataclasses.replace(first, sharing=sharing)
     return dataclasses.replace(
         first, loss=loss, examples=examples, skipped=skipped, figures=figures, sums=sums
     )
