@@ -67,7 +67,7 @@ def schemes(shapes=()):
 
 
 def mean_bytes(sent) -> float:
-    """From each step's `bytes_sent`. A run that stops within a round ends with one more exchange."""
+    """From each step's `bytes_sent`. A run that stops within a round ends with an exchange."""
     sent = np.asarray(jax.device_get(sent), float)
     return float((sent.sum() + (sent.max() if sent[-1] == 0 else 0)) / len(sent))
 

@@ -31,12 +31,14 @@ def main() -> None:
     encode = functools.partial(parallel.encode, capacity=capacity)
 
     def choose_and_encode(residual):
-        return encode(residual, parallel.Quantile(DENSITY).choose(0.0, 0.0, residual, np.uint32(1)))
+        context = parallel.ThresholdContext(residual, 0, 0.0, 0.0, jax.random.key(0))
+        return encode(residual, parallel.Quantile(DENSITY).choose(context), format="packed")
 
     count = int(encode(residual, threshold)[0].count)
     rivals = {
         "copy": lambda residual: (None, jnp.copy(residual)),
         "encode, with a new residual": lambda residual: encode(residual, threshold),
+        "the same, packed": lambda residual: encode(residual, threshold, format="packed"),
         "the same, choosing the threshold too": choose_and_encode,
     }
     times = race({name: into_one_buffer(f, residual) for name, f in rivals.items()}, rounds=15)

@@ -22,6 +22,7 @@ STRATEGIES = [
     parallel.Sharded(),
     parallel.ThresholdSharing(),
     parallel.ParameterAveraging(2),
+    pytest.param(parallel.ThresholdSharing(every=3), marks=pytest.mark.slow),
 ]
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda s: type(s).__name__)
 

@@ -26,6 +26,7 @@ STRATEGIES = {
     "all-reduce": parallel.AllReduce(),
     "averaging": parallel.ParameterAveraging(FREQUENCY),
     "sharing": parallel.ThresholdSharing(threshold=THRESHOLD),
+    "rounds": parallel.ThresholdSharing(threshold=THRESHOLD, every=FREQUENCY),
 }
 TABLE, TABLE_ROWS = "table/embedding", 30
 
@@ -129,6 +130,12 @@ def local_descent():
         yield np.average(losses, weights=rows), updates[0], mean(workers)[0]
 
 
+def message(rest):
+    """The table's rows go whole."""
+    signs = {p: THRESHOLD * np.sign(r) * (abs(r) >= THRESHOLD) for p, r in rest.items()}
+    return signs | {TABLE: rest[TABLE]}
+
+
 def shared_descent():
     params, velocities, residuals = START, [ZEROS] * DEVICES, [ZEROS] * DEVICES
     for step in range(STEPS):
@@ -141,11 +148,28 @@ def shared_descent():
             own = add(ZEROS, grads, DEVICES) | {TABLE: rows}
             update, velocities[device] = descend(params, own, velocities[device], entries(step))
             rest = add(residuals[device], update)
-            sent = {p: THRESHOLD * np.sign(r) * (abs(r) >= THRESHOLD) for p, r in rest.items()}
-            messages.append(sent | {TABLE: update[TABLE]})
+            messages.append(message(rest))
             residuals[device] = add(rest, messages[-1], -1)
         params = add(params, mean(messages))
         yield sum(loss for loss, _ in found), mean(messages), params
+
+
+def shared_rounds():
+    params, (velocities, residuals, moved) = START, ([ZEROS] * DEVICES for _ in range(3))
+    for step in range(STEPS):
+        losses, rows, updates = [], [], []
+        for device in range(DEVICES):
+            own, at = entries(step, device), add(params, residuals[device], 1 / DEVICES)
+            at = add(at, moved[device])
+            loss, grads = gradients(at, own)
+            update, velocities[device] = descend(at, grads, velocities[device], own)
+            moved[device] = add(moved[device], update)
+            losses, rows, updates = [*losses, loss], [*rows, own.any(1).sum()], [*updates, update]
+        if (step + 1) % FREQUENCY == 0 or step + 1 == STEPS:
+            rests = list(map(add, residuals, moved))
+            params, moved = add(params, mean(list(map(message, rests)))), [ZEROS] * DEVICES
+            residuals = [add(rest, message(rest), -1) for rest in rests]
+        yield np.average(losses, weights=rows), updates[0], params
 
 
 @dataclasses.dataclass
@@ -156,8 +180,9 @@ class Case:
 
     def __post_init__(self):
         self.strategy = STRATEGIES[self.name]
-        oracle = {"averaging": local_descent, "sharing": shared_descent}.get(self.name)
-        losses, self.updates, (*_, self.params) = zip(*(oracle or plain_descent)(), strict=True)
+        oracle = {"averaging": local_descent, "sharing": shared_descent, "rounds": shared_rounds}
+        steps = oracle.get(self.name, plain_descent)()
+        losses, self.updates, (*_, self.params) = zip(*steps, strict=True)
         self.losses = np.array(losses)
         self.trainer = jaxdl.Trainer(network(), OPTIMIZER, strategy=self.strategy)
 

@@ -21,6 +21,8 @@ STRATEGIES = {
     "all-reduce": parallel.AllReduce(devices=2),
     "averaging": parallel.ParameterAveraging(3, devices=2),
     "sharing": parallel.ThresholdSharing(threshold=parallel.Adaptive(initial=0.01), devices=2),
+    "every": parallel.ThresholdSharing(threshold=0.01, every=5, devices=2),
+    "outer": parallel.ParameterAveraging(5, outer_optimizer=optax.sgd(0.7, 0.5), devices=2),
 }
 
 

@@ -75,10 +75,11 @@ def bursts(counts, seed=0):
 
 
 def test_the_format_switches_both_ways_and_the_bucket_fits():
-    _, figures, _ = share(bursts([3, 30, 200, 0, 50]).round(), threshold=1.0)
-    assert [int(f.format) for f in figures] == [0, 0, 1, 0, 0]
-    assert [int(f.bytes_sent) // 4 - 4 for f in figures] == [16, 32, 64, 16, 63]
-    assert [round(f.density * SIZE) for f in figures] == [3, 30, 200, 0, 50]
+    _, figures, _ = share(bursts([3, 30, 600, 0, 50]).round(), threshold=1.0)
+    assert [int(f.format) for f in figures] == [3, 3, 1, 3, 3]
+    # Room for 16, 32 and 64 entries takes 9, 8 and 7 bits each.
+    assert [int(f.bytes_sent) // 4 - 4 for f in figures] == [5, 8, 64, 5, 14]
+    assert [round(f.density * SIZE) for f in figures] == [3, 30, 600, 0, 50]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_the_default_on_a_model_large_enough_to_be_sampled():
     results, figures, state = share(steps)
     assert_close(results.sum(0) + state.residual.mean(0), steps.sum(0).mean(0))
     for found in figures:
-        assert found.bytes_sent < 4 * size / 250
+        assert found.bytes_sent < 4 * size / 750
         assert 0.003 < found.density <= 0.0035
 
 
@@ -147,7 +148,7 @@ def test_only_packed_words_cross_the_collective():
     assert "all_reduce" not in text
     gathered = re.findall(r"all_gather.*: \(tensor<1x(\d+)x(\w+)>\)", text)
     assert sorted((int(size), dtype) for size, dtype in gathered) == [
-        (n, "i32") for n in (4, 20, 36, 67, 68)
+        (words, "i32") for words in (1, *(4 + 4 + body for body in (5, 8, 14, 24, 40, 64)))
     ]
 
 
@@ -155,7 +156,7 @@ def test_many_workers_fall_back_on_an_all_reduce():
     tx = parallel.threshold_sharing("d", threshold=1.0)
     step = jax.jit(jax.vmap(lambda u: tx.update(u, tx.init(u)), axis_name="d"))
     for updates, code, size in (
-        (np.eye(40, SIZE, dtype="f4"), 0, 80),
+        (np.eye(40, SIZE, dtype="f4"), 3, 36),
         (np.ones((40, SIZE), "f4"), 2, 4 * SIZE),
     ):
         result, state = step(updates)

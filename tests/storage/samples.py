@@ -36,3 +36,11 @@ def wide_run(rate=0.5, **options):
         progress=False,
         **options,
     )
+
+
+def shared_run(strategy, **options):
+    """With `steps=4` on 2 devices it wrote checkpoint-1-sharing, -2-every and -2-outer."""
+    net = jaxdl.Sequential([L.Output(2, loss="mse", kernel_init="zeros", name="w")])
+    x = np.random.default_rng(0).random((12, 64), np.float32)
+    options = {"batch_size": 4, "shuffle": False, "progress": False} | options
+    return jaxdl.fit(net, optax.sgd(0.01, 0.5), (x, x[:, :2]), strategy=strategy, **options)

@@ -161,7 +161,13 @@ UNEVEN = ONES, np.repeat(np.float32([0.5, 3, 6, 24]), 2)[:, None]
 
 
 @pytest.mark.parametrize(
-    "strategy", [None, slow(parallel.Sharded()), slow(parallel.ParameterAveraging(8))]
+    "strategy",
+    [
+        None,
+        slow(parallel.Sharded()),
+        slow(parallel.ParameterAveraging(8)),
+        slow(parallel.ThresholdSharing(every=8)),
+    ],
 )
 def test_a_resumed_run_has_the_scale_that_it_had(strategy, tmp_path):
     options = {"strategy": strategy, "checkpoint_dir": tmp_path}

@@ -13,6 +13,7 @@ from tests.fitting.test_fit import KEY, fit
 from tests.helpers import assert_close, assert_identical, normal
 
 STRATEGIES = [parallel.AllReduce(), parallel.ParameterAveraging(2), parallel.ThresholdSharing()]
+ROUNDS = pytest.param(parallel.ThresholdSharing(every=2), marks=pytest.mark.slow)
 
 
 def network(sparse, size=50):
@@ -64,7 +65,7 @@ def test_adamw_moves_only_touched_rows_and_their_moments():
     assert table[0] == table[3] == 1
 
 
-@pytest.mark.parametrize("strategy", [None, *STRATEGIES])
+@pytest.mark.parametrize("strategy", [None, *STRATEGIES, ROUNDS])
 def test_nothing_the_size_of_the_table_is_made_or_sent(strategy):
     size = 100_003
     trainer = jaxdl.Trainer(network(True, size), optax.adam(0.1), strategy=strategy)

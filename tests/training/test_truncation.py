@@ -197,6 +197,7 @@ def test_parameter_averaging_counts_updates():
         None,
         pytest.param(parallel.ParameterAveraging(2), marks=pytest.mark.slow),
         pytest.param(parallel.ThresholdSharing(), marks=pytest.mark.slow),
+        pytest.param(parallel.ThresholdSharing(every=2), marks=pytest.mark.slow),
     ],
     ids=lambda strategy: type(strategy).__name__,
 )
