@@ -123,11 +123,12 @@ def average(
     ids, ((dense, state, dense_moments), rows), happened = lax.cond(
         due, lambda: vary_like(meet(), like), lambda: vary_like(wait(), like)
     )
-    table_moments = dict(moments.tables)
+    table_moments = {}
     for path in touched:
-        table, own = sparse_rows.scatter(by_rows[path], ids[path], rows[path], scalars=False)
+        table, table_moments[path] = sparse_rows.scatter(
+            by_rows[path], ids[path], rows[path], scalars=False
+        )
         dense = paths.put(dense, path, table)
-        table_moments[path] = own if with_opt_state else table_moments[path]
     if with_opt_state:
         opt_state = SplitState(dense_moments, table_moments) if touched else dense_moments
     floats = [leaf for leaf in jax.tree.leaves(shapes[1]) if _is_float(leaf)]

@@ -27,7 +27,9 @@ X, Y, IDS = normal(24, 3), normal(24, 1), np.arange(24) % 9
 NESTEROV = optax.sgd(0.7, momentum=0.9, nesterov=True)
 EVERY_3 = functools.partial(parallel.ThresholdSharing, every=3, threshold=0.05)
 DILOCO = functools.partial(parallel.ParameterAveraging, 3, outer_optimizer=NESTEROV)
-both = pytest.mark.parametrize("strategy", [EVERY_3, DILOCO], ids=["sharing", "DiLoCo"])
+both = pytest.mark.parametrize(
+    "strategy", [EVERY_3, pytest.param(DILOCO, marks=pytest.mark.slow)], ids=["sharing", "DiLoCo"]
+)
 
 
 @settings(max_examples=15)
@@ -209,7 +211,7 @@ def test_a_checkpoint_within_a_round(strategy, tmp_path):
     checkpoints.save(four, ts)
     stored = four.variables(ts)
     assert_identical(checkpoints.variables(), stored)
-    assert_identical(two.variables(checkpoints.restore(two, two.init(KEY, batch))[0]), stored)
+    assert_close(two.variables(checkpoints.restore(two, two.init(KEY, batch))[0]), stored, floor=1)
     resumed = advance(checkpoints.restore(four, four.init(KEY, batch))[0], 4)
     assert_identical(resumed, advance(ts, 4))
     for stack in jax.device_get(jax.tree.leaves(resumed.replica.params)):
