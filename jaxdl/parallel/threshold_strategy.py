@@ -30,6 +30,7 @@ from jaxdl.parallel.strategy import (
 from jaxdl.parallel.thresholds import Quantile
 
 _MAX_RESCALING = 4  # so Adam's step is at most twice as long where the workers agree
+_MAX_RESCALING_IN_ROUNDS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,8 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
       lookahead: take each gradient at the params plus the worker's share of its unsent update.
       rescale_adam: a worker's Adam divides by the size of its own gradient, whose noise is that of
         1/K of the batch, so the mean of K workers' steps is up to sqrt(K) times too short. This
-        divides its second moment by K, at most 4. By default it is on with `Quantile` only.
+        divides its second moment by K, at most 4. With `every` it divides by 2K - 1, at most 16,
+        since the steps of a round partly undo each other. By default it is on with `Quantile` only.
       log_seconds: the least time between the lines that `fit` gives the "jaxdl" logger at INFO.
 
     The loss and batch norm's statistics are those of the global batch. Sparse embeddings' rows are
@@ -138,7 +140,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         axis_name: Hashable,
     ) -> tuple[optax.Updates, optax.Updates, optax.OptState, SharingState]:
         """This worker's own updates, those to apply, and both new states."""
-        calmer = _calmed(before, lax.axis_size(axis_name)) if self._rescales else before
+        calmer = self._calmed(before, lax.axis_size(axis_name)) if self._rescales else before
         own, opt_state = task.updates(found, calmer, params)
         dense, rows = sparse_rows.split(own, task.tables)
         dense, shared = sharing.update(self, axis_name, dense, shared)
@@ -150,6 +152,12 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
                 lambda _, old, new: jnp.where(failed, old, new), opt_state, before, true
             )
         return own, paths.merge(dense, rows), opt_state, shared
+
+    def _calmed(self, opt_state: optax.OptState, workers: int) -> optax.OptState:
+        """Rescales through the moment and not the update, which would scale weight decay too."""
+        in_rounds = min(2 * workers - 1, _MAX_RESCALING_IN_ROUNDS)
+        divisor = min(workers, _MAX_RESCALING) if self.synchronous else in_rounds
+        return _with_adam_moments(lambda nu: nu / divisor, opt_state)
 
     @property
     def _rescales(self) -> bool:
@@ -228,11 +236,6 @@ def _with_the_rest_averaged(
     met = rounds.average(Replica(tables, state, None, replica.memory), due, False, axis_name)
     params, state = paths.merge(dense, met.replica.params), paths.merge(met.replica.state, own)
     return dataclasses.replace(replica, params=params, state=state), met.size
-
-
-def _calmed(opt_state: Any, workers: int) -> Any:
-    """Rescales through the moment and not the update, which would scale weight decay too."""
-    return _with_adam_moments(lambda nu: nu / min(workers, _MAX_RESCALING), opt_state)
 
 
 def _with_adam_moments(change: Callable[..., Any], *opt_states: Any) -> Any:

@@ -149,17 +149,19 @@ def test_the_strategy_is_the_transformation_with_its_lookahead():
         assert np.allclose(found.params["w"]["kernel"], expected, atol=1e-6) == lookahead
 
 
-def test_rescaling_adam_shrinks_its_second_moment_and_leaves_weight_decay_alone():
+@pytest.mark.parametrize(("every", "divisor"), [(1, 4), (4, 7)])
+def test_rescaling_adam_shrinks_its_second_moment_and_leaves_weight_decay_alone(every, divisor):
     """One weight with a constant gradient of 1, so that each message is the whole update."""
     net = jaxdl.Sequential(
         [L.Output(1, loss=lambda out, _: out, use_bias=False, kernel_init="ones")]
     )
     w, m, v = 1.0, 0.0, 0.0
     for t in range(1, 7):
-        m, used, v = 0.9 * m + 0.1, 0.5 * v / 4 + 0.5, 0.5 * v + 0.5
+        m, used, v = 0.9 * m + 0.1, 0.5 * v / divisor + 0.5, 0.5 * v + 0.5
         w -= 0.1 * (m / (1 - 0.9**t) / np.sqrt(used / (1 - 0.5**t)) + 0.3 * w)
     optimizer, ones = optax.adamw(0.1, b2=0.5, weight_decay=0.3), np.ones((4, 1))
-    result = fit(net, (ones, ones), optimizer, steps=6, strategy=parallel.ThresholdSharing())
+    strategy = parallel.ThresholdSharing(every=every)
+    result = fit(net, (ones, ones), optimizer, steps=6, strategy=strategy)
     assert_close(result.params["output_0"]["kernel"], np.array([[w]]))
 
 
