@@ -23,8 +23,8 @@ _ONE_VALUE = (
 )
 ONE_ROW = _ONE_VALUE.format(
     "since it sees one row at a time",
-    "Use a larger batch_size (under ParameterAveraging or with synchronized=False, at least 2 rows "
-    "a device), or LayerNorm",
+    "Use a larger batch_size (under ParameterAveraging, every= or synchronized=False, at least 2 "
+    "rows a device), or LayerNorm",
 )
 ONE_FEATURE = _ONE_VALUE.format("since its input has one feature", "Remove it, or use BatchNorm")
 

@@ -14,7 +14,7 @@ from jaxdl.gradcheck.options import Options
 # options of the exported subclasses, and calling an instance.
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
-    *("Algorithm", "Strategy", "TableStream", "TrainState"),
+    *("Strategy", "TableStream", "TrainState"),
     *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
 }
 INTERNAL_MEMBERS = {
@@ -37,6 +37,7 @@ RECORDS = {
     *("Curve", "Evaluation", "FitResult", "Run", "StepTrace", "UnseenValues"),
     *("Failure", "LeafReport", "PrecisionDrop", "Report"),
     *("BatchNormResult", "Explanation", "KernelCall", "Message", "SharingFigures"),
+    "ThresholdContext",
     *("Finding", "RunInfo", "StoredRun", "Summary"),
 }
 PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
