@@ -148,7 +148,8 @@ def test_only_packed_words_cross_the_collective():
     assert "all_reduce" not in text
     gathered = re.findall(r"all_gather.*: \(tensor<1x(\d+)x(\w+)>\)", text)
     assert sorted((int(size), dtype) for size, dtype in gathered) == [
-        (words, "i32") for words in (1, *(4 + 4 + body for body in (5, 8, 14, 24, 40, 64)))
+        (4 + 4 + body, "i32")
+        for body in (5, 8, 14, 24, 40, 64)  # and a report, a header
     ]
 
 
