@@ -21,7 +21,7 @@ from experiments.benchmarks.timing import machine, print_table
 from jaxdl import layers as L
 from jaxdl import parallel
 
-ADDRESS, PROCESSES, ROUNDS, ROWS = "127.0.0.1:7700", 4, 5, 32
+ADDRESS, PROCESSES, ROUNDS, ROWS = "127.0.0.1:7700", 4, 3, 32
 LINKS = {
     "unshaped": "pfifo limit 10000",
     "100 Mbit/s": "tbf rate 100mbit burst 80kb latency 2s",
@@ -52,7 +52,7 @@ def shape(link: str, *, check: bool = True) -> bool:
     return subprocess.run(command, check=check).returncode == 0
 
 
-def worker(rank: int, links: list[str]) -> None:
+def worker(rank: int, links: list[str], names: list[str]) -> None:
     parallel.initialize(ADDRESS, PROCESSES, rank)
     net = jaxdl.Sequential([L.Dense(2048), L.Dense(1024), L.Output(10)], activation="relu")
     rng = np.random.default_rng(rank)
@@ -86,18 +86,22 @@ def worker(rank: int, links: list[str]) -> None:
             times = f"{seconds * 1e3:,.0f} ms", f"{slower:.2f}x"
             yield name, link, *times, f"{sent:,.0f}", f"{counted / sent:.3f}"
 
-    table = [row for name, settings in STRATEGIES.items() for row in rows(name, *settings)]
+    table = (row for name in names for row in rows(name, *STRATEGIES[name]))
     if rank == 0:
         print(f"{machine()}, {net.summary(batch).total_params:,} parameters, {ROWS} rows each")
         print_table(("strategy", "link", "step", "vs unshaped", "bytes_sent", "counted"), table)
+    else:
+        list(table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--role", help=argparse.SUPPRESS)
     parser.add_argument("--links", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
     args = parser.parse_args()
-    again = [sys.executable, "-m", "experiments.benchmarks.slow_link", "--role"]
+    again = [sys.executable, "-m", "experiments.benchmarks.slow_link"]
+    again += ["--strategies", *args.strategies, "--role"]
     if args.role is None:
         subprocess.run(["unshare", "--net", "--map-root-user", *again, "namespace"], check=True)
     elif any(interfaces().values()) and args.role == "namespace":
@@ -111,7 +115,7 @@ def main() -> None:
         workers = [subprocess.Popen([*again, str(n), "--links", *links]) for n in range(PROCESSES)]
         sys.exit(any([worker.wait() for worker in workers]))  # noqa: C419 (wait for all)
     else:
-        worker(int(args.role), args.links)
+        worker(int(args.role), args.links, args.strategies)
 
 
 if __name__ == "__main__":
