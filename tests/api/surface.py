@@ -15,7 +15,7 @@ from jaxdl.gradcheck.options import Options
 # options of the exported subclasses, and calling an instance.
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
-    *("Algorithm", "Strategy", "TableStream", "TrainState"),
+    *("Strategy", "TableStream", "TrainState"),
     *("Categorical", "Dated", "Numeric"),
     *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
 }
@@ -42,6 +42,7 @@ RECORDS = {
     *("Curve", "Evaluation", "FitResult", "Run", "StepTrace", "UnseenValues"),
     *("Failure", "LeafReport", "PrecisionDrop", "Report"),
     *("BatchNormResult", "Explanation", "KernelCall", "Message", "SharingFigures"),
+    "ThresholdContext",
     *("Finding", "RunInfo", "StoredRun", "Summary"),
 }
 PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
