@@ -30,6 +30,7 @@ from jaxdl.pretrained.loading import from_pretrained
 from jaxdl.storage.checkpoints import Checkpoints
 from jaxdl.storage.exporting import export
 from jaxdl.storage.models import Model, load, save
+from jaxdl.storage.onnx.exporting import export_onnx
 from jaxdl.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "data",
     "evaluate",
     "export",
+    "export_onnx",
     "fit",
     "from_pretrained",
     "generate",

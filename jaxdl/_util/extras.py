@@ -7,6 +7,7 @@ from typing import Any
 PACKAGES = {
     "dataframe": ("pandas",),
     "hub": ("huggingface_hub",),
+    "onnx": ("onnx",),
     "sklearn": ("openpyxl", "pyarrow", "scikit-learn"),
     "spark": ("openpyxl", "pandas", "pyarrow", "pyspark"),
     "tables": ("openpyxl", "pyarrow"),

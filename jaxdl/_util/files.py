@@ -182,12 +182,13 @@ def is_abandoned(text: bytes) -> bool:
         return True
 
 
-def write_atomically(file: Place, text: str) -> None:
+def write_atomically(file: Place, text: str | bytes) -> None:
     """At every moment, and after a power cut, `file` is as it was or holds all of `text`."""
+    data = text.encode() if isinstance(text, str) else text
     if isinstance(file, Path):
         draft = _draft_of(file)
         try:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(data)
             sync(draft)
             draft.replace(file)
         except BaseException as error:
@@ -200,7 +201,7 @@ def write_atomically(file: Place, text: str) -> None:
     # A bucket, mounted or not, shows an object once it is closed, which a failed write may be too.
     old = file.read_bytes() if file.is_file() else None
     try:
-        file.write_bytes(text.encode())
+        file.write_bytes(data)
     except BaseException:
         with contextlib.suppress(OSError):
             file.unlink(missing_ok=True) if old is None else file.write_bytes(old)

@@ -84,8 +84,10 @@ def predict(
     return objective.one_or_many(joined)
 
 
-def predictions(plan: Plan, params: Params, state: State, batch: MultiDataSet) -> dict[str, Any]:
-    run = objective.forward(plan, params, state, batch)
+def predictions(
+    plan: Plan, params: Params, state: State, batch: MultiDataSet, *, forward_mode: bool = False
+) -> dict[str, Any]:
+    run = objective.forward(plan, params, state, batch, forward_mode=forward_mode)
     outputs = {}
     for name, path in plan.outputs.items():
         y = run.values[path].y

@@ -152,6 +152,8 @@ class _Transposed(_Convolution):
     _: dataclasses.KW_ONLY
     output_padding: Size = 0
 
+    _convolve_transposed = staticmethod(dimensions.convolve_transposed)  # ONNX export has its own
+
     def __post_init__(self) -> None:
         super().__post_init__()
         store_tuples(self, "output_padding")
@@ -177,7 +179,7 @@ class _Transposed(_Convolution):
                 "Use less padding."
             )
         convolve = functools.partial(
-            dimensions.convolve_transposed,
+            self._convolve_transposed,
             x,
             stride=stride,
             crops=crops,

@@ -1,0 +1,1 @@
+"""Export to ONNX: the network is traced with symbolic sizes, and its jaxpr is translated."""
