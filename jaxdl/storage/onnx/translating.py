@@ -20,7 +20,7 @@ _RULES = operations.RULES | windows.RULES
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Takes the place of a value that ONNX cannot compute. It matters only if an output needs it."""
+    """Stands for a value that ONNX cannot compute. It matters only if an output needs it."""
 
     layer: str
     operation: str
