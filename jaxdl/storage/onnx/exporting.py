@@ -17,7 +17,6 @@ from jaxdl.network import feeding
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan
 from jaxdl.storage.onnx.builder import FLOAT, INT64, Body, Builder, Node, Value
-from jaxdl.storage.onnx.stock_layers import with_stock_layers
 from jaxdl.storage.onnx.tracing import Samples, Tracing
 from jaxdl.storage.onnx.translating import Refusal, Translator
 
@@ -62,7 +61,7 @@ def export_onnx(
     weights = jax.tree.map(np.asarray, (params, state))
     variables = jax.tree.map(_described, weights)
     translate = functools.partial(_translate, net.plan, weights, samples)
-    body, fixed = Tracing(with_stock_layers(net.plan), variables, samples).most_general(translate)
+    body, fixed = Tracing(net.plan, variables, samples).most_general(translate)
     writing.write(file, body, {name: f"Its length is fixed. {why}" for name, why in fixed.items()})
 
 
@@ -90,7 +89,8 @@ def _translate(
     g = Builder()
     leaves = jax.tree.leaves_with_path(weights)
     operands = [g.constant(leaf, paths.path_of(at[1:])) for at, leaf in leaves]
-    traced = iter(jaxpr.in_avals[len(operands) :])
+    traced = iter(jaxpr.in_avals)
+    operands = [g.cast(x, next(traced).dtype) for x in operands]
     inputs = []
     for name, pair in samples.items():
         for suffix, sample in zip(("", "_mask"), pair, strict=True):

@@ -12,8 +12,10 @@ from jax.extend import core
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.prediction import predictions
 from jaxdl.layers.base import Params, State
+from jaxdl.network import shapes
 from jaxdl.network.plan import Plan
 from jaxdl.storage.onnx.builder import Body
+from jaxdl.storage.onnx.stock_layers import with_stock_layers
 
 # For each input, its array and its mask.
 Samples = Mapping[str, tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]]
@@ -34,7 +36,7 @@ class Tracing:
 
         It frees the sequences of each sample length in turn: each by itself, or else all as one.
         """
-        body = translate(self._with_symbols({}))  # a fault here is the network's own
+        body = translate(self._with_fixed_lengths())
         groups: dict[int, list[str]] = {}
         for name, (x, mask) in self.samples.items():
             holds_ids = x.ndim == 2 and np.dtype(x.dtype).kind in "iu"
@@ -50,13 +52,31 @@ class Tracing:
                 try:
                     body = translate(self._with_symbols(symbols | attempt))
                 except Exception as error:  # code may need a number in any of many ways
-                    reason = " ".join([*getattr(error, "__notes__", ()), str(error).split("\n")[0]])
+                    reason = _summary(error)
                 else:
                     symbols |= attempt
                     break
             else:
                 fixed |= dict.fromkeys(names, reason)
         return body, fixed
+
+    @functools.cached_property
+    def _stock_plan(self) -> Plan:
+        return with_stock_layers(self.plan)
+
+    def _with_fixed_lengths(self) -> core.ClosedJaxpr:
+        try:
+            return self._with_symbols({})
+        except Exception as error:
+            failure = error
+        # If predict fails too, its error is the one to give.
+        features, masks = zip(*self.samples.values(), strict=True)
+        batch = shapes.abstract(MultiDataSet(features, feature_masks=masks), rows=2)
+        jax.eval_shape(functools.partial(predictions, self.plan), *self.variables, batch)
+        raise ValueError(
+            "export_onnx traces the network on one row, under jax.vmap over any number of them, "
+            f"and that fails. {_summary(failure)}"
+        ) from failure
 
     def _with_symbols(self, symbols: Mapping[str, str]) -> core.ClosedJaxpr:
         def trace(*constraints: str) -> core.ClosedJaxpr:
@@ -92,9 +112,15 @@ class Tracing:
             pairs = jax.tree.map(lambda a: jax.lax.expand_dims(a, [0]), row)
             features, masks = zip(*pairs, strict=True)
             batch = MultiDataSet(features, feature_masks=masks)
-            outputs = predictions(self.plan, *variables, batch, forward_mode=True)
+            outputs = predictions(self._stock_plan, *variables, batch, forward_mode=True)
             return [jax.lax.squeeze(y, [0]) for y in outputs.values()]
 
         inputs = [jax.tree.map(functools.partial(resized, n), x) for n, x in self.samples.items()]
         # Through vmap, so that no layer has to cope with a symbolic number of rows.
         return jax.make_jaxpr(jax.vmap(of_one_row, (None, 0)))(self.variables, inputs)
+
+
+def _summary(error: Exception) -> str:
+    """Its first line, after the note in which the executor may have named the layer."""
+    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith("In Layer")]
+    return " ".join([*notes, str(error).partition("\n")[0]])

@@ -71,8 +71,7 @@ def test_the_catalog_without_masks(entry, tmp_path):
 
 def then(first, kind, *layers, **options):
     names = ["it", *(f"next_{n}" for n in range(len(layers)))]
-    others = {name: pair for name, *pair in zip(names[1:], layers, names, strict=False)}
-    others = {name: tuple(pair) for name, pair in others.items()}
+    others = {names[n + 1]: (layer, names[n]) for n, layer in enumerate(layers)}
     return entry(first, kind, output=names[-1], **others, **options)
 
 

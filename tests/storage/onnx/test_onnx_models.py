@@ -125,12 +125,18 @@ def test_a_refusal_names_the_layer_and_the_operation(file, function, operation):
     assert not file.exists()
 
 
-def test_what_no_output_needs_is_not_refused(file):
-    def talkative(x):
-        jax.debug.print("{}", jax.lax.lgamma(x))
-        return 2 * x
+@pytest.mark.parametrize(
+    "function",
+    [jnp.squeeze, lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)],
+)
+def test_a_layer_that_cannot_take_a_row_at_a_time_is_named(file, function):
+    net = jaxdl.Sequential([L.Lambda(function, name="odd")])
+    with pytest.raises(ValueError, match=r"on one row, .* Layer 'odd' \(Lambda\)"):
+        jaxdl.export_onnx(file, net, {}, {}, X)
 
-    net = jaxdl.Sequential([L.Lambda(talkative)])
+
+def test_what_no_output_needs_is_not_refused(file):
+    net = jaxdl.Sequential([L.Lambda(lambda x: jax.jit(lambda: (jax.lax.lgamma(x), 2 * x))()[1])])
     jaxdl.export_onnx(file, net, {}, {}, X)
     assert_close(run(session(file), net, X), 2 * X)
 
