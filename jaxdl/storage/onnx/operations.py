@@ -8,14 +8,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxdl.storage.onnx.builder import INT64, Builder, Shape, UnsupportedError, Value, computed_as
+from jaxdl.storage.onnx.builder import (
+    FLOAT,
+    INT64,
+    Builder,
+    Shape,
+    UnsupportedError,
+    Value,
+    computed_as,
+)
 
 # Called with the builder, the equation and its operands. The results are then cast to its dtypes.
 Rule = Callable[..., Value | Sequence[Value]]
 
 BOOL = np.dtype(bool)
 _SAME_NAME = (
-    "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul neg "
+    "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log min mul neg "
     "pow sign sin sinh sqrt sub tan tanh"
 )
 _ARITHMETIC = {name: name.capitalize() for name in _SAME_NAME.split()}
@@ -55,6 +63,13 @@ def elementwise(g: Builder, op: str, xs: Sequence[Value], dtype: np.dtype, **opt
 def _arithmetic(op: str, g: Builder, eqn: JaxprEqn, *xs: Value, **options: int) -> Value:
     wide = [g.widen(x) for x in xs]
     return elementwise(g, op, wide, wide[0].dtype, **options)
+
+
+def _max(g: Builder, eqn: JaxprEqn, a: Value, b: Value) -> Value:
+    """Runtimes and quantisers look for Relu by name."""
+    if a.dtype == FLOAT and b.constant is not None and not b.shape and b.constant == 0:
+        return elementwise(g, "Relu", [a], FLOAT)
+    return _arithmetic("Max", g, eqn, a, b)
 
 
 def _comparison(op: str, g: Builder, eqn: JaxprEqn, *xs: Value) -> Value:
@@ -218,6 +233,7 @@ RULES: dict[str, Rule] = {
     "dim_as_value": lambda g, eqn: g.reshape(g.sizes([eqn.params["dim"]]), ()),
     "dot_general": _dot_general,
     "iota": _iota,
+    "max": _max,
     "pad": _pad,
     "rem": functools.partial(_arithmetic, "Mod", fmod=1),
     "reshape": _reshape,
