@@ -130,22 +130,22 @@ def _dynamic_update_slice(x: jax.Array, update: jax.Array, *starts: jax.Array) -
     return lax.scatter(x, jnp.stack(starts), update, numbers, mode="clip")
 
 
-# Each takes the primitive's operands, and its params by keyword.
+# Each takes the primitive's operands, and by keyword its params, to which new releases of JAX add.
 REWRITES: dict[str, Callable[..., jax.Array]] = {
     "cbrt": lambda x, **_: lax.sign(x) * abs(x) ** (1 / 3),
-    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "clamp": lambda low, x, high, **_: lax.min(lax.max(x, low), high),
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": lambda x, **_: 1 - lax.erf(x),
     "exp2": lambda x, **_: 2.0**x,
     "expm1": lambda x, **_: lax.tanh(x / 2) * (lax.exp(x) + 1),  # exact for a small x too
     "gather": _gather,
     "integer_pow": _integer_pow,
-    "is_finite": lambda x: abs(x) < jnp.inf,
+    "is_finite": lambda x, **_: abs(x) < jnp.inf,
     "log1p": _log1p,
-    "ne": lambda a, b: ~(a == b),
+    "ne": lambda a, b, **_: ~(a == b),
     "round": _round,
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
-    "square": lambda x: x * x,
+    "square": lambda x, **_: x * x,
     **{name: functools.partial(_scatter, reduction) for name, reduction in _SCATTERS.items()},
 }

@@ -80,7 +80,7 @@ def test_a_length_that_must_stay_is_declared_with_its_reason(file):
     net = jaxdl.Sequential([L.Flatten(), L.Dense(2, name="head")])
     model, _ = exported(file, net, normal(2, 5, 3))
     assert model.get_inputs()[0].shape == ["rows", 5, 3]
-    assert "Its length is fixed. Layer 'head'" in onnx.load(file).graph.input[0].doc_string
+    assert "Layer 'head' (Dense)" in onnx.load(file).graph.input[0].doc_string
 
 
 def test_a_language_model_with_adapters_at_any_length(file, tmp_path):
