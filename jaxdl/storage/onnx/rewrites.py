@@ -103,7 +103,8 @@ def _scatter(
     **_: object,
 ) -> jax.Array:
     """The matching gather tells where each update goes. Those out of bounds go to a spare place."""
-    numbers = lax.GatherDimensionNumbers(*dimension_numbers)
+    window, inserted, indexed, x_batch, index_batch = map(tuple, dimension_numbers)
+    numbers = lax.GatherDimensionNumbers(window, inserted, indexed, x_batch, index_batch)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = iter(updates.shape[axis] for axis in numbers.offset_dims)
     sizes = [1 if axis in dropped else next(windows) for axis in range(x.ndim)]

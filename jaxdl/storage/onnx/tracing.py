@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jaxdl.inference.prediction import predictions
 from jaxdl.layers.base import Params, State
 from jaxdl.network import shapes
 from jaxdl.network.plan import Plan
-from jaxdl.storage.onnx.builder import Body
+from jaxdl.storage.onnx.builder import Body, Shape
 from jaxdl.storage.onnx.stock_layers import with_stock_layers
 
 # For each input, its array and its mask.
@@ -81,7 +82,7 @@ class Tracing:
     def _with_symbols(self, symbols: Mapping[str, str]) -> core.ClosedJaxpr:
         def trace(*constraints: str) -> core.ClosedJaxpr:
             spec = ", ".join(["rows", *symbols.values()])
-            rows, *lengths = jax.export.symbolic_shape(spec, constraints=constraints)
+            rows, *lengths = cast(Shape, jax.export.symbolic_shape(spec, constraints=constraints))
             return self._trace(rows, dict(zip(symbols, lengths, strict=True)))
 
         try:

@@ -71,8 +71,8 @@ def _graph(body: Body, constants: dict[str, np.ndarray], needed: set[str]) -> on
             options = node.attributes.items()
             made.attribute.extend(helper.make_attribute(k, converted(v)) for k, v in options)
             nodes.append(made)
-    inputs_and_outputs = ([_described(x) for x in part] for part in (body.inputs, body.outputs))
-    return helper.make_graph(nodes[::-1], "jaxdl", *inputs_and_outputs)
+    takes, gives = ([_described(x) for x in part] for part in (body.inputs, body.outputs))
+    return helper.make_graph(nodes[::-1], "jaxdl", takes, gives)
 
 
 def _names(values: Sequence[Value]) -> list[str]:
