@@ -19,7 +19,7 @@ class Subject:
 
     Attributes:
       trees: by the prefix of their leaves' paths, which may be empty.
-      frozen: paths under which leaves get no gradient by design.
+      frozen: paths, or globs, under which leaves get no gradient by design.
       bare_floats_are_settings: whether a tree that is just a Python float is held constant.
     """
 
@@ -108,7 +108,7 @@ def _sort_leaves(subject: Subject, options: Options) -> list[Leaf]:
     def skip_reason(path: str, keys: Sequence[Any], value: Any) -> str | None:
         if path in excluded:
             return "excluded"
-        if frozen.intersection(paths.ancestors(path)):
+        if any(paths.matches(path, glob) for glob in frozen):
             return "frozen"
         if is_real_array(value):
             return None if value.size else "empty"

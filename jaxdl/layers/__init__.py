@@ -13,6 +13,7 @@ from jaxdl.layers.convolution import (
 )
 from jaxdl.layers.core import Activation, Dense, Dropout, PReLU
 from jaxdl.layers.embedding import Embedding, PositionEmbedding
+from jaxdl.layers.equinox_modules import Equinox
 from jaxdl.layers.flax_modules import Flax
 from jaxdl.layers.images import Cropping2D, Upsampling2D, ZeroPadding2D
 from jaxdl.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -58,6 +59,7 @@ __all__ = [
     "Dropout",
     "ElementWise",
     "Embedding",
+    "Equinox",
     "FirstTimeStep",
     "Flatten",
     "Flax",

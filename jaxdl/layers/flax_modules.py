@@ -1,10 +1,9 @@
 """Flax modules, Linen or NNX, as layers."""
 
 import dataclasses
-import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,27 +14,16 @@ from flax import linen
 
 from jaxdl import kernels
 from jaxdl._util import paths
-from jaxdl._util.masking import combine
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
-from jaxdl.kernels.swapping.accelerating import run_swapped
-from jaxdl.layers.base import Context, Layer, Params, Result, State
+from jaxdl.layers.base import Context, Layer, Params, State
 from jaxdl.layers.core import survivors
 from jaxdl.layers.normalization import ONE_FEATURE, ONE_ROW, sees_one_row
-from jaxdl.layers.sequences import without_time
-
-# Arguments of `__call__` that name the mode, and their value in training.
-_MODE_ARGUMENTS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
+from jaxdl.layers.wrapping import MODE_ARGUMENTS, Wrapper, nested
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Flax(Layer):
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Flax(Wrapper):
     """Runs a Linen or NNX module, whose `__call__` returns one array.
 
     An NNX module starts from the weights that it holds, and is never changed. A Linen module is
@@ -70,9 +58,6 @@ class Flax(Layer):
 
     __hash__ = Layer.__hash__
 
-    def __repr__(self) -> str:
-        return f"Flax({type(self.module).__name__})"
-
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
         if not isinstance(self.module, linen.Module):
             return _nnx_variables(self.module)
@@ -87,18 +72,29 @@ class Flax(Layer):
             variables = self.variables
             if differences := paths.shape_differences(jax.eval_shape(fresh, key), variables):
                 raise ValueError(f"variables= do not fit the module: {listing(differences)}.")
-        state = _plain(variables)
-        return state.pop("params", {}), state
+        return _linen_variables(variables)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def module_from(self, params: Params, state: State) -> Any:
+        """A copy of the module with these variables, which are the network's or this layer's own.
+
+        A Linen module comes back bound, so it can be called, and has `.variables` and `.unbind()`.
+        An NNX module stays in the mode in which it was given.
+        """
+        params, state = self._own_variables(params, state)
+        if isinstance(self.module, linen.Module):
+            return self.module.bind({"params": params, **state})
+        return _nnx_with(self.module, params, state)
+
+    def _held_variables(self) -> tuple[Params, State] | None:
+        if not isinstance(self.module, linen.Module):
+            return _nnx_variables(self.module)
+        return None if self.variables is None else _linen_variables(self.variables)
+
+    def _run(
+        self, params: Params, state: State, ctx: Context, xs: Sequence[jax.Array]
+    ) -> tuple[jax.Array, State]:
         run = _run_linen if isinstance(self.module, linen.Module) else _run_nnx
-        call = functools.partial(run, self.module, params, state, ctx, xs, self._mode(ctx.train))
-        y, state = call() if ctx.forward_mode else run_swapped(call)
-        if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating):
-            y = ctx.cast(y)
-        if self.keeps_time:
-            return Result(y, state=state)
-        return Result(y, state=state, mask=combine(*map(without_time, ctx.masks)))
+        return run(self.module, params, state, ctx, xs, self._mode(ctx.train))
 
     def _mode(self, train: bool) -> dict[str, bool]:
         arguments = inspect.signature(self.module.__call__).parameters
@@ -106,7 +102,7 @@ class Flax(Layer):
         is_linen = isinstance(self.module, linen.Module)
         return {
             name: train == in_training
-            for name, in_training in _MODE_ARGUMENTS.items()
+            for name, in_training in MODE_ARGUMENTS.items()
             if name in arguments and not (is_linen and getattr(self.module, name, None) is not None)
         }
 
@@ -128,6 +124,11 @@ def _plain(tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return {str(name): _plain(value) for name, value in tree.items()}
     return jax.tree.map(jnp.asarray, tree)
+
+
+def _linen_variables(variables: Mapping[str, Any]) -> tuple[Params, State]:
+    state = _plain(variables)
+    return state.pop("params", {}), state
 
 
 def _run_linen(
@@ -171,12 +172,23 @@ def _nnx_leaves(module: Any) -> dict[str, Any]:
 def _nnx_variables(module: Any) -> tuple[Params, State]:
     from flax import nnx
 
-    trees: dict[bool, Any] = {True: {}, False: {}}
+    found: dict[bool, dict[str, jax.Array]] = {True: {}, False: {}}
     for path, variable in _nnx_leaves(module).items():
         if variable.get_value() is not None:
-            learnt = isinstance(variable, nnx.Param)
-            trees[learnt] = paths.put(trees[learnt], path, jnp.asarray(variable.get_value()))
-    return trees[True], trees[False]
+            found[isinstance(variable, nnx.Param)][path] = jnp.asarray(variable.get_value())
+    return nested(found[True]), nested(found[False])
+
+
+def _nnx_with(original: Any, params: Params, state: State) -> Any:
+    """A copy of the module that holds these variables."""
+    from flax import nnx
+
+    module = nnx.clone(original, variables=True)
+    values = {**paths.flatten(params), **paths.flatten(state)}
+    for path, variable in _nnx_leaves(module).items():
+        if variable.get_value() is not None:
+            variable.set_value(jnp.asarray(values[path]))
+    return module
 
 
 def _run_nnx(
@@ -209,11 +221,7 @@ def _run_nnx(
             yield None
 
     keys = fresh_keys()
-    module = nnx.clone(original, variables=True)
-    values = {**paths.flatten(params), **paths.flatten(state)}
-    for path, variable in _nnx_leaves(module).items():
-        if variable.get_value() is not None:
-            variable.set_value(jnp.asarray(values[path]))
+    module = _nnx_with(original, params, state)
     module.train() if ctx.train else module.eval()
     for _, part in nnx.iter_graph(module):
         if isinstance(part, nnx.RngKey) and ctx.key is not None:

@@ -49,7 +49,7 @@ class _Writer:
             "outputs": list(net.outputs),
             "compute_dtype": None if net.compute_dtype is None else str(net.compute_dtype),
             "remat": list(net.remat),
-            "frozen": list(net._frozen),
+            "frozen": list(map(str, net._frozen)),
             "adapters": {
                 path: {name: self.value(v, path) for name, v in vars(adapters).items()}
                 for path, adapters in net._adapters.items()

@@ -20,7 +20,7 @@ from jaxdl.layers import Activation, Context, Layer, Result
 from jaxdl.layers.activations import has_users_activation
 from jaxdl.layers.base import KEEP, BuiltIn, Carry, Params, Rows, State, same_rows
 from jaxdl.layers.sequences import without_time
-from jaxdl.network import foreign, fusion, sharding
+from jaxdl.network import foreign, freezing, fusion, sharding
 from jaxdl.network.plan import Plan, Step
 
 
@@ -119,6 +119,7 @@ def initialize(
             own_params = paths.put(own_params, table.owner, made)
         run_step = functools.partial(_run_steps, [step], Mode())
         values |= jax.eval_shape(run_step, own_params, ForwardPass(given, own_state), key).values
+    freezing.confirm(plan, params)
     return params, state, values
 
 
@@ -275,7 +276,7 @@ def _params_of(step: Step, params: Params) -> Params:
 
 def _stored_params(step: Step, params: Params) -> Params:
     trained, frozen = step.split(paths.get(params, step.owner))
-    return {**trained, **jax.lax.stop_gradient(frozen)} if frozen else trained
+    return paths.merge(trained, jax.lax.stop_gradient(frozen)) if frozen else trained
 
 
 def _harmless(x: jax.Array, value: Value) -> jax.Array:
@@ -355,7 +356,8 @@ def _output_mask(result: Result, xs: Sequence[Any], masks: Sequence[Any]) -> jax
         if shape[:2] != mask.shape or only_features_left:
             raise ValueError(
                 f"the time mask {mask.shape} does not fit its output {shape}. If it removes the "
-                "time axis, return Result(y, mask=None), or give Lambda or Flax keeps_time=False."
+                "time axis, return Result(y, mask=None), or give Lambda, Flax or Equinox "
+                "keeps_time=False."
             )
     return mask
 

@@ -20,7 +20,17 @@ from jaxdl.layers.base import KEEP, Carry, Params, State
 from jaxdl.layers.initializers import InitializerLike
 from jaxdl.layers.weighted import check_defaults
 from jaxdl.network import carry as carrying
-from jaxdl.network import executor, feeding, objective, plan, shapes, summary, surgery, wiring
+from jaxdl.network import (
+    executor,
+    feeding,
+    freezing,
+    objective,
+    plan,
+    shapes,
+    summary,
+    surgery,
+    wiring,
+)
 from jaxdl.network.adapters import Adapters
 
 
@@ -221,6 +231,7 @@ class Graph:
         loss of the global batch, and the `pmean` of its gradient is that batch's gradient.
         """
         batch = as_dataset(batch)
+        freezing.confirm(self.plan, params)
         run = objective.forward(
             self.plan,
             params,
@@ -262,19 +273,30 @@ class Graph:
         return objective.outputs(self.plan, run), carry
 
     def freeze(self, *globs: str) -> Self:
-        """A copy whose matching layers run in inference mode and bypass the optimiser.
+        """A copy whose matching layers, or params, bypass the optimiser.
 
-        They get no gradient and add no penalty. Gradients still flow through them. Freezing a tied
-        `Output` freezes its table too.
+        They get no gradient and add no penalty. Gradients still flow through them. A frozen layer
+        runs in inference mode, and freezing a tied `Output` freezes its table too.
+
+        A glob that names no layer names params, such as "*/bias" or "encoder/Dense_0". Their layers
+        stay in training mode. Within a Linen module or a layer of your own, a glob that names
+        nothing is reported by `init`, `loss` or `fit`.
         """
         if not globs:
-            raise ValueError("freeze takes the layers to freeze; use '*' for all of them.")
+            raise ValueError("freeze takes the layers or params to freeze; use '*' for all.")
         steps = self.plan.by_path
+        of_params = [
+            glob
+            for glob in globs
+            if isinstance(glob, str) and not any(paths.matches(path, glob) for path in steps)
+        ]
+        of_layers = [glob for glob in globs if glob not in of_params]
         # By owner, so that shared weights stay frozen when the node that was named is cut off.
-        named = [steps[path] for path in paths.select(steps, globs, "layer")]
+        named = [steps[path] for path in paths.select(steps, of_layers, "layer")]
         chosen = [part.owner for step in named for part in (step, step.tied_to) if part]
         adapters = {path: a.frozen() if path in chosen else a for path, a in self._adapters.items()}
-        frozen = (*self._frozen, *chosen)
+        params = [path for glob in of_params for path in freezing.resolve(self.plan, glob)]
+        frozen = (*self._frozen, *chosen, *params)
         return self._rebuilt(self.inputs, self.nodes, self.outputs, frozen, adapters)
 
     def cut(self, *nodes: str) -> Self:
@@ -313,8 +335,7 @@ class Graph:
         settings = {"compute_dtype": self.compute_dtype, "name": self.name, **self.defaults}
         kept = self._assemble(inputs, nodes, outputs, (), settings).plan.by_path
         remat = [glob for glob in self.remat if any(paths.matches(path, glob) for path in kept)]
-        named = set(frozen)
-        frozen = [path for path in kept if path in named]
+        frozen = freezing.among(frozen, kept)
         adapters = self._adapters if adapters is None else adapters
         adapters = {path: adapters[path] for path in kept if path in adapters}
         return self._assemble(inputs, nodes, outputs, frozen, settings | {"remat": remat}, adapters)
@@ -336,9 +357,10 @@ class Graph:
 
     @property
     def frozen_paths(self) -> tuple[str, ...]:
-        """The paths of all frozen layers, those frozen within nested networks too.
+        """The paths of all frozen layers and params, those within nested networks too.
 
         For a layer whose adapters train, the paths of its other variables stand in its place.
+        Within a Linen module or a layer of your own, a path may be a glob.
         """
         return tuple(path for step in self.plan.owners.values() for path in step.frozen_paths)
 

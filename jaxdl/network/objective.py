@@ -14,12 +14,12 @@ from jaxdl._util.text import listing
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.kernels import logits
-from jaxdl.layers.base import Params, State
+from jaxdl.layers.base import BuiltIn, Params, State
 from jaxdl.layers.outputs import Scored
 from jaxdl.metrics.choice import check_name
 from jaxdl.network import executor, feeding, foreign, fusion
 from jaxdl.network.executor import ForwardPass, Mode, Value
-from jaxdl.network.plan import Plan
+from jaxdl.network.plan import Plan, Step
 
 Figures = dict[str, jax.Array]
 LossFn = Callable[..., tuple[jax.Array, State] | tuple[jax.Array, State, Figures]]
@@ -172,11 +172,19 @@ def penalties(plan: Plan, params: Params) -> Any:
     for owner, step in plan.owners.items():
         if not step.frozen:
             with executor.blame(owner, step.layer):
-                penalty = step.layer.penalty(paths.get(params, owner))
+                penalty = step.layer.penalty(_penalized(step, paths.get(params, owner)))
                 if jnp.ndim(penalty):
                     raise ValueError(f"its penalty must be a scalar, got {jnp.shape(penalty)}.")
             total = total + penalty
     return total
+
+
+def _penalized(step: Step, params: Params) -> Params:
+    """A user's `penalty` may read any of its params, so it gets the frozen ones as constants."""
+    trained, frozen = step.split(params)
+    if isinstance(step.layer, BuiltIn) or not frozen:
+        return trained
+    return paths.merge(trained, jax.lax.stop_gradient(frozen))
 
 
 def terms(plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet) -> list[masking.Sums]:

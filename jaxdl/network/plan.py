@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import graphlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxdl.layers import Bidirectional, Layer, Output, Shared
 from jaxdl.layers.base import Params
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.weighted import Weighted
+from jaxdl.network import freezing
 from jaxdl.network.adapters import LORA, Adapters
 
 
@@ -29,6 +30,7 @@ class Step:
       bias_from: after fusion, the step whose bias this one applies.
       observed_only: after fusion, it only supplies an activation to whoever asked for it.
       adapters: after `Model.lora`. The layer is then frozen, but for what these say.
+      frozen_params: globs, within the layer's params, of those that are frozen one by one.
     """
 
     path: str
@@ -42,18 +44,29 @@ class Step:
     bias_from: "Step | None" = None
     observed_only: bool = False
     adapters: Adapters | None = None
+    frozen_params: tuple[str, ...] = ()
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """The layer's params that train, and those that are frozen."""
-        if self.adapters and self.adapters.trained and self.adapters.kernels and LORA in params:
-            return {LORA: params[LORA]}, paths.drop(params, LORA)
-        return ({}, params) if self.frozen else (params, {})
+        if self._trains_adapters and LORA in params:
+            trained, frozen = {LORA: params[LORA]}, paths.drop(params, LORA)
+        else:
+            trained, frozen = ({}, params) if self.frozen else (params, {})
+        if not self.frozen_params:
+            return trained, frozen
+        trained, named = freezing.split(trained, self.frozen_params)
+        return trained, paths.merge(frozen, named)
 
     @property
     def frozen_paths(self) -> tuple[str, ...]:
-        if self.adapters and self.adapters.trained and self.adapters.kernels:
-            return tuple(f"{self.owner}/{name}" for name in self.adapters.base)
-        return (self.owner,) if self.frozen else ()
+        if self.frozen and not self._trains_adapters:
+            return (self.owner,)
+        within = (*(self.adapters.base if self.adapters else ()), *self.frozen_params)
+        return tuple(f"{self.owner}/{path}" for path in dict.fromkeys(within))
+
+    @property
+    def _trains_adapters(self) -> bool:
+        return bool(self.adapters and self.adapters.trained and self.adapters.kernels)
 
     @property
     def train_mode(self) -> bool:
@@ -139,7 +152,7 @@ def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
 
 
 def build(
-    graph: Any, frozen_paths: Iterable[str], adapters: Mapping[str, Adapters], any_key: bool
+    graph: Any, frozen_paths: Sequence[str], adapters: Mapping[str, Adapters], any_key: bool
 ) -> Plan:
     """The plan of a graph whose wiring has been checked."""
     steps: list[Step] = []
@@ -181,12 +194,14 @@ def build(
     frozen |= {tables[s.path] for s in steps if s.path in tables and s.owner in frozen}
     frozen |= {tables[s.path] for s in steps if s.path in tables and s.frozen}
     paths.select((step.path for step in steps), graph.remat, "layer")
+    frozen_params = freezing.by_layer(frozen_paths, (step.owner for step in steps))
     by_path = {
         step.path: dataclasses.replace(
             step,
             frozen=step.frozen or step.owner in frozen or step.owner in adapters,
             adapters=adapters.get(step.owner, _inner_adapters(step, step.owner in frozen)),
             block=_block(step.path, graph.remat) or step.block,
+            frozen_params=step.frozen_params + frozen_params[step.owner],
         )
         for step in steps
     }

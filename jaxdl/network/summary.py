@@ -54,6 +54,8 @@ class Summary:
                 "output" * (node.path in self.outputs),
                 "frozen" * node.frozen,
                 f"{node.trainable:,} in adapters" * (node.frozen and node.trainable > 0),
+                f"{node.params - node.trainable:,} frozen"
+                * (not node.frozen and node.trainable < node.params),
                 f"shares {node.shares}" * (node.shares is not None),
             ]
             table.add_row(

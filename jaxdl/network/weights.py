@@ -11,16 +11,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxdl import layers as L
 from jaxdl._util import paths
 from jaxdl._util.files import local_path
-from jaxdl._util.text import did_you_mean
+from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.warning import warn
 from jaxdl.layers.base import Params, State
+from jaxdl.network import feeding, shapes, torch_flattening, torch_weights
 from jaxdl.network.graph import Graph
 
-_TORCH_LEAVES = {"running_mean": "mean", "running_var": "var"}
-_TORCH_WEIGHTS = ("kernel", "scale", "embedding", "slope")
-_TRANSPOSED = (L.Conv1DTranspose, L.Conv2DTranspose)
 _MAX_LISTED = 20
 
 
@@ -32,6 +30,7 @@ def load_weights(
     *,
     rename: Mapping[str, str] | Callable[[str], str] | None = None,
     from_torch: bool = False,
+    reorder_flattened: Any = None,
     allow_missing: str | Iterable[str] = (),
     allow_extra: str | Iterable[str] = (),
 ) -> tuple[Params, State]:
@@ -46,10 +45,17 @@ def load_weights(
       rename: regular expressions and their replacements, applied in order to the source's names;
         or a function from name to name.
       from_torch: take PyTorch's names (weight, running_mean, running_var) and its axis orders for
-        dense and convolution kernels, and drop num_batches_tracked.
+        dense and convolution kernels, and drop num_batches_tracked. The weights of its RNN, LSTM,
+        GRU and MultiheadAttention are regrouped; a stack fills consecutive recurrent layers.
+      reorder_flattened: PyTorch flattens images channels first, so weights that follow a `Flatten`,
+        or precede a `Reshape` into an image, have another order. True reorders them; so do sample
+        inputs, which an error asks for where sizes are unknown. False leaves them, and so does
+        None, with a warning.
       allow_missing: globs of paths that keep their fresh values if the source lacks them.
       allow_extra: globs of renamed names to leave out of the source.
     """
+    if not from_torch and reorder_flattened is not None and reorder_flattened is not False:
+        raise ValueError("reorder_flattened= is for PyTorch's weights. Pass from_torch=True too.")
     targets = paths.flatten(params) | paths.flatten(state)
     if len(targets) < len(jax.tree.leaves((params, state))):
         raise ValueError(
@@ -62,13 +68,15 @@ def load_weights(
         if from_torch and path.endswith("/num_batches_tracked"):
             continue
         if from_torch:
-            path, value = _from_torch(net, targets, path, value)
+            path, value = torch_weights.translate(net.plan, targets, path, value)
         if path in values:
             raise ValueError(f"Both {origins[path]!r} and {name!r} would be loaded into {path!r}.")
         values[path], origins[path] = value, name
 
     for path in paths.select(values, allow_extra, "weight of the source"):
         del values[path]
+    if from_torch:
+        _replace(values, origins, torch_weights.regrouped(net.plan, targets, values))
     optional = paths.select(targets, allow_missing, "weight of the network")
     missing = [path for path in targets if path not in values and path not in optional]
     problems = [f"{path!r} is missing." for path in missing]
@@ -84,11 +92,49 @@ def load_weights(
             f"The weights do not fit the network, in {len(problems)} place(s). See rename=, "
             f"from_torch=, allow_missing= and allow_extra=.{lines}"
         )
+    if from_torch and reorder_flattened is not False:
+        _reorder(net, values, reorder_flattened)
 
     def take(keys: Any, old: Any) -> Any:
         return jnp.asarray(values.get(paths.path_of(keys), old), old.dtype)
 
     return jax.tree.map_with_path(take, params), jax.tree.map_with_path(take, state)
+
+
+def _replace(
+    values: dict[str, np.ndarray], origins: dict[str, str], converted: list[torch_weights.Converted]
+) -> None:
+    """Puts each converted weight in the place of its sources."""
+    for source in {source for one in converted for source in one.sources}:
+        del values[source]
+    for path, value, sources in converted:
+        name = origins[sources[0]]
+        if path in values:
+            raise ValueError(f"Both {origins[path]!r} and {name!r} would be loaded into {path!r}.")
+        values[path], origins[path] = value, name
+
+
+def _reorder(net: Graph, values: dict[str, np.ndarray], option: Any) -> None:
+    """Does what `reorder_flattened` asks for, in place."""
+    if isinstance(option, str | int | float) and option is not True:
+        raise TypeError(f"reorder_flattened takes True, False or sample inputs, got {option!r}.")
+    has_sample = option is not None and option is not True
+    sampled = shapes.infer(net.plan, feeding.as_batch(option)).values if has_sample else None
+    found = torch_flattening.reorderings(net.plan, values, sampled)
+    if option is None:
+        if places := [repr(one.path) for one in found if one.certain]:
+            warn(
+                f"PyTorch orders an image's values channels first, and {listing(places)} channels "
+                "last, so with these weights the network may not compute what PyTorch does. Pass "
+                "reorder_flattened=True to reorder them, or reorder_flattened=False if you see to "
+                "that yourself."
+            )
+        return
+    for one in found:
+        if one.obstacles:
+            raise ValueError(f"Cannot reorder the weights for {one.path!r}: {one.obstacles[0]}.")
+    for move in set().union(*(one.moves for one in found)):  # a shared layer's moves come twice
+        values[move.path] = move.applied(values[move.path])
 
 
 def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -127,16 +173,3 @@ def _renamed(name: str, rename: Any) -> str:
     for pattern, replacement in (rename or {}).items():
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _from_torch(
-    net: Graph, targets: Mapping[str, Any], path: str, value: np.ndarray
-) -> tuple[str, Any]:
-    owner, _, leaf = path.rpartition("/")
-    if leaf == "weight":
-        leaf = next((name for name in _TORCH_WEIGHTS if f"{owner}/{name}" in targets), leaf)
-    if leaf.endswith("kernel") and value.ndim >= 2:
-        step = net.plan.owners.get(owner)
-        transposed = step is not None and isinstance(step.layer, _TRANSPOSED)
-        value = value.transpose(*range(2, value.ndim), *((0, 1) if transposed else (1, 0)))
-    return f"{owner}/{_TORCH_LEAVES.get(leaf, leaf)}", value

@@ -141,7 +141,7 @@ def _malformed(name: str, node: Any) -> str:
         return f"Graph node {name!r} is the class {layer.__name__}. Call it: {layer.__name__}(...)."
     return (
         f"Graph node {name!r} is a {type(layer).__name__}, not a layer or a network. "
-        "Wrap a function in Lambda, and a Flax module in Flax."
+        "Wrap a function in Lambda, and a module in Flax or Equinox."
     )
 
 

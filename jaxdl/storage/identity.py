@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxdl._util import formats
+from jaxdl._util import formats, paths
 from jaxdl.data import sparse
 from jaxdl.data.batching import Batches
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.layers import Flax
+from jaxdl.layers import Equinox
+from jaxdl.layers.wrapping import Wrapper
 from jaxdl.network import config
 from jaxdl.parallel.strategy import Replica
 from jaxdl.storage import optimizer_identity
@@ -33,7 +34,7 @@ def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, An
         "modules": {
             path: _module_options(s.layer)
             for path, s in trainer.net.plan.owners.items()
-            if isinstance(s.layer, Flax)
+            if isinstance(s.layer, Wrapper)
         },
         "strategy": pure.strategy.update_rule,
         "truncate": pure.truncation and pure.truncation.size,
@@ -42,10 +43,14 @@ def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, An
     }
 
 
-def _module_options(layer: Flax) -> str:
+def _module_options(layer: Wrapper) -> str:
+    options = vars(layer.module)
+    if isinstance(layer, Equinox):  # a pytree, so its parts' options can be read too
+        options = paths.flatten(layer.module) | options
+        options = {path: v for path, v in options.items() if path.split("/")[-1] != "inference"}
     plain = {
         name: value
-        for name, value in sorted(vars(layer.module).items())
+        for name, value in sorted(options.items())
         if isinstance(value, int | float | str) and not name.startswith("_") and name not in _MODES
     }
     return f"{type(layer.module).__name__}({plain})"
@@ -55,7 +60,7 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     found = [
         f"the network's {d}" for d in config.differences(stored["network"], current["network"])
     ]
-    found += config.differences(stored.get("modules", {}), current["modules"], "the Flax module")
+    found += config.differences(stored.get("modules", {}), current["modules"], "the module")
     if stored["strategy"] != current["strategy"]:
         found.append(f"the strategy was {stored['strategy']} and is now {current['strategy']}")
     if stored.get("truncate") != current["truncate"]:

@@ -144,8 +144,8 @@ def load(path: str | os.PathLike[str], *, custom: Custom = None) -> Model:
     """Reads a model that `save` wrote. Nothing is imported or unpickled.
 
     Args:
-      custom: your own layer classes and functions, as a list or by name. A lambda or a Flax module
-        is given under the key that the error asks for.
+      custom: your own layer classes and functions, as a list or by name. A lambda or a wrapped
+        module is given under the key that the error asks for.
 
     Raises:
       FormatError: the folder is foreign, damaged or of a newer format, as its `reason` says.

@@ -197,7 +197,8 @@ class PureStep:
         return train_key, params, state
 
     def _fresh_state(self, key: jax.Array, sample: MultiDataSet, expected: State) -> State:
-        if stuck := [path for path in self.net.frozen_paths if paths.get(expected, path)]:
+        frozen = (owner for owner, step in self.net.plan.owners.items() if step.frozen)
+        if stuck := [owner for owner in frozen if paths.get(expected, owner)]:
             raise ValueError(
                 f"params= were given without state=, so the frozen layers {listing(stuck)} would "
                 "keep their initial statistics for good. Pass the state that goes with the params."

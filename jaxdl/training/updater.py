@@ -32,7 +32,7 @@ class Updater:
     def of(cls, plan: Plan, optimizer: Any, sparse_optimizer: Any) -> "Updater":
         tables: dict[str, list[str]] = {}
         for step in plan.steps:
-            if isinstance(step.layer, Embedding) and step.layer.sparse and not step.frozen:
+            if isinstance(step.layer, Embedding) and step.layer.sparse and not step.frozen_paths:
                 tables.setdefault(f"{step.owner}/embedding", []).append(step.inputs[0])
         if sparse_optimizer is not None and not tables:
             raise ValueError(

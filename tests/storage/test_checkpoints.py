@@ -213,7 +213,7 @@ def test_another_flax_module_or_list_of_batches_is_refused(tmp_path):
         return fit(net, [(X, labels)], epochs=1, checkpoint_dir=tmp_path)
 
     run(0.1, Y)
-    with pytest.raises(ValueError, match="Flax module flax_0 was .*0.1.* and is now .*0.2"):
+    with pytest.raises(ValueError, match="module flax_0 was .*0.1.* and is now .*0.2"):
         run(0.2, Y)
     with pytest.raises(ValueError, match="checksum of the data"):
         run(0.1, -Y)
