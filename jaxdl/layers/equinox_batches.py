@@ -13,16 +13,18 @@ from jaxdl._util.warning import warn
 from jaxdl.layers import equinox_trees
 from jaxdl.layers.base import Context, Params, State
 from jaxdl.layers.equinox_norm import BatchNorm, row_axis
+from jaxdl.layers.equinox_precision import PRODUCTS, narrowed
 from jaxdl.layers.normalization import ONE_FEATURE
 from jaxdl.layers.wrapping import MODE_ARGUMENTS
 
-_NORMS = (eqx.nn.BatchNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.GroupNorm)
+_PREPARED = (eqx.nn.BatchNorm, eqx.nn.LayerNorm, *PRODUCTS)
 
 
 def run(
     original: eqx.Module, params: Params, state: State, ctx: Context, xs: Sequence[jax.Array]
 ) -> tuple[jax.Array, State]:
     """The outputs, (batch, ...), and the new state."""
+    params, xs = jax.tree.map(functools.partial(_widened, ctx), (params, xs))
     module = equinox_trees.with_variables(original, params, state)
     module = eqx.nn.inference_mode(module, not ctx.train)
 
@@ -30,7 +32,7 @@ def run(
         xs: Sequence[jax.Array], key: jax.Array | None, real: jax.Array | None
     ) -> tuple[jax.Array, State]:
         prepare = functools.partial(_prepared, ctx, real)
-        ready = jax.tree.map(prepare, module, is_leaf=_is_handled_whole)
+        ready = jax.tree.map(prepare, module, is_leaf=lambda node: type(node) in _PREPARED)
         if key is None and not ctx.train:
             key = jax.random.key(0)  # many modules split their key even where nothing uses it
         y, new = _call(ready, xs, key, ctx.train)
@@ -46,21 +48,21 @@ def run(
         raise
 
 
-def _is_handled_whole(node: object) -> bool:
-    return isinstance(node, (*_NORMS, eqx.nn.StateIndex))
+def _widened(ctx: Context, x: jax.Array) -> jax.Array:
+    """All floats get one dtype, since Equinox's convolutions promote nothing."""
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    return jnp.asarray(x, jnp.promote_types(ctx.dtype, jnp.float32)) if floating else x
 
 
 def _prepared(ctx: Context, real: jax.Array | None, node: Any) -> object:
-    """Weights in the dtype to compute in, since Equinox's convolutions promote nothing.
-
-    Norms compute in at least float32, and so keep their weights as they are.
-    """
+    """A part of the module, as it is to run on a row whose mask is `real`."""
     if type(node) is eqx.nn.BatchNorm:
         return BatchNorm(node, ctx, real)
     if type(node) is eqx.nn.LayerNorm and ctx.train and node.shape == (1,):
         warn(f"A LayerNorm in layer {ctx.path!r} {ONE_FEATURE}")
-    floating = isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jnp.floating)
-    return ctx.cast(node) if floating else node
+    if type(node) in PRODUCTS and jnp.finfo(ctx.dtype).bits < 32:
+        return narrowed(node, ctx.dtype)
+    return node
 
 
 def _call(

@@ -25,7 +25,8 @@ class Equinox(Wrapper):
     It is put in inference mode whenever it is not training. An argument named `key` gets a key for
     each row; one named `state` gets the `eqx.nn.State`, which must be returned after the output;
     `inference`, and the arguments that `Flax` knows, are told the mode. `eqx.nn.BatchNorm` skips
-    padding and spans all devices. Masks and `keeps_time` are as for `Flax`.
+    padding and spans all devices. Under a `compute_dtype` such as bfloat16, Equinox's `Linear` and
+    convolutions multiply in it, and the rest stays float32. Masks and `keeps_time` are as for `Flax`.
     """
 
     module: Any
