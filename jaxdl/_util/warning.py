@@ -4,7 +4,7 @@ import inspect
 import warnings
 
 # While a function is traced, these lie between jaxdl and its caller.
-_LIBRARIES = ("jaxdl.", "jax.", "flax.", "contextlib")
+_LIBRARIES = ("jaxdl.", "jax.", "flax.", "equinox.", "contextlib")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -26,7 +26,8 @@ class Equinox(Wrapper):
     each row; one named `state` gets the `eqx.nn.State`, which must be returned after the output;
     `inference`, and the arguments that `Flax` knows, are told the mode. `eqx.nn.BatchNorm` skips
     padding and spans all devices. Under a `compute_dtype` such as bfloat16, Equinox's `Linear` and
-    convolutions multiply in it, and the rest stays float32. Masks and `keeps_time` are as for `Flax`.
+    convolutions multiply in it, and the rest stays float32. Masks are as for `Flax`: if the module
+    removes the time axis, set `keeps_time=False`.
     """
 
     module: Any

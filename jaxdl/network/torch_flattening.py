@@ -101,12 +101,10 @@ class _Network:
             self.readers[name].append(step)
         if step.path not in self.widths and (width := self._width(step)):
             self.widths[step.path] = width
+        # A wrapped module's convolutions show only in their kernels.
         kernels = (w for path, w in self._own(step).items() if path.endswith("kernel"))
-        if (
-            isinstance(layer, _CONVOLUTIONS + _RESIZING)
-            or any(w.ndim > 3 for w in kernels)
-            or (_keeps_axes(layer) and given & self.images)
-        ):
+        spatial = isinstance(layer, _CONVOLUTIONS + _RESIZING) or any(w.ndim > 3 for w in kernels)
+        if spatial or (_keeps_axes(layer) and given & self.images):
             self.images.add(step.path)
         elif _keeps_axes(layer) and given <= self.raw:
             self.raw.add(step.path)
@@ -147,13 +145,15 @@ class _Network:
 
     def _of_unflattening(self, step: Step, layer: L.Reshape) -> Reordering | None:
         """As in a decoder, where a dense layer's output becomes an image."""
-        size = self.widths.get(step.inputs[0], 0)
-        known = math.prod(n for n in layer.shape if n != -1)
-        whole = size == known or (-1 in layer.shape and size and size % known == 0)
-        if not whole or step.inputs[0] in self.images | self.raw or not self._is_convolved(step):
+        source, known = step.inputs[0], math.prod(n for n in layer.shape if n != -1)
+        size = self.widths.get(source, 0)
+        channels = size // known if layer.shape[-1] == -1 else layer.shape[-1]
+        fills = size % known == 0 if -1 in layer.shape else size == known
+        is_vector = source not in self.images | self.raw and not self.shapes.get(source, ())[2:]
+        if not (is_vector and fills and size > channels and self._is_convolved(step)):
             return None
-        found, channels = Reordering(step.path), layer.shape[-1]
-        self._follow(found, step.inputs[0], Span(size // known if channels == -1 else channels))
+        found = Reordering(step.path)
+        self._follow(found, source, Span(channels))
         return found
 
     def _is_convolved(self, step: Step) -> bool:

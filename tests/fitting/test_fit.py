@@ -187,7 +187,8 @@ def test_mistakes(options, message):
 def test_importing_starts_no_backend_and_loads_no_extra():
     code = """
 import sys, jax, jaxdl
-heavy = {"equinox", "orbax", "pyarrow", "duckdb", "pandas", "plotly", "tensorboardX", "pyspark", "torch"}
+heavy = {"orbax", "pyarrow", "duckdb", "pandas", "plotly", "tensorboardX", "pyspark", "torch"}
+heavy |= {"equinox"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 assert jax.device_count("cpu") == 3

@@ -87,6 +87,15 @@ def test_convolutions_run_on_jaxdls_kernels_and_in_bfloat16():
         assert jax.eval_shape(run, *variables, IMAGES)[0].dtype == jnp.bfloat16
 
 
+def test_in_bfloat16_products_are_narrow_but_a_biass_gradient_is_summed_in_float32():
+    conv, x = eqx.nn.Conv2d(1, 1, 1, key=KEY), np.full((4, 1, 30, 30), 1.1, np.float32)
+    net = jaxdl.Sequential([L.Equinox(conv, name="it")], compute_dtype=jnp.bfloat16)
+    params, state = net.init(KEY, x)
+    gradient = jax.jit(jax.grad(lambda p: net.apply(p, state, x)[0].sum(dtype=jnp.float32)))
+    assert gradient(params)["it"]["bias"] == x.size
+    assert "bf16[1,1,1,1]" in str(gradient.trace(params).jaxpr)
+
+
 def test_each_row_has_its_own_dropout_and_inference_has_none():
     ones = np.ones((2, 64), np.float32)
     dropout = eqx.nn.Dropout(0.5, inference=True)

@@ -1,6 +1,7 @@
 """Freezing params by their paths, and taking the trained module back."""
 
 import dataclasses
+from pathlib import Path
 
 import equinox as eqx
 import flax.linen as nn
@@ -90,6 +91,13 @@ def test_saving(start, tmp_path):
     jaxdl.save(tmp_path, NET, *start)
     custom = {f"{name}.module": layer.module for name, layer in MODULES.items()}
     assert jaxdl.load(tmp_path, custom=custom).net == NET
+
+
+def test_the_stored_sample_stays_frozen():
+    """Never write it again."""
+    model = jaxdl.load(Path(__file__).parents[1] / "stored/frozen-1", custom=[nn.Dense(2)])
+    assert model.net.frozen_paths == ("flax_0/*/bias", "flax_0/bias", "output_0/bias")
+    assert model.net.summary(X).trainable_params == 3 * 2 + 2 * 2
 
 
 def test_frozen_params_get_no_gradient_and_add_no_penalty():

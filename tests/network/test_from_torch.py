@@ -124,9 +124,7 @@ def shaken(module):
 
 def assert_same(net, x, module, expected, **options):
     variables = load(net, x, shaken(module), **options)
-    found, expected = jax.jit(net.apply)(*variables, x)[0], expected().numpy()
-    print("ERR", abs(found - expected).max(), abs(expected).max())
-    assert_close(found, expected)
+    assert_close(jax.jit(net.apply)(*variables, x)[0], expected().numpy())
 
 
 def chains(nn):
