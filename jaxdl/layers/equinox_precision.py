@@ -10,6 +10,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 PRODUCTS = (
@@ -20,7 +21,7 @@ PRODUCTS = (
 
 def narrowed(layer: eqx.Module, dtype: DTypeLike) -> eqx.Module:
     """One of `PRODUCTS` that multiplies in `dtype`, and adds its bias in that of its weights."""
-    return _copy_as(_narrow_subclass(type(layer), dtype), layer)
+    return _copy_as(_narrow_subclass(type(layer), jnp.dtype(dtype)), layer)
 
 
 @functools.cache
