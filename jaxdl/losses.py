@@ -16,6 +16,7 @@ import optax
 from jaxdl._util.cross_entropy import integer_cross_entropy
 from jaxdl._util.masking import at_least_float32, combine, fill
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import ArrayLike, ArrayT, Shape
 
 __all__ = [
     "KL",
@@ -45,8 +46,16 @@ class Loss:
     link: ClassVar[str | None] = None
     valid_labels: ClassVar[str] = "finite numbers"
 
-    def __call__(self, outputs: Any, labels: Any) -> jax.Array:
-        """The loss of each entry."""
+    def __call__(self, outputs: ArrayLike, labels: ArrayLike) -> jax.Array:
+        """The loss of each entry.
+
+        Args:
+          outputs: (batch, ..., units), before any softmax or sigmoid. (batch,) is one unit.
+          labels: in the same shape, which may lack a last axis of 1. Class ids are (batch, ...).
+
+        Returns:
+          (batch, ...), with no mean taken over the entries.
+        """
         outputs = at_least_float32(outputs)
         outputs = outputs[:, None] if outputs.ndim == 1 else outputs
         self.check_units(outputs.shape[-1])
@@ -59,7 +68,7 @@ class Loss:
         """As a call, for a loss under which an entry's value depends on which others count."""
         return self(outputs, labels)
 
-    def counted(self, labels: Any) -> Any:
+    def counted(self, labels: ArrayT) -> ArrayT | None:
         """False for the aligned labels that stand for "unknown"; None if there are none such."""
         return None
 
@@ -77,7 +86,7 @@ class Loss:
                 "loss='binary_cross_entropy' for a yes-or-no label, or one unit per class."
             )
 
-    def align(self, shape: tuple[int, ...], labels: Any) -> Any:
+    def align(self, shape: Shape, labels: ArrayT) -> ArrayT:
         """`labels` in the outputs' `shape`. They are never broadcast."""
         if labels.shape == shape or (*labels.shape, 1) == shape:
             return labels.reshape(shape)
@@ -86,12 +95,12 @@ class Loss:
             + _shape_hint(shape, labels.shape)
         )
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         """True where aligned `labels` are not `valid_labels`."""
         return ~np.isfinite(labels)
 
 
-def _shape_hint(outputs: tuple[int, ...], labels: tuple[int, ...]) -> str:
+def _shape_hint(outputs: Shape, labels: Shape) -> str:
     if len(outputs) > 2 and len(labels) < len(outputs) and labels[:2] != outputs[:2]:
         return " For one label per row, put Flatten, a global pooling or LastTimeStep before it."
     return " For class ids use loss='cross_entropy'." if labels == outputs[:-1] else ""
@@ -123,7 +132,7 @@ def _as_weights(name: str, given: Any) -> tuple[float, ...]:
     return tuple(map(float, weights.ravel()))
 
 
-def _check_count(name: str, weights: Any, units: int) -> None:
+def _check_count(name: str, weights: object, units: int) -> None:
     if isinstance(weights, tuple) and len(weights) != units:
         raise ValueError(f"it has {units} units, but {name} holds {len(weights)} numbers.")
 
@@ -133,7 +142,7 @@ def _check_ignore(loss: "CrossEntropy | Dice") -> None:
         raise TypeError(f"ignore must be one class id, such as 255, got {loss.ignore!r}.")
 
 
-def _differ(labels: Any, ignore: int | None) -> Any:
+def _differ(labels: ArrayT, ignore: int | None) -> ArrayT | None:
     if ignore is None:
         return None
     # JAX would wrap -100 round to a uint8.
@@ -144,10 +153,20 @@ def _differ(labels: Any, ignore: int | None) -> Any:
 class CrossEntropy(_Smoothed):
     """Softmax cross-entropy for class ids or one-hot rows, told apart by shape.
 
+    `-sum(y * log(softmax(outputs)))`, for outputs of (batch, ..., classes). The labels are ids of
+    (batch, ...), or rows of probabilities `y` in the outputs' shape.
+
     Attributes:
+      label_smoothing: `s` in `y = (1 - s) * y + s / classes`.
       class_weights: for each class, a factor for its entries' losses. Unlike a data set's
         `weights` they stay out of the mean's denominator, so they hold at any batch size.
       ignore: a class id, such as 255 or -100, whose entries are masked.
+
+    Example:
+      >>> from jaxdl import losses
+      >>> loss = losses.CrossEntropy(class_weights=[1, 2])
+      >>> print(loss([[0.0, 0.0], [0.0, 0.0]], [0, 1]).round(2))  # log(2), and twice that
+      [0.69 1.39]
     """
 
     class_weights: Sequence[float] | None = None
@@ -167,7 +186,7 @@ class CrossEntropy(_Smoothed):
         super().check_units(units)
         _check_count("class_weights", self.class_weights, units)
 
-    def align(self, shape: tuple[int, ...], labels: Any) -> Any:
+    def align(self, shape: Shape, labels: ArrayT) -> ArrayT:
         if labels.shape in (shape[:-1], (*shape[:-1], 1)):
             return labels.reshape(shape[:-1])
         if labels.shape == shape and self.ignore is not None:
@@ -183,7 +202,7 @@ class CrossEntropy(_Smoothed):
             + _shape_hint(shape, labels.shape)
         )
 
-    def counted(self, labels: Any) -> Any:
+    def counted(self, labels: ArrayT) -> ArrayT | None:
         return _differ(labels, self.ignore)
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
@@ -206,7 +225,7 @@ class CrossEntropy(_Smoothed):
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.softmax(outputs)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         if labels.ndim == len(shape):
             return _not_distributions(labels)
         whole = labels == np.floor(labels) if labels.dtype.kind == "f" else True
@@ -217,9 +236,13 @@ class CrossEntropy(_Smoothed):
 class BinaryCrossEntropy(_Smoothed):
     """Sigmoid cross-entropy, averaged over the units.
 
+    `-mean(w * y * log(p) + (1 - y) * log(1 - p))` with `p = sigmoid(outputs)`. Outputs and labels
+    are (batch, ..., units), and each unit is a yes or no of its own.
+
     Attributes:
-      positive_weight: a factor for the loss of a yes, or one for each unit. Unlike a data set's
-        `weights` it stays out of the mean's denominator, so it holds at any batch size.
+      label_smoothing: `s` in `y = (1 - s) * y + s / 2`.
+      positive_weight: `w`, one number or one for each unit. Unlike a data set's `weights` it stays
+        out of the mean's denominator, so it holds at any batch size.
     """
 
     positive_weight: float | Sequence[float] | None = None
@@ -248,13 +271,15 @@ class BinaryCrossEntropy(_Smoothed):
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(outputs)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return ~((labels >= 0) & (labels <= 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dice(Loss):
     """One minus the soft Dice score of a row's pixels or steps, averaged over the classes.
+
+    Outputs are (batch, *pixels, units). Labels are ids of (batch, *pixels), or one-hot.
 
     One unit is a yes or no, by a sigmoid; several are classes, by a softmax. A class scores
     `(2 * sum(p * y) + 1) / (sum(p) + sum(y) + 1)`, and each entry of a row gets the row's loss.
@@ -280,7 +305,7 @@ class Dice(Loss):
     def check_units(self, units: int) -> None:
         pass
 
-    def align(self, shape: tuple[int, ...], labels: Any) -> Any:
+    def align(self, shape: Shape, labels: ArrayT) -> ArrayT:
         if len(shape) < 3:
             raise ValueError(
                 f"Dice compares the pixels or steps of each row, but the outputs {shape} have "
@@ -289,7 +314,7 @@ class Dice(Loss):
         aligned = self.for_units(shape[-1]).align(shape, labels)
         return aligned[..., 0] if shape[-1] == 1 else aligned
 
-    def counted(self, labels: Any) -> Any:
+    def counted(self, labels: ArrayT) -> ArrayT | None:
         return _differ(labels, self.ignore)
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
@@ -319,13 +344,16 @@ class Dice(Loss):
     def predict(self, outputs: jax.Array) -> jax.Array:
         return self.for_units(outputs.shape[-1]).predict(outputs)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return combine(self.for_units(shape[-1]).bad_labels(shape, labels), self.counted(labels))
 
 
 @dataclasses.dataclass(frozen=True)
 class MSE(Loss):
-    """The squared error, averaged over the units."""
+    """The squared error, averaged over the units.
+
+    `mean((outputs - labels) ** 2)`, for outputs and labels of (batch, ..., units).
+    """
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.losses.squared_error(outputs, labels.astype(outputs.dtype)).mean(-1)
@@ -333,7 +361,10 @@ class MSE(Loss):
 
 @dataclasses.dataclass(frozen=True)
 class MAE(Loss):
-    """The absolute error, averaged over the units."""
+    """The absolute error, averaged over the units.
+
+    `mean(abs(outputs - labels))`, for outputs and labels of (batch, ..., units).
+    """
 
     def per_entry(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.abs(outputs - labels).mean(-1)
@@ -341,7 +372,11 @@ class MAE(Loss):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Huber(Loss):
-    """Half the squared error up to `delta` and linear beyond, averaged over the units."""
+    """Half the squared error up to `delta` and linear beyond, averaged over the units.
+
+    With `e = abs(outputs - labels)`, both of (batch, ..., units), a unit's loss is `e ** 2 / 2` if
+    `e <= delta`, and otherwise `delta * (e - delta / 2)`.
+    """
 
     delta: float = 1.0
 
@@ -356,7 +391,10 @@ class Huber(Loss):
 
 @dataclasses.dataclass(frozen=True)
 class Hinge(Loss):
-    """`max(0, 1 - label * output)`, averaged over the units. A label of 0 stands for -1."""
+    """`max(0, 1 - label * output)`, averaged over the units. A label of 0 stands for -1.
+
+    Outputs and labels are (batch, ..., units). The predictions are margins, not probabilities.
+    """
 
     task = "binary"
     valid_labels = "1, and -1 or 0"
@@ -365,13 +403,17 @@ class Hinge(Loss):
         signs = jnp.where(labels == 0, -1, labels.astype(outputs.dtype))
         return optax.losses.hinge_loss(outputs, signs).mean(-1)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return ~np.isin(labels, (-1, 0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
 class Poisson(Loss):
-    """`exp(output) - label * output`, averaged over the units: the output is the log of a rate."""
+    """`exp(output) - label * output`, averaged over the units: the output is the log of a rate.
+
+    Outputs and counts are (batch, ..., units), and `predict` gives the rate. The constant
+    `log(label!)` is left out, so the loss can be negative.
+    """
 
     link = "exp"
     valid_labels = "finite and not negative"
@@ -382,13 +424,17 @@ class Poisson(Loss):
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jnp.exp(outputs)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return ~np.isfinite(labels) | (labels < 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class KL(Loss):
-    """The Kullback-Leibler divergence of `softmax(output)` from the label distribution."""
+    """The Kullback-Leibler divergence of `softmax(output)` from the label distribution.
+
+    `sum(y * (log(y) - log(softmax(outputs))))`, for outputs and labels `y` of
+    (batch, ..., classes).
+    """
 
     task = "classes"
     link = "softmax"
@@ -402,13 +448,17 @@ class KL(Loss):
     def predict(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.softmax(outputs)
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return _not_distributions(labels)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cosine(Loss):
-    """One minus the cosine of the angle between output and label."""
+    """One minus the cosine of the angle between output and label.
+
+    `1 - sum(outputs * labels) / (norm(outputs) * norm(labels))`, over the last axis of
+    (batch, ..., units).
+    """
 
     task = "other"
 
@@ -423,7 +473,7 @@ class _UsersLoss(Loss):
     function: LossFunction
     task = "other"
 
-    def __call__(self, outputs: Any, labels: Any) -> jax.Array:
+    def __call__(self, outputs: ArrayLike, labels: ArrayLike) -> jax.Array:
         outputs, labels = at_least_float32(outputs), jnp.asarray(labels)
         if (*labels.shape, 1) == outputs.shape and self._broadcasts(outputs, labels):
             labels = labels[..., None]
@@ -445,10 +495,10 @@ class _UsersLoss(Loss):
             return True
         return False
 
-    def align(self, shape: tuple[int, ...], labels: Any) -> Any:
+    def align(self, shape: Shape, labels: ArrayT) -> ArrayT:
         return labels
 
-    def bad_labels(self, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
+    def bad_labels(self, shape: Shape, labels: np.ndarray) -> np.ndarray:
         return np.zeros(labels.shape, bool)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
     from etils import epath
@@ -68,7 +68,7 @@ class BucketPath:
             self.path.unlink(missing_ok=missing_ok)
 
     @contextlib.contextmanager
-    def open(self, mode: str) -> Iterator[IO[Any]]:
+    def open(self, mode: str) -> Iterator[IO[bytes]]:
         with self._request(), self.path.open(mode) as file:
             yield file
 

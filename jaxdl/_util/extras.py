@@ -1,7 +1,7 @@
 """Imports optional dependencies when they are first needed."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 # An error names these and not "jaxdl[extra]", so that its command works however jaxdl came here.
 PACKAGES = {
@@ -15,7 +15,7 @@ PACKAGES = {
 }
 
 
-def require(module_name: str, extra: str) -> Any:
+def require(module_name: str, extra: str) -> ModuleType:
     """The module, or an ImportError that says how to install it."""
     try:
         return importlib.import_module(module_name)

@@ -170,9 +170,9 @@ def stamp() -> dict[str, str | float]:
 
 
 def is_abandoned(text: bytes) -> bool:
-    """Whether nobody is at the work that has this JSON with a `stamp`. Hold the folder's lock.
+    """Whether the writer that left this `stamp` is gone. Call it with the folder locked.
 
-    The lock settles that for this machine. It may not reach others, so their work is given time.
+    Holding the lock proves it for this machine. A writer on another machine gets an hour.
     """
     try:
         stamped = json.loads(text)
@@ -212,7 +212,7 @@ def _draft_of(file: Path) -> Path:
 
 
 def remove_drafts(folder: Place, names: str) -> None:
-    """What killed calls of `write_atomically` left of files that match a glob. Hold their lock."""
+    """Deletes what a killed `write_atomically` left for the glob `names`. Hold the lock."""
     for draft in fnmatch.filter(names_in(folder), f".{names}.*{_DRAFT}"):
         (folder / draft).unlink(missing_ok=True)
 

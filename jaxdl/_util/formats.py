@@ -4,24 +4,28 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from jaxdl._util.types import Json, JsonObject
 
 CHECKSUM = "checksum"
 
 
 class FormatError(ValueError):
-    """Stored data cannot be opened. `reason` is "foreign", "newer" or "damaged"."""
+    """Stored data cannot be opened. `reason` is "foreign", "newer" or "damaged".
+
+    "foreign" means that something else wrote it, and "newer" that it needs a later jaxdl.
+    """
 
     def __init__(self, message: str, reason: str = "damaged") -> None:
         super().__init__(message)
         self.reason = reason
 
 
-def header(kind: str, version: int) -> dict[str, Any]:
+def header(kind: str, version: int) -> dict[str, Json]:
     return {"format": f"jaxdl.{kind}", "version": version}
 
 
-def check_header(found: Any, kind: str, version: int, where: object) -> None:
+def check_header(found: object, kind: str, version: int, where: object) -> None:
     if not isinstance(found, Mapping) or found.get("format") != f"jaxdl.{kind}":
         raise foreign(kind, where, "something else wrote it")
     if not isinstance(found.get("version"), int):
@@ -62,7 +66,7 @@ def decoding(kind: str, where: object, doubt: str = "") -> Iterator[None]:
         raise damaged(kind, where, f"{why}{doubt}") from error
 
 
-def parse_json(text: str | bytes, kind: str, where: object) -> dict[str, Any]:
+def parse_json(text: str | bytes, kind: str, where: object) -> JsonObject:
     """The JSON object in `text`. Anything else is a FormatError."""
     try:
         document = json.loads(text)
@@ -73,18 +77,18 @@ def parse_json(text: str | bytes, kind: str, where: object) -> dict[str, Any]:
     return document
 
 
-def checksum(document: Any) -> str:
+def checksum(document: object) -> str:
     """Of what a JSON document says, whatever its spacing and the order of its keys."""
     text = json.dumps(document, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def with_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
+def with_checksum(document: Mapping[str, object]) -> dict[str, object]:
     """A copy for `verify_checksum`. All keys within must be text, as they are once stored."""
     return {**document, CHECKSUM: checksum(document)}
 
 
-def verify_checksum(document: Mapping[str, Any], kind: str, where: object) -> None:
+def verify_checksum(document: Mapping[str, object], kind: str, where: object) -> None:
     """A document that has none passes: the first release wrote none."""
     with decoding(kind, where):
         rest = {key: value for key, value in document.items() if key != CHECKSUM}

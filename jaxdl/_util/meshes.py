@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -11,10 +11,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 # A smaller array is copied to every device, since gathering it costs more than it saves.
 SMALLEST_SPLIT = 1 << 12
 
+T = TypeVar("T")
 SpecEntry = str | tuple[str, ...] | None
 
 
-def varying_axes(x: jax.Array) -> frozenset[Any]:
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     """The `shard_map` axes over which `x` differs between devices."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
@@ -24,7 +25,7 @@ def tracks_variance(axis_name: Hashable) -> bool:
     return bool(varying_axes(jax.lax.axis_index(axis_name)))
 
 
-def vary_like(tree: Any, *others: jax.Array) -> Any:
+def vary_like(tree: T, *others: jax.Array) -> T:
     """Marks each leaf as varying over every axis that one of `others` does."""
     axes = frozenset().union(*map(varying_axes, others))
 
@@ -35,13 +36,13 @@ def vary_like(tree: Any, *others: jax.Array) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def all_gather(tree: Any, axis_name: Hashable, *, tiled: bool = False) -> Any:
+def all_gather(tree: T, axis_name: Hashable, *, tiled: bool = False) -> T:
     """Like `lax.all_gather`, but a `shard_map` knows that the result is the same everywhere."""
     to = "invarying" if tracks_variance(axis_name) else "varying"
     return jax.lax.all_gather(tree, axis_name, tiled=tiled, to=to)
 
 
-# `jit` keys its cache on this, so a function that was traced outside is traced again within.
+# It is part of `jit`'s cache key, so a function is traced again when the sharding changes.
 _row_sharding = jax.make_user_context(None)
 
 

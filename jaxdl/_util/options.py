@@ -1,10 +1,9 @@
 """Checks of the options that `fit`, checkpoints and listeners take."""
 
 import numbers
-from typing import Any
 
 
-def check_counts(**counts: Any) -> None:
+def check_counts(**counts: object) -> None:
     """Raises unless each is None or a positive int."""
     for name, count in counts.items():
         if count is not None and (not isinstance(count, numbers.Integral) or count < 1):

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import PyTree
 
 
-def path_of(keys: Sequence[Any]) -> str:
+def path_of(keys: Sequence[object]) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
-def flatten(tree: Any) -> dict[str, Any]:
+def flatten(tree: PyTree) -> dict[str, Any]:
     """The leaves by path, in JAX's order."""
     return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
@@ -53,33 +54,33 @@ def select(paths: Iterable[str], globs: str | Iterable[str], what: str) -> list[
     return [path for path in paths if any(matches(path, glob) for glob in globs)]
 
 
-def get(tree: Mapping[str, Any], path: str) -> Any:
+def get(tree: Mapping[str, PyTree], path: str) -> PyTree:
     """The part of nested dicts at `path`; an empty dict if there is none."""
     for key in path.split("/"):
         tree = tree.get(key, {})
     return tree
 
 
-def put(tree: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
+def put(tree: Mapping[str, PyTree], path: str, value: PyTree) -> dict[str, PyTree]:
     """A copy of nested dicts with `value` at `path`."""
     key, _, rest = path.partition("/")
     return {**tree, key: put(tree.get(key, {}), rest, value) if rest else value}
 
 
-def drop(tree: Mapping[str, Any], path: str) -> dict[str, Any]:
+def drop(tree: Mapping[str, PyTree], path: str) -> dict[str, PyTree]:
     """A copy of nested dicts without `path`, nor the dicts that this leaves empty."""
     key, _, rest = path.partition("/")
     remaining = drop(tree[key], rest) if rest else {}
     return {**tree, key: remaining} if remaining else {k: v for k, v in tree.items() if k != key}
 
 
-def merge(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+def merge(first: Mapping[str, PyTree], second: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """The union of nested dicts that have no leaf in common."""
     both = {key: merge(first[key], second[key]) for key in first if key in second}
     return {**first, **second, **both}
 
 
-def shape_differences(expected: Any, given: Any) -> list[str]:
+def shape_differences(expected: PyTree, given: PyTree) -> list[str]:
     """One phrase for each leaf of `given` that is missing, misshapen or extra."""
     wanted, found = flatten(expected), flatten(given)
     phrases = [f"{path!r} is missing" for path in wanted if path not in found]

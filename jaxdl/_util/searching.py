@@ -8,7 +8,7 @@ from jax import lax
 
 
 def searchsorted(ordered: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
-    """`jnp.searchsorted`. Its loop would cost a GPU four launches a turn; unrolled, it is one."""
+    """`jnp.searchsorted`. Its loop costs a GPU four kernels an iteration, but one unrolled."""
     cpu, default = (
         functools.partial(jnp.searchsorted, side=side, method=method)
         for method in ("scan", "scan_unrolled")

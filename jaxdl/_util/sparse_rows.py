@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jax import lax
 
 from jaxdl._util import paths
 from jaxdl._util.searching import searchsorted
+from jaxdl._util.types import PyTree
+
+T = TypeVar("T")
 
 
 @struct.dataclass
@@ -68,8 +71,8 @@ class TouchedRows:
 class SplitState(NamedTuple):
     """An optimiser's state for the dense params, and one for each sparse table, by its path."""
 
-    dense: Any
-    tables: dict[str, Any]
+    dense: PyTree
+    tables: dict[str, PyTree]
 
 
 def distinct(ids: jax.Array, size: int) -> jax.Array:
@@ -106,11 +109,11 @@ def _summed_in_order(ids: jax.Array, rows: jax.Array, unique: jax.Array, most: i
     return jnp.take(rows, searchsorted(ids, unique), axis=0, mode="clip")
 
 
-def is_sparse(node: Any) -> bool:
+def is_sparse(node: object) -> TypeGuard[SparseRows]:
     return isinstance(node, SparseRows)
 
 
-def gather(tree: Any, ids: jax.Array) -> Any:
+def gather(tree: T, ids: jax.Array) -> T:
     """The rows at `ids` of each table in `tree`; zeros for padding. Scalars pass through."""
 
     def rows(leaf: jax.Array) -> jax.Array:
@@ -119,7 +122,7 @@ def gather(tree: Any, ids: jax.Array) -> Any:
     return jax.tree.map(rows, tree)
 
 
-def scatter(tree: Any, ids: jax.Array, rows: Any, *, scalars: bool = True) -> Any:
+def scatter(tree: T, ids: jax.Array, rows: T, *, scalars: bool = True) -> T:
     """The inverse of `gather`. With `scalars=False`, those of `tree` are kept."""
 
     def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
@@ -130,15 +133,17 @@ def scatter(tree: Any, ids: jax.Array, rows: Any, *, scalars: bool = True) -> An
     return jax.tree.map(write, tree, rows)
 
 
-def split(tree: dict[str, Any], tables: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split(
+    tree: dict[str, PyTree], tables: Iterable[str]
+) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
     """Nested dicts as two: without the `tables`, and with them alone."""
-    found: dict[str, Any] = {}
+    found: dict[str, PyTree] = {}
     for path in tables:
         found = paths.put(found, path, paths.get(tree, path))
     return without(tree, tables), found
 
 
-def without(tree: dict[str, Any], tables: Iterable[str]) -> dict[str, Any]:
+def without(tree: dict[str, PyTree], tables: Iterable[str]) -> dict[str, PyTree]:
     for path in tables:
         tree = paths.drop(tree, path)
     return tree

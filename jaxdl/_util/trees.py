@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-
-def _on_host(array: Any) -> np.ndarray:
-    return np.asarray(array, order="C")
+from jaxdl._util.arrays import is_key, to_host
+from jaxdl._util.types import ArrayLike, Json, PyTree
 
 
 def pack(
-    tree: Any, arrays: dict[str, Any], path: str, convert: Callable[[Any], Any] = _on_host
-) -> Any:
+    tree: PyTree,
+    arrays: dict[str, Any],
+    path: str,
+    convert: Callable[[ArrayLike], object] = to_host,
+) -> Json:
     """A skeleton of `tree` for `json`. Its arrays are converted and added to `arrays`, by path."""
     if isinstance(tree, Mapping):
         if not all(isinstance(key, str) for key in tree):
@@ -27,7 +29,7 @@ def pack(
     if type(tree) in (list, tuple):
         items = [pack(item, arrays, f"{path}/{index}", convert) for index, item in enumerate(tree)]
         return {type(tree).__name__: items}
-    if isinstance(tree, jax.Array) and jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+    if is_key(tree):
         data = pack(jax.random.key_data(tree), arrays, path, convert)
         return {"key": data, "impl": str(jax.random.key_impl(tree))}
     if isinstance(tree, jax.Array | np.ndarray | np.generic):
@@ -48,7 +50,7 @@ def pack(
     )
 
 
-def unpack(skeleton: Any, arrays: Mapping[str, Any]) -> Any:
+def unpack(skeleton: Any, arrays: Mapping[str, Any]) -> PyTree:
     match skeleton:
         case {"dict": items}:
             return {key: unpack(item, arrays) for key, item in items.items()}

@@ -185,7 +185,7 @@ def _losses_and_gradients(
             dlabels if wanted.labels else None,
         )
 
-    zeros = (
+    zeros: Sums = (
         jnp.zeros(head.kernel.shape, wide) if wanted.kernel else None,
         jnp.zeros(head.units, wide) if wanted.bias else None,
     )

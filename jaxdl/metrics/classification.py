@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdl.metrics.entries import Array, Entries, namespace, ratio, widened
+from jaxdl._util.types import Array
+from jaxdl.metrics.entries import Entries, namespace, ratio, widened
 from jaxdl.metrics.protocol import Figure, Metric, Source, Summary, mean_of
 
 MAX_CONFUSION_CLASSES = 4096
@@ -167,7 +168,10 @@ class Dice(_Overlap):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IoU(_Overlap):
-    """Intersection over union, `hits / (predicted + true - hits)`, with the options of `Dice`."""
+    """Intersection over union, `hits / (predicted + true - hits)`, with the options of `Dice`.
+
+    It counts the entries of all batches together, from predictions of (batch, ..., classes).
+    """
 
     def _figure(self, scope: Scope) -> Figure:
         return self._scored("iou", scope)
@@ -175,7 +179,11 @@ class IoU(_Overlap):
 
 @dataclasses.dataclass(frozen=True)
 class Perplexity(BuiltInMetric):
-    """`exp` of the mean log loss of the true classes. Smoothing and class weights stay out."""
+    """`exp` of the mean log loss of the true classes. Smoothing and class weights stay out.
+
+    `exp(-sum(w * log(p)) / sum(w))`, where `p` is the probability of an entry's true class and `w`
+    its weight. Guessing evenly among n classes gives n.
+    """
 
     def _figure(self, scope: Scope) -> Figure:
         return Figure(_source(_log_losses), lambda sums: namespace(sums[0]).exp(mean_of(sums)))

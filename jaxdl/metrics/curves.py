@@ -38,7 +38,7 @@ class _Sorted:
     """Scores in ascending order, with their weights unless all are 1."""
 
     def __init__(self, parts: list[np.ndarray]) -> None:
-        """It empties `parts`. A part with weights is complex, which sorts both in place."""
+        """Consumes `parts`. Weights ride along as imaginary parts, so one sort orders both."""
         weighted = any(map(np.iscomplexobj, parts))
         for number, part in enumerate(parts):
             parts[number] = part + 1j if weighted and not np.iscomplexobj(part) else part

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdl._util.masking import along
-
-Array = np.ndarray | jax.Array
+from jaxdl._util.types import Array
 
 
 def namespace(array: object) -> ModuleType:
@@ -20,18 +19,18 @@ def namespace(array: object) -> ModuleType:
 
 
 def widened(array: Array) -> Array:
-    """The host sums in float64."""
+    """NumPy's arrays in float64, for exact sums. JAX's stay as they are."""
     return array if isinstance(array, jax.Array) else array.astype(np.float64)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
-    """0 where the denominator is."""
+    """`numerator / denominator`, and 0 where the denominator is 0."""
     xp = namespace(denominator)
     return xp.where(denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator))
 
 
 class Ranking(NamedTuple):
-    """For each entry: two classes, how many others are ahead of the true one, and its log loss."""
+    """For each entry: the true and the predicted class, the true one's rank from 0, its loss."""
 
     true: Array
     predicted: Array

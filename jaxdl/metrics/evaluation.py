@@ -31,6 +31,9 @@ class Evaluation(Mapping[str, Any]):
 
     With several outputs it maps "loss" to the total and each output's name to an `Evaluation`;
     `evaluation["click/auc"]` reaches into these.
+
+    Values are floats, except that "confusion_matrix" is an array of (true, predicted), a curve is a
+    `Curve` or a list with one for each class, and a `Metric` gives whatever its `result` does.
     """
 
     def __init__(self, metrics: Mapping[str, Any]) -> None:

@@ -3,15 +3,15 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 
 from jaxdl._util.masking import along
-from jaxdl.metrics.entries import Array, Entries, namespace, widened
+from jaxdl._util.types import Array, PyTree
+from jaxdl.metrics.entries import Entries, namespace, widened
 
 # A pytree of arrays, or for a metric with a `merge` of its own whatever that takes.
-Summary = Any
+Summary = PyTree
 PerEntry = Callable[[Array, Array], Array]
 
 
@@ -20,6 +20,20 @@ class Metric:
 
     `evaluate` calls these with NumPy's arrays. In `train_metrics` they are traced into the step,
     so they must then work on JAX's arrays too, and the summaries must add up.
+
+    Example:
+      >>> import numpy as np
+      >>> from jaxdl import metrics
+      >>> class RMSE(metrics.Metric):
+      ...     def summarize(self, predictions, labels, weights):
+      ...         errors = ((predictions - labels) ** 2).mean(-1)
+      ...         return (weights * errors).sum(), weights.sum()
+      ...
+      ...     def result(self, summary):
+      ...         return (summary[0] / summary[1]) ** 0.5
+      >>> rmse = RMSE()
+      >>> print(rmse.result(rmse.summarize(np.zeros((2, 1)), np.full((2, 1), 3), np.ones(2))))
+      3.0
     """
 
     def summarize(self, predictions: Array, labels: Array, weights: Array) -> Summary:
@@ -36,7 +50,7 @@ class Metric:
         """The summary of two parts of the data together. By default their sum, leaf by leaf."""
         return jax.tree.map(operator.add, first, second)
 
-    def result(self, summary: Summary) -> Any:
+    def result(self, summary: Summary) -> object:
         """A number, which goes into the history, or anything else, which only `evaluate` gives."""
         raise NotImplementedError(f"{type(self).__name__} needs a method result.")
 
@@ -64,7 +78,7 @@ class Figure:
     """One entry of an `Evaluation`. A result of None leaves it out."""
 
     source: Source
-    result: Callable[[Summary], Any]
+    result: Callable[[Summary], object]
 
 
 def mean_of(sums: tuple[Array, Array]) -> Array:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdl.metrics.entries import Array, Entries, ratio, widened
+from jaxdl._util.types import Array
+from jaxdl.metrics.entries import Entries, ratio, widened
 from jaxdl.metrics.protocol import Figure, Source, mean_of
 
 

@@ -13,7 +13,9 @@ from jaxdl.metrics.protocol import Figure, Summary
 
 
 class Tally:
-    """Summaries are dicts, under the name of the first figure that reads each.
+    """Summarises batches for several figures. Those that share a source share one summary.
+
+    Summaries are kept in a dict, under the name of the first figure that reads each.
 
     Args:
       squashed: whether the network itself ends with a sigmoid or a softmax.
@@ -46,9 +48,10 @@ class Tally:
         for name, figure in self.figures.items():
             with _blaming(name), np.errstate(all="ignore"):
                 value = figure.result(summaries[self._readers[name]])
-            is_scalar = isinstance(value, int | np.generic | np.ndarray | jax.Array)
-            if is_scalar and not np.ndim(value) and not isinstance(value, jax.core.Tracer):
-                value = float(value)
+            if isinstance(value, int | np.generic | np.ndarray | jax.Array) and not (
+                np.ndim(value) or isinstance(value, jax.core.Tracer)
+            ):
+                value = float(np.asarray(value))
             if value is not None:
                 found[name] = value
         return found
