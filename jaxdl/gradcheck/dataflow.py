@@ -11,36 +11,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxdl._util.types import DTypeLike
 from jaxdl.gradcheck.report import PrecisionDrop
+
+Jaxpr = core.Jaxpr | core.ClosedJaxpr
 
 _LOOPS = ("scan", "while")
 _TRANSFORMS = re.compile(r"\b(?:vmap|jvp|transpose)\(|\)")
 _CHECKER = os.path.dirname(__file__)
 
 
-def bytes_per_evaluation(jaxpr: Any, slots: Collection[int]) -> int:
+def bytes_per_evaluation(jaxpr: Jaxpr, slots: Collection[int]) -> int:
     """The size of all values that depend on these inputs, as if none were ever fused or freed."""
     made = (var for eqn, *_ in _dependent(jaxpr, slots) for var in eqn.outvars)
     return sum(_bytes(var) for var in (*(jaxpr.invars[n] for n in slots), *made))
 
 
-def precision_drops(jaxpr: Any, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:
+def precision_drops(jaxpr: Jaxpr, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:
     """Where a value that depends on these inputs is rounded to a type coarser than `dtype`."""
     drops = []
     for eqn, operands, scope in _dependent(jaxpr, slots):
         if any(True for _ in core.jaxprs_in_params(eqn.params)):
             continue  # the equations inside tell where
-        before = max(_epsilon(var.aval.dtype) for var in operands)
+        before = max(_epsilon(_dtype(var)) for var in operands)
         for result in filter(_is_float, eqn.outvars):
-            if _epsilon(result.aval.dtype) > max(before, _epsilon(dtype)):
-                name = result.aval.dtype.name
+            if _epsilon(_dtype(result)) > max(before, _epsilon(dtype)):
+                name = _dtype(result).name
                 drops.append(PrecisionDrop(dtype=name, source=_source(eqn), scope=scope))
     return drops
 
 
 def _dependent(
-    jaxpr: Any, inputs: Container[int], scope: str = ""
-) -> Iterator[tuple[Any, list[Any], str]]:
+    jaxpr: Jaxpr, inputs: Container[int], scope: str = ""
+) -> Iterator[tuple[core.JaxprEqn, list[core.Var], str]]:
     """Each equation that reads a float derived from `inputs`, those floats, and its named scope."""
     derived = {var for n, var in enumerate(jaxpr.invars) if n in inputs and _is_float(var)}
     for eqn in jaxpr.eqns:
@@ -61,21 +64,26 @@ def _dependent(
             yield from _dependent(inner, reads if aligned else range(len(inner.invars)), here)
 
 
-def _source(eqn: Any) -> str:
+def _source(eqn: core.JaxprEqn) -> str:
     """The user's line; or JAX's own, if the checked op is one of JAX's functions."""
     line = source_info_util.summarize(eqn.source_info)
-    if not line.startswith(_CHECKER):
+    traceback = eqn.source_info.traceback
+    if traceback is None or not line.startswith(_CHECKER):
         return line or "an unknown line"
-    frames = eqn.source_info.traceback.frames  # the innermost comes first
+    frames = traceback.frames  # the innermost comes first
     *_, op = itertools.takewhile(lambda frame: not frame.file_name.startswith(_CHECKER), frames)
     return f"{op.file_name}:{op.line_num} ({op.function_name})"
 
 
-def _is_float(var: Any) -> bool:
+def _dtype(var: Any) -> np.dtype:
+    return var.aval.dtype
+
+
+def _is_float(var: core.Var) -> bool:
     return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
-def _epsilon(dtype: Any) -> float:
+def _epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 

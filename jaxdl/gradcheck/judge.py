@@ -17,7 +17,7 @@ from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.options import Options
 from jaxdl.gradcheck.slopes import Ladder
 
-# Agreement is luck, as in 0 == 0, if round-off could be this many times the tolerance.
+# If round-off could be this many times the tolerance, agreement (such as 0 == 0) proves nothing.
 _BLIND = 100
 # A second derivative above this suggests a kink.
 _SHARP = 1e3
@@ -121,8 +121,8 @@ class Judge:
         found["numeric"] = np.where(on_kink | np.isnan(central.value), side, central.value)
         found["uncertainty"] = np.where(np.isnan(central.error), high - low, central.error)
 
-        # A kink allows a range of slopes, in which a mistake could hide. A kink or jump within
-        # even the finest step leaves no slope to measure. Beside the kinks neither is so.
+        # A kink allows a range of slopes, which could hide a mistake, and one within the finest
+        # step leaves no slope to measure. Such lines are checked again at a point close by.
         excused = possible & (on_kink | (near_kink & ~agreed))
         hemmed_in = defined & np.isnan(gap)
         if self.looks_beside and (unsure := excused | hemmed_in).any():

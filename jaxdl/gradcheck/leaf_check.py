@@ -15,7 +15,7 @@ from jaxdl.gradcheck.report import Failure, LeafReport
 
 # Blocks start small, so that progress and a first error show soon, and then double.
 _FIRST_BLOCK, _LARGEST_BLOCK = 256, 2048
-# A second look costs 17 times the first, which a leaf that is plainly wrong is not worth.
+# Refining an entry takes 17 times the evaluations. After so many failures, plain ones go without.
 _FAILURES_BEFORE_HURRY = 100
 # Unresolved entries are harmless while the leaf as a whole agrees within this many tolerances.
 _HARMLESS = 10
@@ -134,6 +134,7 @@ class LeafCheck:
         )
 
     def _conclusive(self, found: np.ndarray) -> bool:
+        """Whether round-off is too small to hide a mistake in this leaf."""
         unresolved = found[found["verdict"] == Verdict.UNRESOLVED]
         if not len(unresolved):
             return True

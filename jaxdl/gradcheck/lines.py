@@ -1,15 +1,16 @@
 """The lines through one leaf along which slopes are compared: its axes, or random directions."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdl._util.types import Array, DTypeLike
 from jaxdl.gradcheck.objective import Objective
 from jaxdl.gradcheck.programs import Point
 
-# By the bytes of a float. They give steps that grow about fourfold, or twofold for half floats.
+# How many step sizes to try, by a float's bytes. Each is about 4 times the last; 2 for half floats.
 _RUNGS = {8: 17, 4: 9, 2: 5}
 _LARGEST_STEP = 0.5
 
@@ -59,7 +60,7 @@ class Entries:
         values = self._objective.with_entries_moved(point, self._slot, indices, offsets.ravel())
         return values.reshape(offsets.shape)
 
-    def _exact(self, sizes: np.ndarray, steps: Any) -> np.ndarray:
+    def _exact(self, sizes: np.ndarray, steps: np.ndarray | float) -> np.ndarray:
         """Steps that survive being added to the entries, however large those are."""
         dtype = self._objective.dtype
         steps = np.maximum(steps, 4 * float(jnp.finfo(dtype).eps) * sizes)
@@ -97,12 +98,12 @@ class Directions:
         return np.reshape(values, offsets.shape)
 
 
-def magnitudes(leaf: Any) -> np.ndarray:
+def magnitudes(leaf: Array) -> np.ndarray:
     """|leaf|, with 0 for the NaN or infinity that a masked place may hold."""
     return np.nan_to_num(abs(np.asarray(leaf, np.float64)), posinf=0)
 
 
-def fine_steps(sizes: np.ndarray, dtype: Any) -> np.ndarray:
+def fine_steps(sizes: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """The smallest useful step for entries of these sizes: 1e-10 for a 1 in float64.
 
     It shrinks with the entry, which may lie next to a pole at 0.

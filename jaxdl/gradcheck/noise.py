@@ -7,9 +7,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxdl.gradcheck.lines import Lines, fine_steps, magnitudes, random_signed
 from jaxdl.gradcheck.objective import Objective
 
-# Uneven, since even spacing can fall into step with the rounding.
+# Where a ray is sampled: unevenly, since evenly spaced points can all round the same way.
 _PLACES = np.cumsum(np.random.default_rng(0).uniform(0.5, 1.5, 16))
-# In fine steps.
+# The lengths of further stretches of the ray, and where they begin, in units of `fine_steps`.
 _LONGER = (16**2, 16**3, 16**4, 16**5)
 _CLEAR_OF_KINKS = 1e5
 # From the median size of an error to a bound on it; this is 7 standard deviations.

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jaxdl.gradcheck import dataflow, sweeps, widening
 from jaxdl.gradcheck.options import Options
 from jaxdl.gradcheck.problem import Problem
-from jaxdl.gradcheck.programs import Point, Program
+from jaxdl.gradcheck.programs import Function, Point, Program
 from jaxdl.gradcheck.report import PrecisionDrop
 
 
@@ -64,7 +63,7 @@ class Objective:
         """The value when one leaf of `point` is replaced."""
         return self(sweeps.with_leaf(point, slot, self.place(values.reshape(point[slot].shape))))
 
-    def _trace(self, transform: Callable[[Any], Any] = lambda f: f) -> Program:
+    def _trace(self, transform: Callable[[Function], Function] = lambda f: f) -> Program:
         # A new function each time, so that JAX has no cached trace of it.
         def objective(point: Point, constants: Point) -> jax.Array:
             return self._problem(point, constants)

@@ -3,12 +3,13 @@
 import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import DTypeLike
 
 _DEFAULTS = {
     "float64": {"epsilon": 1e-6, "max_rel_error": 1e-5, "min_abs_error": 1e-8},
@@ -18,9 +19,27 @@ _DEFAULTS = {
 }
 
 
+class CheckOptions(TypedDict, total=False):
+    """The options as users give them. None stands for the default."""
+
+    dtype: DTypeLike | None
+    epsilon: float | None
+    max_rel_error: float | None
+    min_abs_error: float | None
+    exclude_params: str | Iterable[str] | None
+    max_per_param: int | None
+    directions: int | None
+    seed: int | None
+    refine: bool | None
+    exit_on_first_error: bool | None
+    verbose: bool | None
+    progress: bool | None
+    memory_budget: int | None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """`check_function` describes them."""
+    """The options with their defaults filled in. `check_function` describes them."""
 
     dtype: np.dtype
     epsilon: float
@@ -71,7 +90,7 @@ class Options:
         return np.maximum(2 * self.max_rel_error * abs(analytic), self.min_abs_error)
 
 
-def parse(given: Mapping[str, Any]) -> Options:
+def parse(given: Mapping[str, object]) -> Options:
     known = [field.name for field in dataclasses.fields(Options)]
     for name in given:
         if name not in known:
@@ -79,12 +98,11 @@ def parse(given: Mapping[str, Any]) -> Options:
                 f"Unknown option {name!r}. There are: {listing(known, len(known))}."
                 + did_you_mean(name, known)
             )
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     dtype = jnp.dtype(chosen.get("dtype", np.float64))
     if dtype.name not in _DEFAULTS:
         raise ValueError(f"dtype must be one of {listing(_DEFAULTS)}, got {dtype.name}.")
-    settings: dict[str, Any] = {**_DEFAULTS[dtype.name], **chosen, "dtype": dtype}
-    return Options(**settings)
+    return Options(**{**_DEFAULTS[dtype.name], **chosen, "dtype": dtype})
 
 
 def relative_error(analytic: np.ndarray, numeric: np.ndarray) -> np.ndarray:
@@ -93,7 +111,7 @@ def relative_error(analytic: np.ndarray, numeric: np.ndarray) -> np.ndarray:
     return abs(analytic - numeric) / np.where(size == 0, 1, size)
 
 
-def _check_integer(name: str, value: Any, least: int) -> None:
+def _check_integer(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if int(value) < least:

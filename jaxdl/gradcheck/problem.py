@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdl._util import paths
+from jaxdl._util.arrays import is_key, on_key_data
 from jaxdl._util.text import listing
+from jaxdl._util.types import Array, PyTree
 from jaxdl.gradcheck.options import Options
 
 
@@ -23,9 +25,9 @@ class Subject:
       bare_floats_are_settings: whether a tree that is just a Python float is held constant.
     """
 
-    function: Callable[..., Any]
-    trees: Mapping[str, Any]
-    data: tuple[Any, ...] = ()
+    function: Callable[..., object]
+    trees: Mapping[str, PyTree]
+    data: tuple[PyTree, ...] = ()
     frozen: Iterable[str] = ()
     bare_floats_are_settings: bool = False
 
@@ -59,7 +61,7 @@ class Problem:
             for places in (self._variable_at, self._constant_at)
         )
 
-    def __call__(self, variables: Sequence[Any], constants: Sequence[Any]) -> jax.Array:
+    def __call__(self, variables: Sequence[Array], constants: Sequence[Array]) -> jax.Array:
         flat = list(self._flat)
         places = (*self._variable_at, *self._constant_at)
         for n, array in zip(places, (*variables, *constants), strict=True):
@@ -67,11 +69,11 @@ class Problem:
         return _as_scalar(self._function(*jax.tree.unflatten(self._structure, flat)))
 
 
-def is_real_array(leaf: Any) -> bool:
+def is_real_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, jax.Array | np.floating)
@@ -83,10 +85,7 @@ def _place(leaf: Any, dtype: np.dtype) -> jax.Array:
         raise TypeError("A gradient check needs concrete values; call it outside jit and vmap.")
     if isinstance(leaf, float) or is_real_array(leaf):
         return jax.device_put(np.asarray(leaf).astype(dtype))
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        bits = jax.device_put(np.asarray(jax.random.key_data(leaf)))
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
-    return jax.device_put(np.asarray(leaf))
+    return on_key_data(lambda array: jax.device_put(np.asarray(array)))(leaf)
 
 
 def _sort_leaves(subject: Subject, options: Options) -> list[Leaf]:
@@ -99,13 +98,13 @@ def _sort_leaves(subject: Subject, options: Options) -> list[Leaf]:
     frozen = set(subject.frozen)
     has_arrays = any(is_real_array(value) for *_, value in found)
 
-    def is_setting(keys: Sequence[Any]) -> bool:
+    def is_setting(keys: Sequence[object]) -> bool:
         """A Python float that is a module's field, such as a dropout rate, or an op's option."""
         if not keys:
             return subject.bare_floats_are_settings
         return any(isinstance(key, jax.tree_util.GetAttrKey) for key in keys)
 
-    def skip_reason(path: str, keys: Sequence[Any], value: Any) -> str | None:
+    def skip_reason(path: str, keys: Sequence[object], value: Any) -> str | None:
         if path in excluded:
             return "excluded"
         if frozen.intersection(paths.ancestors(path)):
@@ -121,7 +120,7 @@ def _sort_leaves(subject: Subject, options: Options) -> list[Leaf]:
                 f"{path!r} is complex. Check a function of its real and imaginary parts, or name "
                 "it in exclude_params."
             )
-        return "a key" if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else str(value.dtype)
+        return "a key" if is_key(value) else str(value.dtype)
 
     leaves, slots = [], 0
     for path, keys, value in found:
@@ -137,7 +136,7 @@ def _sort_leaves(subject: Subject, options: Options) -> list[Leaf]:
     return leaves
 
 
-def _as_scalar(value: Any) -> jax.Array:
+def _as_scalar(value: object) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float):
         raise TypeError(
             f"The function must return one real scalar, got {type(value).__name__}. Return the "

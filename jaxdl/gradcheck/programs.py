@@ -9,11 +9,14 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any
 
 import jax
+from jax.extend import core
 
-Point = Sequence[Any]
+from jaxdl._util.types import Array, PyTree
+
+Point = Sequence[Array]
+Function = Callable[[Point, Point], PyTree]  # of the checked leaves and the constants
 
 # What tracing raises for Python control flow on values, or NumPy inside a custom rule.
 _NEEDS_VALUES = (
@@ -26,7 +29,9 @@ _NEEDS_VALUES = (
 _HIDDEN_INPUTS = ("callback", "jax.const")
 _CAPACITY = 64
 
-_programs: collections.OrderedDict[Hashable, Future[Any]] = collections.OrderedDict()
+_programs: collections.OrderedDict[Hashable, Future[jax.stages.Compiled]] = (
+    collections.OrderedDict()
+)
 _lock = threading.Lock()
 
 
@@ -38,12 +43,10 @@ class Program:
       fingerprint: equal for two programs only if they compute the same thing in the same place.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], point: Point, constants: Point, pool: Executor
-    ) -> None:
+    def __init__(self, function: Function, point: Point, constants: Point, pool: Executor) -> None:
         self._function, self._constants = function, constants
         self.jitted = jax.jit(function)
-        self.jaxpr: Any = None
+        self.jaxpr: core.ClosedJaxpr | None = None
         self.self_contained = False
         self.fingerprint: Hashable = object()
         try:
@@ -60,13 +63,15 @@ class Program:
             self.fingerprint = digest, lowered.in_tree, types, point[0].device
         self._compiled = compiled(self.fingerprint, lambda: lowered, pool)
 
-    def __call__(self, point: Point) -> Any:
+    def __call__(self, point: Point) -> PyTree:
         if self.jaxpr is None:
             return self._function(jax.device_put(point), self._constants)
         return self._compiled.result()(point, self._constants)
 
 
-def compiled(key: Hashable, lower: Callable[[], Any], pool: Executor) -> Future[Any]:
+def compiled(
+    key: Hashable, lower: Callable[[], jax.stages.Lowered], pool: Executor
+) -> Future[jax.stages.Compiled]:
     """The program kept under `key`, or else `lower().compile()`."""
     with _lock:
         program = _programs.pop(key, None)

@@ -122,6 +122,7 @@ class Report:
 
     @property
     def conclusive(self) -> bool:
+        """False if round-off could hide a mistake in some leaf."""
         return all(leaf.conclusive for leaf in self.leaves)
 
     def __bool__(self) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +22,7 @@ from jaxdl.gradcheck.sweeps import THREADS
 _HAS_FLOAT64 = ("cpu", "gpu", "cuda", "rocm")
 
 
-def run(subject: Subject, given: Mapping[str, Any]) -> Report:
+def run(subject: Subject, given: Mapping[str, object]) -> Report:
     options = parse(given)
     with _scope(options), ThreadPoolExecutor(THREADS) as pool:
         problem = Problem(subject, options)

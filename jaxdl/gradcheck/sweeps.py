@@ -7,12 +7,12 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdl._util.types import Array
 from jaxdl.gradcheck import dataflow, programs
 from jaxdl.gradcheck.options import Options
 from jaxdl.gradcheck.problem import Problem
@@ -34,11 +34,11 @@ class Sweeps:
         point = problem.variables
         self._on_cpu = all(device.platform == "cpu" for device in point[0].devices())
         self._threads = 1
-        if forward.self_contained and self._on_cpu:
+        if forward.jaxpr is not None and forward.self_contained and self._on_cpu:
             each = dataflow.bytes_per_evaluation(forward.jaxpr, range(len(point)))
             self._threads = THREADS if THREADS * each <= options.memory_budget else 1
 
-        self._vmapped: dict[int, tuple[Future[Any], int] | None] = {}
+        self._vmapped: dict[int, tuple[Future[jax.stages.Compiled], int] | None] = {}
         self._upcoming = [
             slot
             for slot, leaf in enumerate(point)
@@ -69,14 +69,14 @@ class Sweeps:
     ) -> np.ndarray:
         leaf = np.asarray(point[slot])
 
-        def run(index: int, offset: float) -> Any:
+        def run(index: int, offset: float) -> jax.Array:
             moved = leaf.copy()
             moved.flat[index] = float(moved.flat[index]) + offset
             return self._forward(with_leaf(point, slot, moved))
 
         return self._map(run, indices, offsets)
 
-    def _map(self, run: Callable[..., Any], *columns: np.ndarray) -> np.ndarray:
+    def _map(self, run: Callable[..., jax.Array], *columns: np.ndarray) -> np.ndarray:
         def work(share: Iterable[int]) -> list[np.ndarray]:
             with jax.enable_x64(self._options.dtype == np.float64):  # each thread has its own
                 return [np.asarray(run(*(column[n] for column in columns))) for n in share]
@@ -87,11 +87,13 @@ class Sweeps:
 
     def _prepare(self, slot: int) -> None:
         if slot not in self._vmapped:
-            self._vmapped[slot] = None if self._forward.jaxpr is None else self._compile(slot)
+            self._vmapped[slot] = self._compile(slot)
 
-    def _compile(self, slot: int) -> tuple[Future[Any], int] | None:
+    def _compile(self, slot: int) -> tuple[Future[jax.stages.Compiled], int] | None:
         """A vmap over one leaf only, so that whatever does not depend on it is computed once."""
         forward, problem = self._forward, self._problem
+        if forward.jaxpr is None:
+            return None
         each = dataflow.bytes_per_evaluation(forward.jaxpr, {slot})
         fastest = max(_CACHE_BYTES // each, _MIN_CHUNK) if self._on_cpu else _MAX_CHUNK
         fitting = min(fastest, self._options.memory_budget // (each * self._threads), _MAX_CHUNK)
@@ -99,7 +101,7 @@ class Sweeps:
             return None
         chunk = 1 << (fitting.bit_length() - 1)
 
-        def moved(point: Point, constants: Point, index: jax.Array, offset: jax.Array) -> Any:
+        def moved(point: Point, constants: Point, index: jax.Array, offset: jax.Array) -> jax.Array:
             leaf = point[slot]
             chosen = jnp.arange(leaf.size).reshape(leaf.shape) == index
             leaf = jnp.where(chosen, leaf + offset, leaf)
@@ -114,5 +116,5 @@ class Sweeps:
             return None
 
 
-def with_leaf(point: Point, slot: int, leaf: Any) -> Point:
+def with_leaf(point: Point, slot: int, leaf: Array) -> Point:
     return [*point[:slot], leaf, *point[slot + 1 :]]

@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdl._util.types import Array, PyTree, Shaped
+
 _NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}
 # A replay is never differentiated, so these are just their bodies.
 _CALLS = ("jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -21,10 +23,10 @@ _CALLS = ("jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "cust
 _FIXED = ("bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "pallas_call")
 
 
-def widened(function: Callable[..., Any]) -> Callable[..., Any]:
+def widened(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`function` of float32 arrays as a function of float64 arrays. Call it with x64 enabled."""
 
-    def replayed(*args: Any) -> Any:
+    def replayed(*args: PyTree) -> PyTree:
         narrow = jax.tree.map(_narrow_type, args)
         with jax.enable_x64(False):
             closed, result = jax.make_jaxpr(function, return_shape=True)(*narrow)
@@ -33,26 +35,26 @@ def widened(function: Callable[..., Any]) -> Callable[..., Any]:
     return replayed
 
 
-def _narrow_type(x: Any) -> jax.ShapeDtypeStruct:
+def _narrow_type(x: Shaped) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, _NARROWER.get(x.dtype.name, x.dtype))
 
 
-def _wide(dtype: Any) -> Any:
+def _wide(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if dtype == np.float32 else dtype
 
 
-def _cast(x: Any, dtype: Any) -> Any:
+def _cast(x: Array, dtype: np.dtype) -> Array:
     if jnp.issubdtype(dtype, jax.dtypes.extended):
         return x
     return x.astype(dtype) if isinstance(x, jax.Array) else np.asarray(x, dtype)
 
 
-def _run(program: Any, args: Sequence[Any]) -> list[Any]:
+def _run(program: Any, args: Sequence[Array]) -> list[Array]:
     jaxpr = getattr(program, "jaxpr", program)
     given = *getattr(program, "consts", ()), *args
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
 
-    def read(var: Any) -> Any:
+    def read(var: Any) -> Array:
         value = var.val if isinstance(var, core.Literal) else values[var]
         return _cast(value, _wide(var.aval.dtype))
 
@@ -62,7 +64,7 @@ def _run(program: Any, args: Sequence[Any]) -> list[Any]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+def _apply(eqn: Any, operands: list[Array]) -> Sequence[Array]:
     primitive, params = eqn.primitive, eqn.params
     if primitive.name in _CALLS:
         return _run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], operands)
@@ -76,7 +78,7 @@ def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     return results if primitive.multiple_results else [results]
 
 
-def _widen_param(param: Any) -> Any:
+def _widen_param(param: object) -> object:
     if isinstance(param, np.dtype):
         return _wide(param)
     if isinstance(param, core.ClosedJaxpr | core.Jaxpr):

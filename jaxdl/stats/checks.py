@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class Evidence:
 
 
 def _series(
-    reports: Sequence[Report], kind: str, path: str, figure: Callable[[Summary], Any]
+    reports: Sequence[Report], kind: str, path: str, figure: Callable[[Summary], float | None]
 ) -> list[float]:
     summaries = (getattr(report, kind).get(path) for report in reports)
     values = (figure(summary) for summary in summaries if summary is not None)
@@ -57,7 +56,10 @@ def _series(
 
 
 def _lately(
-    reports: Sequence[Report], kind: str, paths: Iterable[str], figure: Callable[[Summary], Any]
+    reports: Sequence[Report],
+    kind: str,
+    paths: Iterable[str],
+    figure: Callable[[Summary], float | None],
 ) -> float:
     """The largest, among the arrays, of the recent reports' median; NaN if it was not measured."""
     series = (_series(reports[-_RECENT:], kind, path, figure) for path in paths)
@@ -75,7 +77,7 @@ def _uses(layer: LayerArrays, functions: set[str]) -> bool:
 def dead(evidence: Evidence) -> Found:
     reports, layers = evidence.reports, evidence.layers
 
-    def share(summary: Summary) -> Any:
+    def share(summary: Summary) -> float | None:
         has_rows = (
             len(summary.shape) > 1 and summary.count >= _ROWS_TO_CALL_DEAD * summary.shape[-1]
         )
@@ -95,12 +97,12 @@ def dead(evidence: Evidence) -> Found:
 def saturated(evidence: Evidence) -> Found:
     reports, layers = evidence.reports, evidence.layers
 
-    def share(summary: Summary) -> Any:
+    def share(summary: Summary) -> float | None:
         units = summary.shape[-1] if summary.shape else 1
         is_softmax = units > 1 and math.isclose((summary.mean or 0) * units, 1, rel_tol=1e-4)
         return None if is_softmax else summary.saturated
 
-    def share_with_zeros(summary: Summary) -> Any:
+    def share_with_zeros(summary: Summary) -> float | None:
         """Far out, a sigmoid gives an exact 0, which `saturated` takes for a ReLU's."""
         return None if summary.saturated is None else summary.saturated + (summary.zeros or 0)
 
@@ -226,7 +228,7 @@ def is_between_exchanges(report: Report) -> bool:
 
 
 def growing_residual(evidence: Evidence) -> Found:
-    """Every residual grows until it meets the threshold; a sick one passes it, or never sends."""
+    """Any residual grows up to the threshold. This finds one that passes it, or is never sent."""
     reports, layers = evidence.reports, evidence.layers
     # Between exchanges the residual is meant to grow.
     exchanges = [r for r in reports if "residual_norm" in r.sharing and not is_between_exchanges(r)]

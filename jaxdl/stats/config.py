@@ -40,9 +40,10 @@ class Measures:
             _check_count(self, "max_values")
 
     @classmethod
-    def only(cls, **options: Any) -> "Measures":
+    def only(cls, **options: bool | int | None) -> "Measures":
         """All switches off but those given, as in `Measures.only(mean=True)`."""
-        return cls(**{**dict.fromkeys(_switches(cls), False), **options})
+        chosen: dict[str, Any] = {**dict.fromkeys(_switches(cls), False), **options}
+        return cls(**chosen)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,17 +110,17 @@ def measures_anything(measures: Measures) -> bool:
     return any(getattr(measures, name) for name in _switches(Measures))
 
 
-def _switches(cls: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls) if field.type is bool]
+def _switches(options: Measures | StatsConfig | type[Measures]) -> list[str]:
+    return [field.name for field in dataclasses.fields(options) if field.type is bool]
 
 
-def _check_switches(options: Any) -> None:
+def _check_switches(options: Measures | StatsConfig) -> None:
     for name in _switches(options):
         if not isinstance(value := getattr(options, name), bool):
             raise TypeError(f"{name} is a switch and must be True or False, got {value!r}.")
 
 
-def _check_count(options: Any, name: str) -> None:
+def _check_count(options: Measures | StatsConfig, name: str) -> None:
     value = getattr(options, name)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} must be a positive int, got {value!r}.")

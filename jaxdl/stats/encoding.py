@@ -4,8 +4,8 @@ import dataclasses
 import json
 import math
 from collections.abc import Hashable, Iterable
-from typing import Any
 
+from jaxdl._util.types import JsonObject
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import GarbageCollection, Memory, Performance, Report, RunInfo, Summary
 
@@ -13,12 +13,12 @@ _PARTS = {"performance": Performance, "memory": Memory, "garbage_collection": Ga
 _FIGURES = ("update_ratios", "learning_rates", "sharing", "scalars")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """Fields that are None are left out."""
     return json.dumps(_plain(value), allow_nan=False, separators=(",", ":"))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
@@ -44,7 +44,7 @@ def reports_from_json(text: str) -> list[Report]:
     return [_report(fields) for fields in json.loads(text)]
 
 
-def _report(fields: dict[str, Any]) -> Report:
+def _report(fields: JsonObject) -> Report:
     fields["loss"] = float(fields["loss"])
     _check_numbers([fields["step"], fields["time"]])
     for kind in KINDS:
@@ -70,11 +70,11 @@ def info_from_json(text: str) -> RunInfo:
     return info
 
 
-def as_floats(figures: dict[str, Any]) -> dict[str, float]:
+def as_floats(figures: dict[str, str | float]) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()}
 
 
-def _summary(fields: dict[str, Any]) -> Summary:
+def _summary(fields: JsonObject) -> Summary:
     for name, value in fields.items():
         if name in ("shape", "histogram"):
             fields[name] = tuple(value)
@@ -84,7 +84,7 @@ def _summary(fields: dict[str, Any]) -> Summary:
     return Summary(**fields)
 
 
-def _check_numbers(values: Iterable[Any]) -> None:
+def _check_numbers(values: Iterable[object]) -> None:
     """Files of the first release have no checksums, and a wrong type would fail far from here."""
     if others := set(map(type, values)) - {int, float}:
         raise TypeError(f"it has a {others.pop().__name__} in place of a number")

@@ -4,19 +4,22 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxdl._util.extras import require
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import Report, RunInfo, Summary
 from jaxdl.stats.storage import Location, read_run
 
+if TYPE_CHECKING:
+    import pandas
+
 _NOT_FIGURES = ("shape", "sampled", "histogram")
 
 
 def scalars_of(report: Report) -> dict[str, float]:
     """Every number of a report, under names such as "gradients/hidden/kernel/std"."""
-    groups: dict[str, Mapping[str, Any]] = {
+    groups: dict[str, Mapping[str, float | None]] = {
         name: getattr(report, name)
         for name in ("scalars", "learning_rates", "sharing", "update_ratios")
     }
@@ -37,13 +40,13 @@ def scalars_of(report: Report) -> dict[str, float]:
     }
 
 
-def to_dataframe(run: Location) -> Any:
+def to_dataframe(run: Location) -> "pandas.DataFrame":
     """A pandas DataFrame with a row for each step that has a report or an evaluation.
 
     Its columns are "step", "time", "loss", and such as "gradients/hidden/kernel/std" and
     "evaluation/val_loss".
     """
-    pandas = require("pandas", "dataframe")
+    library = require("pandas", "dataframe")
     stored = read_run(run)
     rows = {r.step: {"step": r.step, "time": r.time, **scalars_of(r)} for r in stored.reports}
     for figures in stored.evaluations:
@@ -51,11 +54,14 @@ def to_dataframe(run: Location) -> Any:
         named = {f"evaluation/{name}": value for name, value in figures.items() if name != "step"}
         rows.setdefault(step, {"step": step}).update(named)
     columns = dict.fromkeys(["step", "time", "loss", *(n for row in rows.values() for n in row)])
-    return pandas.DataFrame([rows[step] for step in sorted(rows)], columns=list(columns))
+    return library.DataFrame([rows[step] for step in sorted(rows)], columns=list(columns))
 
 
 class TensorBoard:
-    """A sink that writes every figure and histogram for TensorBoard, into the folder `logdir`."""
+    """A sink that writes every figure and histogram for TensorBoard, into the folder `logdir`.
+
+    Pass it as in `StatsListener("runs/a", sinks=[TensorBoard("logs/a")])`.
+    """
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
         self._library = require("tensorboardX", "tensorboard")
@@ -72,6 +78,7 @@ class TensorBoard:
         )
 
     def __call__(self, report: Report) -> None:
+        """Writes a report's figures and histograms at its step."""
         if self._writer is None:
             self.start(RunInfo(), None)
         for tag, value in scalars_of(report).items():
@@ -101,7 +108,7 @@ class TensorBoard:
             writer.close()
 
 
-def _histogram(summary: Summary) -> dict[str, Any]:
+def _histogram(summary: Summary) -> dict[str, object]:
     mean, std = (math.nan if value is None else value for value in (summary.mean, summary.std))
     return {
         "min": summary.min,

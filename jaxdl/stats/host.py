@@ -7,11 +7,11 @@ import importlib.metadata
 import os
 import platform
 import time
-from typing import Any
 
 import jax
 import psutil
 
+from jaxdl._util.types import Json
 from jaxdl.stats.records import GarbageCollection, Memory, Performance
 
 _DEVICE_FIGURES = ("bytes_in_use", "peak_bytes_in_use", "bytes_limit")
@@ -23,7 +23,7 @@ class Pace:
     def __init__(
         self, began: float, step: int | None, examples: int | None, so_far: Performance | None
     ) -> None:
-        """`step` and `examples` say where it begins, if that is known; else `so_far` does."""
+        """It counts on from `step` and `examples` if they are known, or else from `so_far`."""
         self._origin = began - (so_far.total_seconds if so_far else 0)
         self._step, self._examples = step, examples or 0
         if so_far and examples is None:
@@ -65,7 +65,7 @@ class CollectionTimer:
         self._reported = 0, 0.0
         gc.callbacks.append(self._on_collection)
 
-    def _on_collection(self, phase: str, _: Any) -> None:
+    def _on_collection(self, phase: str, _: object) -> None:
         if phase == "start":
             self._began = time.perf_counter()
         else:
@@ -113,14 +113,14 @@ def has_ended(process: str) -> bool:
 
 
 def _machine() -> str:
-    """Containers that share a host name number their processes apart, and users may hide theirs."""
+    """Identifies where process ids are comparable: the host, the user and the container."""
     parts = [platform.node(), os.path.expanduser("~")]
     with contextlib.suppress(OSError):
         parts.append(os.readlink("/proc/self/ns/pid"))
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def software() -> dict[str, Any]:
+def software() -> dict[str, Json]:
     from jaxdl import __version__  # the package imports this module before it has a version
 
     return {
@@ -133,7 +133,7 @@ def software() -> dict[str, Any]:
     }
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> dict[str, Json]:
     return {
         "cpus": psutil.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,

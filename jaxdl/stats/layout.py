@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from jaxdl._util import paths
+from jaxdl._util.types import JsonObject
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.records import StoredRun
 
@@ -23,12 +23,12 @@ class LayerArrays:
     """
 
     name: str
-    node: dict[str, Any] | None
+    node: JsonObject | None
     paths: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {k: [] for k in KINDS})
     weights: list[str] = dataclasses.field(default_factory=list)
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         return (self.node or {}).get("options", {})
 
     def label(self, path: str) -> str:
@@ -46,7 +46,7 @@ def layers_of(run: StoredRun) -> list[LayerArrays]:
     layers = {name: LayerArrays(name, node) for name, node in nodes.items()}
     latest = [*run.reports[-1:], *filter(None, [run.first_non_finite, run.last_measured])]
     for kind in ("activations", *KINDS[:-1]):
-        shapes: dict[str, Any] = dict(run.info.shapes.get(kind, {}))
+        shapes: dict[str, Sequence[int]] = dict(run.info.shapes.get(kind, {}))
         for report in latest:
             shapes |= {path: summary.shape for path, summary in getattr(report, kind).items()}
         names = {path: _layer_name(kind, path, nodes) for path in shapes}
@@ -72,7 +72,7 @@ def _by_numbers(name: str) -> list[tuple[bool, list[str | int]]]:
     return [*((False, [int(p) if n % 2 else p for n, p in each]) for each in pieces), (True, [])]
 
 
-def _layer_name(kind: str, path: str, nodes: dict[str, Any]) -> str:
+def _layer_name(kind: str, path: str, nodes: dict[str, JsonObject]) -> str:
     if holders := [prefix for prefix in paths.ancestors(path) if prefix in nodes]:
         return holders[-1]
     name = _unwrapped(path)

@@ -13,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdl._util.types import PyTree
 from jaxdl.stats import learning_rates
 from jaxdl.stats.config import StatsConfig, as_config
+from jaxdl.stats.hooks import FitRun
+from jaxdl.stats.learning_rates import LearningRate
 from jaxdl.stats.model import model_of, settings_of
 from jaxdl.stats.recorder import INTERRUPTIONS, Recorder, checked_sinks, scalar_fields
 from jaxdl.stats.settings import as_settings
@@ -49,7 +52,7 @@ class StatsListener:
         config: StatsConfig | None = None,
         *,
         sinks: Sequence[Sink] = (),
-        learning_rate: Any = None,
+        learning_rate: LearningRate | None = None,
         watch_every_step: bool = False,
         settings: Mapping[str, object] | None = None,
     ) -> None:
@@ -59,7 +62,7 @@ class StatsListener:
         self._learning_rate, self._watch_every_step = learning_rate, watch_every_step
         self._settings = as_settings(settings)
         self._opened: Recorder | None = None
-        self._run: Any = None
+        self._run: FitRun | None = None
         self._final_step: int | None = None
         self._finished = False
         self._token: str | None = None
@@ -72,7 +75,7 @@ class StatsListener:
             raise RuntimeError("A StatsListener works within fit. In your own loop use a Recorder.")
         return self._opened
 
-    def on_fit_start(self, run: Any) -> None:
+    def on_fit_start(self, run: FitRun) -> None:
         settings = self._settings | settings_of(run) | self._settings  # the user's come first
         self._opened = Recorder(
             self._location, self.config, sinks=self._sinks, writes=run.is_chief, settings=settings
@@ -86,15 +89,15 @@ class StatsListener:
         self._watch_until = self._watch_until or run.step + WATCHED_STEPS
         strategy = run.trainer.strategy
         self._sends = strategy is not None and self.config.sharing
-        # Otherwise the figures that the host sees between reports are this process's alone.
+        # Whether a step's loss and examples cover all processes, and not this one alone.
         self._sees_all = strategy is None or strategy.synchronous or jax.process_count() == 1
         examples = int(sum(run.history.steps.get("examples", ()))) if self._sees_all else None
         self._recorder.start(step=run.step, examples=examples, model=self._model)
 
     def observes(self, step: int) -> bool:
-        return self._recorder.due(step) or self._watch_every_step or self._is_watched(step)
+        return self._recorder.due(step) or self._watch_every_step or bool(self._is_watched(step))
 
-    def _is_watched(self, step: Any) -> Any:
+    def _is_watched(self, step: int | jax.Array) -> bool | jax.Array:
         return (step <= self._watch_until) | (step == (self._final_step or 0))
 
     def observe(self, trace: Any) -> None:
@@ -129,7 +132,7 @@ class StatsListener:
             force=self._watch_every_step and self._is_watched(info.step),
         )
 
-    def on_step(self, run: Any) -> None:
+    def on_step(self, run: FitRun) -> None:
         # First, so that if it raises, a resumed run can make this call again.
         self._recorder.note_step(
             run.step,
@@ -138,31 +141,32 @@ class StatsListener:
             bytes_sent=run.info.bytes_sent if self._sends else None,
         )
         self._store_figures()
-        # Processes must agree on which variant runs, so they cannot go by losses of their own.
+        # All processes must run the same variant of the step, so only a shared loss may decide.
         if self._sees_all and run.recent_loss is not None and math.isfinite(run.recent_loss):
             size = abs(run.recent_loss)
             if self._losses and size > _ALARMING_RISE * statistics.fmean(self._losses):
                 self._watch_until = run.step + WATCHED_STEPS
             self._losses.append(size)
 
-    def on_epoch_end(self, run: Any) -> None:
+    def on_epoch_end(self, run: FitRun) -> None:
         self._recorder.add_evaluation(run.step, run.metrics)
         self._entry_stored = dict(run.metrics)
 
     def _store_figures(self) -> None:
         """What other listeners have found, whether they come before this one or after it."""
         run, stored = self._run, self._entry_stored
+        assert run is not None
         found = run.evaluations[self._evaluations_stored :]
         self._evaluations_stored += len(found)
         if len(run.metrics) > len(stored) and run.metrics["step"] == stored.get("step"):
             added = {name: value for name, value in run.metrics.items() if name not in stored}
             scalars = {name: v for name, v in added.items() if isinstance(v, numbers.Real)}
-            found.append((stored["step"], scalars))
+            found.append((int(stored["step"]), scalars))
             stored |= added
         for step, figures in found:
             self._recorder.add_evaluation(step, figures)
 
-    def on_fit_end(self, run: Any) -> None:
+    def on_fit_end(self, run: FitRun) -> None:
         self._finished = True
 
     def flush(self) -> None:
@@ -170,32 +174,33 @@ class StatsListener:
             self._store_figures()
         self._recorder.flush()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The variants may round differently, so a resumed run must watch the same steps."""
+    def state_dict(self) -> dict[str, object]:
+        """Which steps are measured. These may round differently, so a resume must repeat them."""
         return {"watch_until": self._watch_until, "losses": list(self._losses), "run": self._token}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, PyTree]) -> None:
         self._watch_until, self._token = state["watch_until"], state.get("run")
         self._losses.extend(state["losses"])
 
     def close(self) -> None:
         self._watch_until, self._token = 0, None
         self._losses.clear()
-        if (recorder := self._opened) is None:
+        recorder, run = self._opened, self._run
+        if recorder is None or run is None:
             return
         error = None if sys.exception() is self._outer_error else sys.exception()
-        interrupted = self._run.is_interrupted or isinstance(error, INTERRUPTIONS)
+        interrupted = run.is_interrupted or isinstance(error, INTERRUPTIONS)
         failed = not interrupted and (error is not None or not self._finished)
         try:
             self._store_figures()
-            if self._run.stop_reason and not (failed or interrupted):
-                recorder._note_stop(str(self._run.stop_reason))
+            if run.stop_reason and not (failed or interrupted):
+                recorder._note_stop(str(run.stop_reason))
         finally:
             self._opened = self._run = self._outer_error = None
             recorder.close(failed=failed, interrupted=interrupted)
 
 
-def _rate_at(learning_rate: Any, count: jax.Array) -> Any:
+def _rate_at(learning_rate: LearningRate | None, count: jax.Array) -> PyTree:
     """Optax gives a schedule the number of updates before this one."""
     if isinstance(learning_rate, Mapping):
         return {glob: _rate_at(rate, count) for glob, rate in learning_rate.items()}

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.tree_util import PyTreeDef
 
 from jaxdl._util import masking
+from jaxdl._util.types import PyTree, Scalar
 from jaxdl.stats.config import KINDS, Measures, StatsConfig, measures_anything, measures_for
 from jaxdl.stats.records import Report, Summary
-from jaxdl.stats.samples import Sample, samples_of
+from jaxdl.stats.samples import Masks, Measurable, Sample, samples_of
 from jaxdl.stats.summaries import StackedSummaries, reduce_samples, unstack
 
 _IN_RATIO = ("parameters", "updates")
@@ -21,12 +23,15 @@ _IN_RATIO = ("parameters", "updates")
 
 @struct.dataclass
 class Measurement:
-    """What leaves the device. `figures` holds the report's dicts of scalars, by field."""
+    """What leaves the device: arrays there, and Python's numbers once unpacked on the host.
+
+    `figures` holds the report's dicts of scalars, by field.
+    """
 
     step: Any
     loss: Any
     examples: Any
-    stacks: list[StackedSummaries]
+    stacks: list[StackedSummaries[tuple[str, str]]]
     figures: dict[str, dict[str, Any]]
     order: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
     learning_rate_groups: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
@@ -34,11 +39,11 @@ class Measurement:
 
 def reduce_arrays(
     config: StatsConfig,
-    arrays: Mapping[str, Mapping[str, Any]],
-    mask: Any,
+    arrays: Mapping[str, Mapping[str, Measurable]],
+    mask: Masks,
     axis_name: Hashable,
-    search: Any,
-) -> tuple[list[StackedSummaries], tuple[tuple[str, str], ...]]:
+    search: jax.Array | None,
+) -> tuple[list[StackedSummaries[tuple[str, str]]], tuple[tuple[str, str], ...]]:
     """The summaries of `arrays[kind][path]`, and their order. Only activations are pooled.
 
     `search` is as for `samples_of`.
@@ -64,7 +69,7 @@ def _needed(config: StatsConfig, kind: str, has_ratios: bool) -> Measures:
     return dataclasses.replace(measures, mean_magnitude=measures.mean_magnitude or for_ratios)
 
 
-def as_scalars(what: str, values: Mapping[str, Any]) -> dict[str, jax.Array]:
+def as_scalars(what: str, values: Mapping[str, Scalar]) -> dict[str, jax.Array]:
     for name, value in values.items():
         if not isinstance(name, str):
             raise TypeError(f"{what} must be named by strings, got {name!r}.")
@@ -79,11 +84,11 @@ def as_scalars(what: str, values: Mapping[str, Any]) -> dict[str, jax.Array]:
 class Packing:
     """Lays a pytree out as one vector for each dtype, since a callback pays for each operand."""
 
-    structure: Any
+    structure: PyTreeDef
     places: tuple[tuple[str, int, tuple[int, ...]], ...]
 
     @classmethod
-    def pack(cls, tree: Any) -> tuple["Packing", dict[str, jax.Array]]:
+    def pack(cls, tree: PyTree) -> tuple["Packing", dict[str, jax.Array]]:
         leaves, structure = jax.tree.flatten(tree)
         parts: dict[str, list[jax.Array]] = {}
         places = []
@@ -94,7 +99,7 @@ class Packing:
         vectors = {dtype: jnp.concatenate(each) for dtype, each in parts.items()}
         return cls(structure, tuple(places)), vectors
 
-    def unpack(self, vectors: Mapping[str, np.ndarray]) -> Any:
+    def unpack(self, vectors: Mapping[str, np.ndarray]) -> PyTree:
         """The tree, with Python numbers and lists for its arrays."""
         leaves = [
             vectors[dtype][start : start + math.prod(shape)].reshape(shape).tolist()

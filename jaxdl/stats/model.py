@@ -1,13 +1,13 @@
 """A run of `fit` as plain data: its graph and its settings."""
 
-from typing import Any
-
+from jaxdl._util.types import JsonObject
+from jaxdl.stats.hooks import FitRun
 from jaxdl.stats.settings import Settings, as_settings, as_text, options_of
 
 
-def model_of(run: Any) -> dict[str, Any]:
+def model_of(run: FitRun) -> JsonObject:
     """As in `RunInfo.model`."""
-    trainer, plan = run.trainer, run.net.plan
+    trainer, plan = run.trainer, run.trainer.net.plan
     inputs = [{"path": name, "layer": "input", "inputs": [], "options": {}} for name in plan.inputs]
     layers = [
         {
@@ -21,7 +21,7 @@ def model_of(run: Any) -> dict[str, Any]:
         for step in plan.steps
     ]
     return {
-        "name": run.net.name or type(run.net).__name__,
+        "name": trainer.net.name or type(trainer.net).__name__,
         "strategy": trainer.strategy and type(trainer.strategy).__name__,
         "nodes": inputs + layers,
         "outputs": list(plan.outputs.values()),
@@ -29,7 +29,7 @@ def model_of(run: Any) -> dict[str, Any]:
     }
 
 
-def settings_of(run: Any) -> Settings:
+def settings_of(run: FitRun) -> Settings:
     placement, strategy = run.trainer.placement, run.trainer.strategy
     pure = placement.pure
     options = {f"strategy.{name}": value for name, value in options_of(strategy).items()}
@@ -39,7 +39,7 @@ def settings_of(run: Any) -> Settings:
             "strategy": strategy and type(strategy).__name__,
             **options,
             "processes": placement.processes,
-            "compute_dtype": run.net.compute_dtype,
+            "compute_dtype": run.trainer.net.compute_dtype,
             "microbatches": pure.microbatches,
             "ema": pure.ema,
             "on_non_finite": "skip" if pure.skips_non_finite else "raise",

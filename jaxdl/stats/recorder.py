@@ -3,8 +3,8 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxdl._util.platforms import cpu_device
+from jaxdl._util.types import Array, AxisName, PyTree, Scalar
 from jaxdl.stats import learning_rates
 from jaxdl.stats.config import KINDS, StatsConfig, as_config
+from jaxdl.stats.learning_rates import Rates
 from jaxdl.stats.measuring import Measurement, Packing, as_scalars, reduce_arrays
-from jaxdl.stats.samples import arrays_by_path, shape_of
+from jaxdl.stats.samples import Masks, Measurable, arrays_by_path, shape_of
 from jaxdl.stats.settings import as_settings
 from jaxdl.stats.storage import Location, check_location
 from jaxdl.stats.writer import Sink, Worker, Writer
@@ -41,6 +43,25 @@ class Recorder:
       writes: whether this process stores the reports. By default the first process does. All
         must call `record`.
       settings: what tells this run from others, such as `{"width": 64}`; see `RunInfo`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jaxdl import stats
+      >>> means = stats.Measures.only(mean=True)
+      >>> config = stats.StatsConfig(reporting_frequency=2, gradients=means)
+      >>> with stats.Recorder("runs/a", config) as recorder:
+      ...
+      ...     @jax.jit
+      ...     def train_step(step, w):
+      ...         loss, grad = jax.value_and_grad(lambda w: (w**2).sum())(w)
+      ...         recorder.record(step, loss, grads={"w": grad})
+      ...         return w - 0.25 * grad
+      ...
+      ...     w = jnp.ones(3)
+      ...     for step in range(1, 5):
+      ...         w = train_step(step, w)
+      >>> [(report.step, report.gradients["w"].mean) for report in stats.read("runs/a")]
+      [(2, 1.0), (4, 0.25)]
     """
 
     def __init__(
@@ -62,7 +83,11 @@ class Recorder:
         self._closed = False
 
     def start(
-        self, *, step: int = 0, examples: int | None = None, model: Mapping[str, Any] | None = None
+        self,
+        *,
+        step: int = 0,
+        examples: int | None = None,
+        model: Mapping[str, object] | None = None,
     ) -> None:
         """Says that `step` steps, of `examples` examples in all, were taken before.
 
@@ -74,32 +99,37 @@ class Recorder:
         self._submit(Writer.start, int(step), examples, model or {})
         self._worker.wait()
 
-    def due(self, step: Any) -> Any:
+    @overload
+    def due(self, step: int) -> bool: ...
+    @overload
+    def due(self, step: np.integer | Array) -> np.bool | Array: ...
+    def due(self, step: int | np.integer | Array) -> bool | np.bool | Array:
         """Whether `step` is a reporting step."""
         return step % self.config.reporting_frequency == 0
 
     def record(
         self,
-        step: Any,
-        loss: Any,
+        step: Scalar,
+        loss: Scalar,
         *,
-        params: Any = None,
-        grads: Any = None,
-        updates: Any = None,
-        activations: Any = None,
-        scalars: Mapping[str, Any] | None = None,
-        axis_name: Hashable | None = None,
-        mask: Any = None,
-        examples: Any = None,
-        opt_state: Any = None,
-        learning_rate: Any = None,
-        sharing: Any = None,
+        params: PyTree = None,
+        grads: PyTree = None,
+        updates: PyTree = None,
+        activations: PyTree = None,
+        scalars: Mapping[str, Scalar] | None = None,
+        axis_name: AxisName = None,
+        mask: Masks = None,
+        examples: Scalar | None = None,
+        opt_state: PyTree = None,
+        learning_rate: Rates | None = None,
+        sharing: object = None,
         conditional: bool = True,
         force: bool | jax.Array = False,
     ) -> None:
         """Measures this step if it is due or its loss is not finite. Call it in every step.
 
         Args:
+          step, loss: scalars. Steps count from 1.
           params, grads, updates, activations: any pytrees. Params are those before the update.
           scalars: figures of your own, by name.
           axis_name: of the `pmap` or `shard_map` around the call. The loss is averaged over the
@@ -131,11 +161,12 @@ class Recorder:
         if examples is not None:
             as_scalars("record", {"examples": examples})
             examples = jnp.asarray(examples, "int32")
-        # Without a `cond`, most of a sampled activation need never be computed, so it is not read.
+        # A NaN is also searched for outside the samples, but only under a `cond`: without one,
+        # that would force XLA to compute the whole of each activation.
         is_broken = ~jnp.isfinite(loss) if conditional else None
         if jnp.ndim(force) or not jnp.issubdtype(jnp.result_type(force), jnp.bool):
             raise TypeError(f"force must be one bool, such as step == 100; got {force!r}.")
-        wanted = (self.due(step) | is_broken | force) if conditional else True
+        wanted = True if is_broken is None else (is_broken | self.due(step) | force)
 
         def measure() -> None:
             stacks, order = reduce_arrays(self.config, arrays, mask, axis_name, is_broken)
@@ -149,8 +180,11 @@ class Recorder:
             measure()
 
     def _learning_rates(
-        self, arrays: Mapping[str, Any], opt_state: Any, learning_rate: Any
-    ) -> tuple[dict[str, Any], dict[str, str]]:
+        self,
+        arrays: Mapping[str, Mapping[str, Measurable]],
+        opt_state: PyTree,
+        learning_rate: Rates | None,
+    ) -> tuple[dict[str, Scalar], dict[str, str]]:
         if not self.config.learning_rates:
             return {}, {}
         trained = list(arrays["updates"] or arrays["gradients"] or arrays["parameters"])
@@ -158,7 +192,12 @@ class Recorder:
             return learning_rates.given_rates(learning_rate, trained)
         return learning_rates.injected_rates(opt_state, trained)
 
-    def _send(self, measurement: Measurement, arrays: Mapping[str, Any], wanted: Any) -> None:
+    def _send(
+        self,
+        measurement: Measurement,
+        arrays: Mapping[str, Mapping[str, Measurable]],
+        wanted: jax.Array | bool,
+    ) -> None:
         packing, vectors = Packing.pack(lax.stop_gradient(measurement))
         shapes = {
             kind: {path: list(shape_of(leaf)) for path, leaf in arrays[kind].items()}
@@ -166,7 +205,7 @@ class Recorder:
         }
 
         # It only queues: an error in a callback would lose its type and could spoil later steps.
-        def arrive(vectors: Mapping[str, Any]) -> None:
+        def arrive(vectors: Mapping[str, Array]) -> None:
             if self._closed:
                 _log.warning(_STALE_STEP)
             elif self._writer is not None:
@@ -174,7 +213,7 @@ class Recorder:
                 now = time.perf_counter()
                 self._worker.submit(self._writer.receive, packing, copies, shapes, now)
 
-        def arrive_if(is_wanted: Any, vectors: Mapping[str, Any]) -> None:
+        def arrive_if(is_wanted: Array, vectors: Mapping[str, Array]) -> None:
             if is_wanted:  # every device calls, and under `vmap` so does a branch not taken
                 arrive(vectors)
 
@@ -184,7 +223,12 @@ class Recorder:
             jax.debug.callback(arrive, vectors)
 
     def note_step(
-        self, step: int, loss: Any, *, examples: Any = None, bytes_sent: Any = None
+        self,
+        step: int,
+        loss: Scalar,
+        *,
+        examples: Scalar | None = None,
+        bytes_sent: Scalar | None = None,
     ) -> None:
         """Optional, on the host after each step; it does not wait for the device.
 
@@ -195,7 +239,7 @@ class Recorder:
         if self._writer is not None:
             self._writer.count_step(step, loss, examples, bytes_sent)
 
-    def add_evaluation(self, step: int, figures: Mapping[str, Any]) -> None:
+    def add_evaluation(self, step: int, figures: Mapping[str, Scalar]) -> None:
         """On the host, stores figures such as "val_loss" that were found after `step`.
 
         A second call for the same step adds to the first's figures.
@@ -237,11 +281,11 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         interrupted = error_type is not None and issubclass(error_type, INTERRUPTIONS)
         self.close(failed=error_type is not None and not interrupted, interrupted=interrupted)
 
-    def _submit(self, method: Any, *args: Any) -> None:
+    def _submit(self, method: Callable[..., None], *args: object) -> None:
         self._check_open()
         if self._writer is not None:
             self._worker.submit(method, self._writer, *args)
@@ -265,7 +309,7 @@ def checked_sinks(sinks: Sequence[Sink]) -> tuple[Sink, ...]:
     return tuple(sinks)
 
 
-def scalar_fields(figures: Any) -> dict[str, Any]:
+def scalar_fields(figures: Any) -> dict[str, Scalar]:
     """The scalars of a dataclass, whose other fields are left out, or all of a mapping."""
     if not dataclasses.is_dataclass(figures):
         return dict(figures or {})

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flax import struct
 
+from jaxdl._util.types import JsonObject
 from jaxdl.stats.config import KINDS
 from jaxdl.stats.settings import Settings
 
@@ -29,6 +30,7 @@ class Summary:
 
     shape: tuple[int, ...] = struct.field(pytree_node=False, default=())
     sampled: bool = struct.field(pytree_node=False, default=False)
+    # `Any`, since whether these are arrays, numbers or None is known to the caller alone.
     count: Any = None
     non_finite: Any = None
     mean: Any = None
@@ -146,11 +148,11 @@ class RunInfo:
     """
 
     started: float = 0.0
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
-    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: JsonObject = dataclasses.field(default_factory=dict)
+    model: JsonObject = dataclasses.field(default_factory=dict)
     shapes: dict[str, dict[str, list[int]]] = dataclasses.field(default_factory=dict)
-    software: dict[str, Any] = dataclasses.field(default_factory=dict)
-    hardware: dict[str, Any] = dataclasses.field(default_factory=dict)
+    software: JsonObject = dataclasses.field(default_factory=dict)
+    hardware: JsonObject = dataclasses.field(default_factory=dict)
     settings: Settings = dataclasses.field(default_factory=dict)
 
 

@@ -6,8 +6,8 @@ experiments/benchmarks/statistics_cost.py times this.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxdl._util import meshes
+from jaxdl._util.types import AxisName
 from jaxdl.kernels.blocking import stored
+
+T = TypeVar("T")
 
 # One long running sum would lose digits, and a block's tally must fit in a byte.
 _BLOCK = 128
-# Four tallies share a word, so their cost grows with their number. A scatter's does not.
+# Up to so many bins are counted four to an int32. With more, a scatter is faster.
 _MOST_PACKED = 64
 
 
@@ -32,7 +35,7 @@ def stacked(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def _stored_rows(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Fused with the padding, whatever gives the arrays would run value by value."""
+    """Keeps XLA from fusing what computes the arrays into the padding, where it runs slowly."""
     return stored(_padded_rows, arrays)
 
 
@@ -52,11 +55,11 @@ def _padded(arrays: Sequence[jax.Array], multiple: int) -> list[jax.Array]:
     return [jnp.pad(a.ravel(), (0, width - a.size), constant_values=jnp.nan) for a in arrays]
 
 
-def pooled(collective: Callable[..., Any], value: Any, axis_name: Any) -> Any:
+def pooled(collective: Callable[[T, Hashable], T], value: T, axis_name: AxisName) -> T:
     return value if axis_name is None else collective(value, axis_name)
 
 
-def sums(terms: Mapping[str, jax.Array], axis_name: Any) -> dict[str, jax.Array]:
+def sums(terms: Mapping[str, jax.Array], axis_name: AxisName) -> dict[str, jax.Array]:
     """Each row's sum over all devices, in one pass. All terms but one should be boolean."""
     partials = _by_block(lax.add, 0, list(terms.values()))
     totals = [partial.sum(1, promote_integers=False) for partial in partials]
@@ -64,9 +67,9 @@ def sums(terms: Mapping[str, jax.Array], axis_name: Any) -> dict[str, jax.Array]
 
 
 def means(
-    terms: Mapping[str, jax.Array], counted: jax.Array, axis_name: Any
+    terms: Mapping[str, jax.Array], counted: jax.Array, axis_name: AxisName
 ) -> dict[str, jax.Array]:
-    """Each row's sum over that of `counted`, on all devices. Each term has a pass with that."""
+    """Each row's sum divided by the sum of `counted`, over all devices. One pass per term."""
     if not terms:
         return {}
     partials = jnp.array([_by_block(lax.add, 0, [term, counted]) for term in terms.values()])
@@ -74,7 +77,7 @@ def means(
     return dict(zip(terms, totals[:, 0] / totals[:, 1], strict=True))
 
 
-def extremes(x: jax.Array, axis_name: Any) -> tuple[jax.Array, jax.Array]:
+def extremes(x: jax.Array, axis_name: AxisName) -> tuple[jax.Array, jax.Array]:
     """Each row's least and greatest finite value over all devices; inf and -inf if it has none."""
     integer = np.iinfo(f"int{8 * x.dtype.itemsize}")
 
@@ -107,7 +110,9 @@ def tally(numbers: jax.Array, length: int) -> jax.Array:
     return counts.reshape(rows, -1)[:, :length]
 
 
-def _by_block(pair: Callable[..., Any], start: int, terms: list[jax.Array]) -> list[jax.Array]:
+def _by_block(
+    pair: Callable[[jax.Array, jax.Array], jax.Array], start: int, terms: list[jax.Array]
+) -> list[jax.Array]:
     blocks = [
         term.reshape(len(term), -1, _BLOCK).astype("int32" if term.dtype == bool else term.dtype)
         for term in terms

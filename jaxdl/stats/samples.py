@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxdl._util import masking, paths
-from jaxdl._util.sparse_rows import is_sparse
+from jaxdl._util.sparse_rows import SparseRows, is_sparse
 from jaxdl._util.text import listing
+from jaxdl._util.types import ArrayLike, PyTree, Scalar
 from jaxdl.stats.config import Measures
+
+Measurable = Scalar | np.generic | SparseRows
+Masks = ArrayLike | Mapping[str, ArrayLike | None] | None  # one for all arrays, or by path
 
 _NNX_VALUE = jax.tree_util.GetAttrKey("value")
 
@@ -30,25 +33,25 @@ class Sample:
     """
 
     values: jax.Array
-    real: Any
+    real: jax.Array | int
     shape: tuple[int, ...]
     sampled: bool
     measures: Measures
-    unsampled_non_finite: Any = 0
+    unsampled_non_finite: jax.Array | int = 0
 
 
-def arrays_by_path(tree: Any) -> dict[str, Any]:
+def arrays_by_path(tree: PyTree) -> dict[str, Measurable]:
     """The numeric leaves, in the order that the tree was written, which may be the model's."""
 
-    def is_dict(node: Any) -> bool:
+    def is_dict(node: object) -> bool:
         return type(node) is dict
 
-    def in_order(node: Any) -> Any:
+    def in_order(node: PyTree) -> PyTree:
         if not is_dict(node):
             return node
         return collections.OrderedDict((key, ordered(child)) for key, child in node.items())
 
-    def ordered(tree: Any) -> Any:
+    def ordered(tree: PyTree) -> PyTree:
         return jax.tree.map(in_order, tree, is_leaf=is_dict)
 
     found = {}
@@ -61,18 +64,22 @@ def arrays_by_path(tree: Any) -> dict[str, Any]:
     return found
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return any(jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.number, jnp.bool))
     return isinstance(leaf, float)
 
 
-def shape_of(leaf: Any) -> tuple[int, ...]:
-    return (leaf.size, *leaf.rows.shape[1:]) if is_sparse(leaf) else jnp.shape(leaf)
+def shape_of(leaf: Measurable) -> tuple[int, ...]:
+    return (leaf.size, *leaf.rows.shape[1:]) if isinstance(leaf, SparseRows) else jnp.shape(leaf)
 
 
 def samples_of(
-    arrays: Mapping[str, Any], measures: Measures, mask: Any = None, *, search: Any = None
+    arrays: Mapping[str, Measurable],
+    measures: Measures,
+    mask: Masks = None,
+    *,
+    search: jax.Array | None = None,
 ) -> dict[str, Sample]:
     """`mask` is one for all arrays, or a mapping by path; False marks padding.
 
@@ -87,14 +94,14 @@ def samples_of(
         own = mask.get(path) if isinstance(mask, Mapping) else mask
         shape = shape_of(leaf)
         if is_sparse(leaf):
-            leaf, own = leaf.rows, leaf.ids < leaf.size
+            own, leaf = leaf.ids < leaf.size, leaf.rows
         x = lax.stop_gradient(jnp.asarray(leaf))
         own = None if own is None else _checked_mask(path, x, own)
         samples[path] = _sample(x, own, shape, measures, search)
     return samples
 
 
-def _checked_mask(path: str, x: jax.Array, mask: Any) -> jax.Array:
+def _checked_mask(path: str, x: jax.Array, mask: ArrayLike) -> jax.Array:
     mask = jnp.asarray(mask)
     if mask.dtype != bool or mask.shape != x.shape[: mask.ndim]:
         raise ValueError(
@@ -106,7 +113,11 @@ def _checked_mask(path: str, x: jax.Array, mask: Any) -> jax.Array:
 
 
 def _sample(
-    x: jax.Array, mask: Any, shape: tuple[int, ...], measures: Measures, search: Any
+    x: jax.Array,
+    mask: jax.Array | None,
+    shape: tuple[int, ...],
+    measures: Measures,
+    search: jax.Array | None,
 ) -> Sample:
     limit = measures.max_values
     assert limit is not None
@@ -116,7 +127,7 @@ def _sample(
     stride = _stride(entries, limit // units)
     values = lax.slice_in_dim(x.reshape(entries, units), 0, entries, stride)
     values = masking.at_least_float32(abs(values) if jnp.iscomplexobj(values) else values)
-    real: Any = values.size
+    real: jax.Array | int = values.size
     if mask is not None:
         kept = jnp.broadcast_to(masking.along(mask, len(leading)), leading).ravel()[::stride]
         values, real = masking.fill(values, kept, jnp.nan), kept.sum(dtype="int32") * units

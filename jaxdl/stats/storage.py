@@ -11,7 +11,6 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from jaxdl._util.files import local_path, locked
 from jaxdl.stats import host
@@ -30,7 +29,10 @@ _log = logging.getLogger(__name__)
 
 
 class MemoryStorage:
-    """Keeps one run in memory. It serves wherever a run's folder does."""
+    """Keeps one run in memory. It serves wherever a run's folder does.
+
+    Give it to a `StatsListener` or a `Recorder`, and then to `read`, `read_run` or `diagnose`.
+    """
 
     def __init__(self) -> None:
         self._connection = sqlite3.connect(":memory:", check_same_thread=False)
@@ -51,7 +53,7 @@ class MemoryStorage:
 Location = str | os.PathLike[str] | MemoryStorage
 
 
-def check_location(location: Any) -> None:
+def check_location(location: object) -> None:
     if not isinstance(location, str | os.PathLike | MemoryStorage):
         raise TypeError(
             f"A run is kept in a folder such as 'runs/a' or in a MemoryStorage(), got {location!r}."
@@ -218,7 +220,7 @@ class RunDatabase:
             merged = {**tables.evaluation(step), **figures}
             self._write("evaluations", step, to_json(merged))
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         self._write("run", key, value if isinstance(value, str) else to_json(value))
 
     def _write(self, table: str, *row: str | float) -> None:

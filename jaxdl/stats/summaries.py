@@ -2,24 +2,28 @@
 
 import collections
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.stats import reductions
 from jaxdl.stats.config import Measures, StatsConfig, as_config, measures_anything, measures_for
 from jaxdl.stats.records import Summary
 from jaxdl.stats.reductions import pooled
-from jaxdl.stats.samples import Sample, arrays_by_path, samples_of
+from jaxdl.stats.samples import Masks, Sample, arrays_by_path, samples_of
+
+K = TypeVar("K", bound=Hashable)  # what names an array
 
 _SATURATION_MARGIN = 0.01
 
 
 @struct.dataclass
-class StackedSummaries:
+class StackedSummaries(Generic[K]):
     """The summaries of several arrays, with each figure stacked along a first axis.
 
     Arrays of about the same size are reduced together, since compiling and launching a dozen
@@ -27,16 +31,16 @@ class StackedSummaries:
     """
 
     figures: dict[str, Any]
-    members: tuple[tuple[Any, tuple[int, ...], bool], ...] = struct.field(pytree_node=False)
+    members: tuple[tuple[K, tuple[int, ...], bool], ...] = struct.field(pytree_node=False)
 
 
 def summarize(
-    tree: Any,
+    tree: PyTree,
     config: StatsConfig | None = None,
     *,
     kind: str = "parameters",
-    mask: Any = None,
-    axis_name: Hashable | None = None,
+    mask: Masks = None,
+    axis_name: AxisName = None,
 ) -> dict[str, Summary]:
     """A `Summary` of each array in any pytree, by path. It is pure, and can be jitted.
 
@@ -45,6 +49,14 @@ def summarize(
         "activations".
       mask: False for padding; boolean, over the arrays' leading axes. One for all, or one by path.
       axis_name: pools the values of all devices along this axis.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> from jaxdl import stats
+      >>> config = stats.StatsConfig(parameters=stats.Measures.only(mean=True, zeros=True))
+      >>> summary = stats.summarize({"w": jnp.array([0.0, 1.0, 2.0, 5.0])}, config)["w"]
+      >>> print(summary.mean, summary.zeros)
+      2.0 0.25
     """
     measures = measures_for(as_config(config), kind)
     if not measures_anything(measures):
@@ -54,10 +66,8 @@ def summarize(
     return {path: found[path] for path in samples}
 
 
-def reduce_samples(
-    samples: Mapping[Any, Sample], axis_name: Hashable | None
-) -> list[StackedSummaries]:
-    groups: dict[Any, dict[Any, Sample]] = collections.defaultdict(dict)
+def reduce_samples(samples: Mapping[K, Sample], axis_name: AxisName) -> list[StackedSummaries[K]]:
+    groups: dict[tuple[Measures, np.dtype, int], dict[K, Sample]] = collections.defaultdict(dict)
     for key, sample in samples.items():
         groups[sample.measures, sample.values.dtype, _size_class(sample.values.size)][key] = sample
     return [
@@ -69,7 +79,7 @@ def reduce_samples(
     ]
 
 
-def unstack(stacks: Sequence[StackedSummaries]) -> dict[Any, Summary]:
+def unstack(stacks: Sequence[StackedSummaries[K]]) -> dict[K, Summary]:
     return {
         key: Summary(shape=shape, sampled=sampled, **{k: v[n] for k, v in stack.figures.items()})
         for stack in stacks
@@ -82,7 +92,9 @@ def _size_class(size: int) -> int:
     return max(size - 1, 4095).bit_length()
 
 
-def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> dict[str, Any]:
+def _figures(
+    samples: Sequence[Sample], measures: Measures, axis_name: AxisName
+) -> dict[str, jax.Array]:
     x = reductions.stacked([sample.values for sample in samples])
     finite = jnp.isfinite(x)
     width = x.shape[1]
@@ -141,14 +153,14 @@ def _figures(samples: Sequence[Sample], measures: Measures, axis_name: Any) -> d
 
 
 def _bin_numbers(x: jax.Array, low: jax.Array, high: jax.Array, bins: int) -> jax.Array:
-    """Computed, which avoids the search that `jnp.histogram` makes."""
+    """By arithmetic, which is faster than the binary search in `jnp.histogram`."""
     span = (high - low)[:, None]
     position = jnp.where(span > 0, (x - low[:, None]) * bins / span, bins // 2)
     return jnp.clip(position.astype("int32"), 0, bins - 1)
 
 
-def _dead_shares(x: jax.Array, samples: Sequence[Sample], axis_name: Any) -> jax.Array:
-    """From the stack, since reading the samples again would compute them again."""
+def _dead_shares(x: jax.Array, samples: Sequence[Sample], axis_name: AxisName) -> jax.Array:
+    """Read from the stacked `x`, since XLA would compute each sample again for a second reader."""
     nonzero = abs(x) > 0
     alive = [
         nonzero[n, : sample.values.size].reshape(sample.values.shape).any(0).astype("int32")

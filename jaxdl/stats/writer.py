@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import queue
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdl._util.types import JsonObject, Scalar
 from jaxdl.stats import host
 from jaxdl.stats.config import StatsConfig
 from jaxdl.stats.ending import LatestSteps
@@ -23,7 +25,7 @@ from jaxdl.stats.settings import Settings, Stretch
 from jaxdl.stats.storage import Location, RunDatabase
 from jaxdl.stats.tables import LANDMARKS, Tables
 
-Sink = Callable[[Report], Any]
+Sink = Callable[[Report], object]
 
 _SEARCHED_FOR_RATES = 1000  # reports; reading all of a long run would hold up its resume
 
@@ -39,20 +41,20 @@ class Worker:
 
     def __init__(self) -> None:
         # Unbounded, so that a slow disk or sink never holds up the device.
-        self._jobs: queue.Queue[tuple[Any, ...] | None] = queue.Queue()
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._errors: list[BaseException] = []
         self.failed = False
         self._thread = threading.Thread(target=self._work, name="jaxdl.stats", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[..., None], *args: Any) -> None:
-        self._jobs.put((job, *args))
+    def submit(self, job: Callable[..., None], *args: object) -> None:
+        self._jobs.put(functools.partial(job, *args))
 
     def _work(self) -> None:
-        while (item := self._jobs.get()) is not None:
+        while (job := self._jobs.get()) is not None:
             try:
                 if not self.failed:
-                    item[0](*item[1:])
+                    job()
             except BaseException as error:
                 self._errors.append(error)
                 self.failed = True
@@ -92,19 +94,21 @@ class Writer:
         self._has_reports = False
         self._opened = time.perf_counter()
         self._pace: host.Pace | None = None
-        self._steps: collections.deque[tuple[int, Any, Any, Any]] = collections.deque()
+        self._steps: collections.deque[tuple[int, Scalar, Scalar | None, Scalar | None]] = (
+            collections.deque()
+        )
         self._sent: list[float] = []
         self._reached: set[str] = set()
         self._received: set[int] = set()
         self._has_warned = False
         self._collections = host.CollectionTimer() if config.garbage_collection else None
 
-    def start(self, step: int, examples: int | None, model: Mapping[str, Any]) -> None:
+    def start(self, step: int, examples: int | None, model: Mapping[str, object]) -> None:
         if self._pace is not None:
             raise RuntimeError("start() must be called once, before anything is recorded.")
         self._info = dataclasses.replace(self._info, model=dict(model))
         with self._store.tables() as tables:
-            is_same = _is_same_run(tables.info().model, model)
+            is_same = _is_same_run(tables.info().model, self._info.model)
         self._begin(step if step and is_same else None, step, examples)
 
     def _start_unannounced(self, first_step: int) -> None:
@@ -155,7 +159,9 @@ class Writer:
             self._store.set("stretches", self._stretches)
             self._store.set("info", self._info)
 
-    def count_step(self, step: int, loss: Any, examples: Any, bytes_sent: Any) -> None:
+    def count_step(
+        self, step: int, loss: Scalar, examples: Scalar | None, bytes_sent: Scalar | None
+    ) -> None:
         self._steps.append((step, loss, examples, bytes_sent))
 
     def read_steps(self, before: float = math.inf) -> None:
@@ -178,7 +184,7 @@ class Writer:
         self,
         packing: Packing,
         vectors: Mapping[str, np.ndarray],
-        shapes: dict[str, Any],
+        shapes: dict[str, dict[str, list[int]]],
         arrived: float,
     ) -> None:
         began = time.perf_counter()
@@ -227,7 +233,7 @@ class Writer:
         return dataclasses.replace(report, **parts)
 
     def _pass(self, report: Report, is_due: bool = False) -> None:
-        """Every step that is heard of comes by here once."""
+        """Called once for each step that reaches the host, whether measured or not."""
         self._note_training(report.step, report.learning_rates)
         if "first_non_finite" not in self._reached and not report.is_finite:
             self._store.set("lead_up", self._latest.steps())
@@ -288,14 +294,14 @@ class Writer:
                 self._store_ending(broke or self._latest.last)
                 self._store.set("status", status)
 
-    def _tell_sinks(self, method: str, *args: Any) -> None:
+    def _tell_sinks(self, method: str, *args: object) -> None:
         for sink in self._sinks:
             if hasattr(sink, method):
                 getattr(sink, method)(*args)
 
 
 def _stretches_up_to(step: int, tables: Tables) -> list[Stretch]:
-    """As they would be if no later step had been taken."""
+    """The stored stretches between resumes, as they were when the run reached `step`."""
     first, *others = tables.stretches()
     *earlier, last = first, *(stretch for stretch in others if stretch.after < step)
     if last.peak > step:
@@ -307,11 +313,11 @@ def _stretches_up_to(step: int, tables: Tables) -> list[Stretch]:
     return [*earlier, last]
 
 
-def _is_same_run(stored: Mapping[str, Any], model: Mapping[str, Any]) -> bool:
+def _is_same_run(stored: JsonObject, model: JsonObject) -> bool:
     """Where both have a "run", which `StatsListener` keeps in checkpoints, it must agree too."""
     runs = {stored.get("run"), model.get("run")} - {None}
     return _wiring(stored) == _wiring(model) and len(runs) < 2
 
 
-def _wiring(model: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _wiring(model: JsonObject) -> list[tuple[str, str]]:
     return [(node["path"], node["layer"]) for node in model.get("nodes", ())]

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from jaxdl._util.types import JsonObject
 
 T = TypeVar("T")
 
-View = dict[str, Any]  # goes to the page as JSON
+View = JsonObject  # what the page is sent
 Columns = dict[str, list[float | None]]
 
 
@@ -20,7 +22,7 @@ def names_in(rows: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
+def columns(rows: Sequence[Mapping[str, float | None]]) -> Columns:
     """A list for each name that ever has a number."""
     names = names_in((n for n, v in row.items() if isinstance(v, int | float)) for row in rows)
     return {name: [short(row.get(name)) for row in rows] for name in names}

@@ -7,7 +7,6 @@ import urllib.parse
 from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 from jaxdl.stats.layout import layers_of
 from jaxdl.ui import outline, page, views
@@ -97,5 +96,5 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         """An open page asks every second, which would fill the terminal."""
