@@ -1,15 +1,16 @@
 """Warns where an optimiser that gathers several batches drops some, or misweighs their rows."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdl._util.types import Array
 from jaxdl._util.warning import warn
 from jaxdl.fitting.run import Run
+from jaxdl.layers.base import Params
 from jaxdl.training.optimizers import extra_arguments, states_of
 from jaxdl.training.updater import ACCUMULATING
 
@@ -60,7 +61,7 @@ class AccumulationCheck:
             )
 
 
-def _counters(state: Any) -> list[Any]:
+def _counters(state: optax.OptState) -> list[Array]:
     """How many batches each accumulating part of an optimiser holds."""
     return [
         part.mini_step if isinstance(part, optax.MultiStepsState) else part.count
@@ -68,7 +69,7 @@ def _counters(state: Any) -> list[Any]:
     ]
 
 
-def _on_host(counter: Any) -> int:
+def _on_host(counter: Array) -> int:
     return int(np.max(counter.addressable_data(0) if isinstance(counter, jax.Array) else counter))
 
 
@@ -78,13 +79,13 @@ def _update_ends(run: Run) -> np.ndarray:
     updater, shapes = placement.pure.updater, placement.template(run.train_state).replica.params
     shapes = updater.split(shapes)[0]
 
-    def ends() -> jax.Array:
+    def ends() -> jax.Array | bool:
         params = jax.tree.map(lambda a: jnp.full((1,) * a.ndim, 1e-3, a.dtype), shapes)
 
-        def objective(point: Any, forward_mode: bool = False) -> Any:
+        def objective(point: Params, forward_mode: bool = False) -> jax.Array:
             return optax.tree.vdot(point, params)
 
-        def step(state: Any, _: None) -> tuple[Any, Any]:
+        def step(state: optax.OptState, _: None) -> tuple[optax.OptState, jax.Array | bool]:
             extra = extra_arguments(objective(params), params, objective)
             state = updater.dense.update(params, state, params, **extra)[1]
             return state, sum(_counters(state)) == 0

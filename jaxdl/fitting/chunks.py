@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
 import jax
 
@@ -66,7 +65,7 @@ def take_steps(run: Run, work: Work, observers: Sequence[Observer]) -> Call:
 class Chunker:
     """A run that is chunked at all takes every plain step in the compiled loop, even a lone one.
 
-    So neither its listeners nor the clock can change its bits.
+    So its rounding depends neither on its listeners nor on timing.
     """
 
     def __init__(self, run: Run, batches: Batches, length: int) -> None:
@@ -86,7 +85,7 @@ class Chunker:
         return cls(run, batches, -(-count // stacks))
 
     def epoch(
-        self, seed: Any, position: int, allowed: Callable[[], float]
+        self, seed: tuple[int, int] | None, position: int, allowed: Callable[[], float]
     ) -> Generator[StepChunk, None, None]:
         """`allowed()` is how many steps may pass before the host is needed."""
         for stack, count in self._batches.stacks(self._length, seed, position):

@@ -34,7 +34,7 @@ class HeldFailure:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         return error is not None and self.note(error)
 
     def note(self, error: BaseException) -> bool:

@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import numbers
 import os
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import jax
 import optax
 
 from jaxdl._util.options import check_counts
 from jaxdl.data import batching
+from jaxdl.data.types import Data
 from jaxdl.fitting.accumulation import AccumulationCheck
 from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.history import History
@@ -56,6 +57,9 @@ class FitResult:
     """The trained variables and the run's figures.
 
     Attributes:
+      params, state: as `predict` and `save` take them.
+      history: the figures of each epoch, and in `history.steps` of each step.
+      steps: how many were taken, those before a resume included.
       stop_reason: None if it ran to the end.
       skipped_steps: how many updated nothing, since something in them was not finite.
       opt_state: the optimiser's state after the last step, as `Trainer.opt_state` gives it.
@@ -73,7 +77,7 @@ class FitResult:
 def fit(
     net: Graph,
     optimizer: optax.GradientTransformation,
-    data: Any,
+    data: Data,
     *,
     epochs: int | None = None,
     steps: int | None = None,
@@ -81,11 +85,11 @@ def fit(
     seed: int = 0,
     params: Params | None = None,
     state: State | None = None,
-    validation: Any = None,
+    validation: Data | None = None,
     validate_every: int | None = None,
     metrics: Metrics | None = None,
     train_metrics: Metrics = (),
-    listeners: Sequence[Any] = (),
+    listeners: Sequence[object] = (),
     strategy: Strategy | None = None,
     loss_fn: LossFn | None = None,
     augment: Augment | None = None,
@@ -105,6 +109,7 @@ def fit(
       optimizer: an Optax transformation.
       data: a MultiDataSet, `(inputs, labels)`, a dict by name, a stream from a `Vectorizer`, a
         re-iterable of batches, which keep their own size and order, or a function that returns one.
+        Each array leads with the rows: inputs are (rows, ...), and class ids (rows,).
       epochs, steps: stop at whichever comes first. With neither, 3 epochs.
       batch_size: of the global batch. The last one is padded and masked.
       seed: decides the initial params, the order of the rows and all noise.
@@ -128,6 +133,17 @@ def fit(
     Raises:
       NonFiniteError: with the step's number, when the loss is NaN or infinite; with "skip", when
         20 steps in a row were skipped.
+
+    Example:
+      >>> import numpy as np, optax
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x, y = np.eye(2, dtype="float32"), np.array([0, 1])
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> result = jaxdl.fit(net, optax.sgd(1.0), (x, y), epochs=20, progress=False)
+      >>> result.steps, result.history["loss"][-1] < 0.1
+      (20, True)
+      >>> jaxdl.predict(net, result.params, result.state, x).argmax(-1)
+      array([0, 1])
     """
     check_counts(epochs=epochs, steps=steps, validate_every=validate_every)
     if not isinstance(seed, numbers.Integral):
@@ -222,7 +238,7 @@ def fit(
 
 
 def _join_processes(
-    loop: Loop, strategy: Strategy, settings: dict[str, Any], checkpoints: Checkpoints | None
+    loop: Loop, strategy: Strategy, settings: Mapping[str, object], checkpoints: Checkpoints | None
 ) -> None:
     stored = None if checkpoints is None else checkpoints.steps[-1:]
     call = {**settings, "epochs": loop.epochs, "steps": loop.steps, "checkpoint": stored}
@@ -230,7 +246,7 @@ def _join_processes(
     loop.process_group = ProcessGroup(strategy.period, loop.drained_flags)
 
 
-def _listener_group(listeners: Sequence[Any], trainer: Trainer, progress: bool) -> ListenerGroup:
+def _listener_group(listeners: Sequence[object], trainer: Trainer, progress: bool) -> ListenerGroup:
     placement = trainer.placement
     display = [ProgressDisplay()] if progress and placement.process == 0 else []
     has_figures = trainer.loss_fn is not None or placement.pure.figures.needs_outputs

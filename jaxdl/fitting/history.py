@@ -4,7 +4,6 @@ import array
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -102,7 +101,9 @@ class History(Mapping[str, list[float]]):
         return cls.restore(epochs, steps)
 
     @classmethod
-    def restore(cls, epochs: list[dict[str, float]], steps: Mapping[str, Any]) -> "History":
+    def restore(
+        cls, epochs: list[dict[str, float]], steps: Mapping[str, Iterable[float]]
+    ) -> "History":
         history = cls()
         history.epoch_rows = list(epochs)
         history._steps = {name: array.array("d", values) for name, values in steps.items()}

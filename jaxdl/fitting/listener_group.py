@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import PyTree
 from jaxdl.fitting.failure import HeldFailure
 from jaxdl.fitting.listener_states import is_built_in
 from jaxdl.fitting.run import Run
+from jaxdl.training.step import Observer
 
 HOOKS = ("on_fit_start", "on_step", "on_epoch_end", "on_fit_end")
 
@@ -19,9 +21,9 @@ class ListenerGroup:
     """A run's listeners. jaxdl/listeners.py lists the methods that they may have."""
 
     def __init__(
-        self, listeners: Sequence[Any], own: Sequence[Any] = (), first: Sequence[Any] = ()
+        self, listeners: Sequence[object], own: Sequence[object] = (), first: Sequence[object] = ()
     ) -> None:
-        self.listeners = [
+        self.listeners: list[Any] = [
             *first,
             *(listeners if isinstance(listeners, list | tuple) else [listeners]),
             *own,
@@ -31,7 +33,8 @@ class ListenerGroup:
         self._hooked = {h: [each for each in self.listeners if hasattr(each, h)] for h in HOOKS}
         self._observers = [each for each in self.listeners if hasattr(each, "observe")]
         watching = [*self._hooked["on_step"], *self._observers]
-        self._patient = watching if all(map(_says_when_needed, watching)) else None
+        # None if one of them must be called after every step.
+        self._chunkable = watching if all(map(_says_when_needed, watching)) else None
         # Named by class and number, so that adding a listener does not disturb the others.
         counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         self.stateful = {
@@ -39,21 +42,22 @@ class ListenerGroup:
             for each in self.listeners
             if hasattr(each, "state_dict")
         }
-        self.on_step_error: Callable[[Any], None] = lambda listener: None
-        self._to_store: dict[str, Any] = {}
+        self.on_step_error: Callable[[object], None] = lambda listener: None
+        self._to_store: dict[str, PyTree] = {}
 
     @property
     def may_prepare_data(self) -> bool:
         """Whether the user's code runs between a resume and its first step."""
         return not all(map(is_built_in, [*self._hooked["on_fit_start"], *self.stateful.values()]))
 
-    def methods(self, name: str) -> list[Callable[..., Any]]:
+    def methods(self, name: str) -> list[Callable[[], object]]:
         return [getattr(each, name) for each in self.listeners if hasattr(each, name)]
 
     def call(self, hook: str, run: Run, failure: HeldFailure | None = None) -> None:
         """If `failure` holds an error back, the other listeners still hear of the step.
 
-        An epoch's end will be done again, so it goes on only to keep up with other processes.
+        A resumed run repeats a failed `on_epoch_end`, so there the others are called only with
+        several processes, which must all make the same calls.
         """
         for listener in self._hooked[hook]:
             try:
@@ -68,26 +72,26 @@ class ListenerGroup:
 
     def steps_until_needed(self, run: Run) -> float:
         """How many steps may share a call to the device, with one `on_step` after the last."""
-        if self._patient is None:
+        if self._chunkable is None:
             return 1
-        return min((each.steps_until_needed(run) for each in self._patient), default=math.inf)
+        return min((each.steps_until_needed(run) for each in self._chunkable), default=math.inf)
 
-    def observers(self, step: int) -> list[Any]:
+    def observers(self, step: int) -> list[Observer]:
         return [observer for observer in self._observers if observer.observes(step)]
 
     @contextlib.contextmanager
-    def storing(self, states: dict[str, Any]) -> Iterator[None]:
-        """Meanwhile `state` gives these."""
+    def storing(self, states: dict[str, PyTree]) -> Iterator[None]:
+        """Within the block, `state` gives these."""
         self._to_store = states
         try:
             yield
         finally:
             self._to_store = {}
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, PyTree]:
         return self._to_store
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, PyTree]) -> None:
         for name, listener in self.stateful.items():
             if name in state:
                 listener.load_state_dict(state[name])
@@ -113,13 +117,13 @@ def until_multiple(step: int, every: int | None) -> float:
     return every - step % every if every else math.inf
 
 
-def _says_when_needed(listener: Any) -> bool:
+def _says_when_needed(listener: object) -> bool:
     """Built-in listeners do. A subclass, or one whose hook was replaced, gets every step."""
     changed = not is_built_in(listener) or vars(listener).keys() & {"on_step", "observes"}
     return not changed and hasattr(listener, "steps_until_needed")
 
 
-def _check(listener: Any) -> None:
+def _check(listener: object) -> None:
     if isinstance(listener, type):
         raise TypeError(f"The listener {listener.__name__} is a class; pass an instance of it.")
     kind = type(listener).__name__

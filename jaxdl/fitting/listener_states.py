@@ -5,12 +5,24 @@ import copy
 import dataclasses
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol, TypeVar
 
 import jax
 
-# Copies before each step may take so many seconds, and so much of the run's time besides.
+from jaxdl._util.types import PyTree
+
+T = TypeVar("T")
+
+# The time allowed for copying states before steps: these seconds, plus this share of the run.
 _FREE_SECONDS, _SHARE_OF_TIME = 0.2, 0.02
+
+
+class Stateful(Protocol):
+    """A listener of which checkpoints keep something."""
+
+    def state_dict(self) -> PyTree: ...
+
+    def load_state_dict(self, state: PyTree, /) -> object: ...
 
 
 @dataclasses.dataclass
@@ -23,7 +35,7 @@ class Collected:
       error: the first that a `state_dict` raised.
     """
 
-    states: dict[str, Any] = dataclasses.field(default_factory=dict)
+    states: dict[str, PyTree] = dataclasses.field(default_factory=dict)
     behind: list[str] = dataclasses.field(default_factory=list)
     lost: list[str] = dataclasses.field(default_factory=list)
     error: Exception | None = None
@@ -35,10 +47,10 @@ class ListenerStates:
     The built-in listeners need no copies: they change their state last.
     """
 
-    def __init__(self, listeners: Mapping[str, Any]) -> None:
+    def __init__(self, listeners: Mapping[str, Stateful]) -> None:
         self._listeners = listeners
         self._users = {name: each for name, each in listeners.items() if not is_built_in(each)}
-        self._copies: dict[str, Any] = {}
+        self._copies: dict[str, PyTree] = {}
         self._interrupted: set[str] = set()
         self._skipped: set[str] = set()
         self._began, self._spent = time.monotonic(), 0.0
@@ -54,7 +66,7 @@ class ListenerStates:
                         self._copies[name] = _copy(listener.state_dict())
                     self._spent += time.monotonic() - now
 
-    def note_interrupted(self, listener: Any) -> None:
+    def note_interrupted(self, listener: object) -> None:
         """Its `on_step` has raised."""
         self._interrupted |= {name for name, each in self._listeners.items() if each is listener}
 
@@ -84,11 +96,11 @@ class ListenerStates:
         return found
 
 
-def is_built_in(listener: Any) -> bool:
+def is_built_in(listener: object) -> bool:
     return type(listener).__module__.startswith("jaxdl.")
 
 
-def _copy(state: Any) -> Any:
+def _copy(state: T) -> T:
     """JAX's arrays cannot change, and may be as large as the params, so they are shared."""
     shared = {id(leaf): leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)}
     return copy.deepcopy(state, shared)

@@ -11,12 +11,13 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxdl._util.files import local_path
 from jaxdl._util.options import check_counts
+from jaxdl._util.types import PyTree, Scalar
+from jaxdl.data.types import Data
 from jaxdl.fitting.history import History
 from jaxdl.fitting.listener_group import until_multiple
 from jaxdl.fitting.progress import describe
@@ -24,12 +25,16 @@ from jaxdl.fitting.run import Run
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.metrics.choice import Choice, Metrics
 from jaxdl.metrics.evaluation import Evaluation, improves_upwards
+from jaxdl.training.weight_average import Variables
 
-Log = Callable[[str], Any]
+Log = Callable[[str], object]
 
 
 class ScoreLog:
-    """Passes a line with the step's loss to `log` every `every` steps."""
+    """Passes a line with the step's loss to `log` every `every` steps.
+
+    A line reads "step 20  loss 0.693147", and gives that batch's loss, not a mean.
+    """
 
     def __init__(self, every: int = 10, *, log: Log = print) -> None:
         check_counts(every=every)
@@ -52,7 +57,7 @@ class Throughput:
 
     def on_fit_start(self, run: Run) -> None:
         self._since: float | None = None
-        self._rows: list[tuple[Any, Any]] = []
+        self._rows: list[tuple[Scalar, slice | tuple[()]]] = []
 
     def steps_until_needed(self, run: Run) -> float:
         return until_multiple(run.step, self.every)
@@ -85,7 +90,7 @@ class PeriodicEvaluation:
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         *,
         every_steps: int | None = None,
         every_epochs: int | None = None,
@@ -145,10 +150,10 @@ class PeriodicEvaluation:
             line = describe(self.results[run.step], (self._choice or run.choice).items)
             self.log(f"step {run.step}  {self.name}: {line}")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, PyTree]:
         return {"results": list(self.results.items())}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, PyTree]) -> None:
         self.results = dict(state["results"])
 
 
@@ -166,6 +171,16 @@ class EarlyStopping:
       max_loss: stop when a step's loss exceeds this.
 
     Afterwards `best`, `best_epoch` and `best_step` say how the best epoch did.
+
+    Example:
+      >>> import numpy as np, optax
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x, y = np.eye(2, dtype="float32"), np.array([0, 1])
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> stop = jaxdl.listeners.EarlyStopping("loss", target=0.2)
+      >>> sgd = optax.sgd(1.0)
+      >>> jaxdl.fit(net, sgd, (x, y), epochs=99, listeners=[stop], progress=False).stop_reason
+      'loss reached 0.2'
     """
 
     def __init__(
@@ -194,7 +209,7 @@ class EarlyStopping:
         self.best_epoch: int | None = None
         self.best_step: int | None = None
         self._to_beat, self._waited = -math.inf, 0
-        self._variables: Any = None
+        self._variables: Variables | None = None
 
     def on_fit_start(self, run: Run) -> None:
         self._began = time.monotonic()
@@ -237,7 +252,7 @@ class EarlyStopping:
         if self._variables is not None:
             run.return_variables(*self._variables)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, PyTree]:
         return {
             "metric": self.metric,
             "best": (self.best, self.best_epoch, self.best_step),
@@ -245,7 +260,7 @@ class EarlyStopping:
             "variables": self._variables,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, PyTree]) -> None:
         if state["metric"] == self.metric:
             self.best, self.best_epoch, self.best_step = state["best"]
             self._to_beat, self._waited = state["progress"]
@@ -316,7 +331,7 @@ class CSVLog:
             )
             del self._run
 
-    def _write(self, rows_from: Callable[[int], Iterable[Mapping[str, Any]]]) -> None:
+    def _write(self, rows_from: Callable[[int], Iterable[Mapping[str, float]]]) -> None:
         if not self._run.is_chief:
             return
         rows = list(rows_from(self._written))

@@ -78,7 +78,7 @@ class Loop:
         self.listener_group.call("on_fit_start", run)
         self.saving.catch_up(run)
         with self.failure.raised_afterwards():
-            self._enter_if_due()  # as it is if it failed before a resume
+            self._enter_if_due()  # an entry that failed before a resume is still due
             while not self._done(synchronize=True) and self.epoch <= (self.epochs or math.inf):
                 run.epoch = self.epoch
                 if not (self._train_epoch() and self._end_epoch()):
@@ -209,7 +209,7 @@ class Loop:
         return True
 
     def _enter(self, *, ends_epoch: bool) -> bool:
-        """Makes the history's next entry. Whether that went well."""
+        """Validates, calls `on_epoch_end` and adds to the history. False if any of it failed."""
         run, due = self._run, False
         self.saving.before_epoch_end(run, self.epoch, self.position)
         with self.failure:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxdl._util.options import check_counts
+from jaxdl._util.types import PyTree
 from jaxdl.fitting.run import Run
 from jaxdl.metrics.evaluation import improves_upwards
 from jaxdl.parallel import processes
@@ -72,7 +72,7 @@ class ReduceOnPlateau:
     def state_dict(self) -> dict[str, object]:
         return {"metric": self.metric, "progress": (self.scale, self._to_beat, self._waited)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, PyTree]) -> None:
         self.scale, self._to_beat, self._waited = state["progress"]
         if state["metric"] != self.metric:
             self._to_beat, self._waited = -math.inf, 0

@@ -1,7 +1,7 @@
 """pretrain: unsupervised training of one layer after another."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxdl._util import masking, paths
+from jaxdl._util.types import ArrayLike, AxisName
 from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.types import Data
 from jaxdl.fitting.fit import FitResult, fit
 from jaxdl.fitting.history import History
 from jaxdl.layers.base import Params, State
@@ -23,7 +25,7 @@ from jaxdl.network.plan import Step
 def pretrain(
     net: Graph,
     optimizer: optax.GradientTransformation,
-    data: Any,
+    data: Data | ArrayLike,
     *,
     layers: str | Iterable[str] = "*",
     params: Params | None = None,
@@ -81,7 +83,7 @@ class _LayerLoss:
     step: Step
 
     def _input(
-        self, params: Params, state: State, batch: MultiDataSet, axis_name: Hashable | None = None
+        self, params: Params, state: State, batch: MultiDataSet, axis_name: AxisName = None
     ) -> Value:
         plan = self.net.plan
         run = objective.forward(plan, params, state, batch, axis_name=axis_name, keep_all=True)
@@ -100,7 +102,7 @@ class _LayerLoss:
         *,
         train: bool,
         key: jax.Array,
-        axis_name: Hashable | None,
+        axis_name: AxisName,
     ) -> tuple[jax.Array, State]:
         value = self._input(params, state, batch, axis_name)
         layer: Any = self.step.layer

@@ -4,16 +4,17 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdl._util.types import PyTree, Shaped
 from jaxdl.data.batching import padded, round_up
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.parallel import processes
 
-# A round's steps are queued without a pause. Then the devices drain, and the processes confer.
+# Training runs in rounds. A round's steps are queued without a pause; then each process waits for
+# its devices, and all exchange their flags and the sizes of their next batches.
 _ROUND_SECONDS = 2.0
 _FIRST_STEPS, _MOST_STEPS = 10, 1000
 _MOST_BYTES = 512 << 20  # of a round's batches, which are read before it begins
@@ -81,7 +82,7 @@ class ProcessGroup:
             step += wanted
 
     def _agree_on_rows(self, own: list[int]) -> list[int]:
-        """For each step the most that any process has, whichever round the step falls in."""
+        """For each step of the round, the most rows that any process has."""
         sizes = [rows for rows in own if rows]
         count, most, least = self.synchronize(
             len(own), max(sizes, default=0), -min(sizes, default=2**31 - 1)
@@ -90,7 +91,7 @@ class ProcessGroup:
             each = [most] * count
         else:
             each = processes.gather(own + [0] * (count - len(own))).max(0).tolist()
-        # A batch that nobody has read is still sent to the devices, so it must divide among them.
+        # A step for which no process has a batch still needs rows that divide among the devices.
         return [rows or self._first_rows for rows in each]
 
     def _agree_on_pace(self, began: float, steps: int) -> None:
@@ -109,7 +110,7 @@ class ProcessGroup:
         return float(np.where(counts == 0, 0, losses) @ counts / max(counts.sum(), 1))
 
     def _blank(self, rows: int) -> MultiDataSet:
-        def zeros(node: Any) -> Any:
+        def zeros(node: PyTree) -> PyTree:
             if isinstance(node, str):
                 dtype, *shape = node.split()
                 return np.zeros((rows, *map(int, shape)), jax.numpy.dtype(dtype))
@@ -131,7 +132,7 @@ def _padded(batch: MultiDataSet, rows: int) -> MultiDataSet:
 
 
 def _describe(batch: MultiDataSet) -> str:
-    def layout(array: Any) -> str:
+    def layout(array: Shaped) -> str:
         return " ".join(map(str, (jax.dtypes.canonicalize_dtype(array.dtype), *array.shape[1:])))
 
     fields = {

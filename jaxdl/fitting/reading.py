@@ -52,10 +52,10 @@ class Reader:
     def resume(
         self, epoch: int, position: int, order: Mapping[str, int] | None, may_be_prepared: bool
     ) -> bool:
-        """Whether the pass that `first` began is this epoch's.
+        """Whether to go on with the pass over the data that `first` began.
 
-        To begin another would draw a seeded loader's next order, or lose a shared iterator's batch.
-        But a listener may yet tell the data which epoch it is, which takes a new pass.
+        Starting another would advance a seeded loader to its next order, or lose a batch of a
+        shared iterator. It is needed only if a listener may yet tell the data which epoch it is.
         """
         self._stored = order or {}
         self._start = self._stored.get("start", self._peeked)
@@ -105,7 +105,7 @@ class Reader:
         for number in itertools.count():
             if number == position:
                 self._check_order(checksums, epoch, position)
-            # Where the end is expected it is looked for, so that the epoch counts as finished.
+            # Where the data should end, reading on loses no batch and shows that the epoch is over.
             costs_nothing = number == self._length or self.batches.per_epoch is not None
             if number >= position and not is_wanted(number) and not costs_nothing:
                 yield None

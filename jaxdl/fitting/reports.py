@@ -2,12 +2,12 @@
 
 import collections
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdl._util import masking
+from jaxdl._util.types import Scalar
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.fitting.chunks import Call
 from jaxdl.fitting.run import Run
@@ -52,7 +52,7 @@ class Reports:
         self._show_recent_loss()
 
     def _show_recent_loss(self) -> None:
-        """Equally late even after a drain or a resume, so that listeners see each loss once."""
+        """Always the same number of steps behind, so that listeners see each loss once."""
         if (step := min(self._run.step - STEPS_IN_FLIGHT, self._read_until)) > 0:
             self._run.recent_loss = self._run.history.loss_at(step)
 
@@ -143,10 +143,10 @@ _SLOPE = "Look for an infinite slope, such as that of sqrt or of a norm at 0."
 _ADVICE = "Try a lower learning rate, or clip gradients with optax.clip_by_global_norm."
 
 
-def _figures(info: StepInfo) -> dict[str, Any]:
+def _figures(info: StepInfo) -> dict[str, Scalar]:
     skipped = {} if info.skipped is None else {"skipped": info.skipped}
     return {"loss": info.loss, "examples": info.examples, **skipped, **info.figures}
 
 
-def _number(scalar: Any) -> float:
+def _number(scalar: Scalar) -> float:
     return float(np.asarray(scalar))  # several times as fast as `float` of a JAX array

@@ -4,14 +4,15 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import JsonObject
 from jaxdl.fitting.history import History
 from jaxdl.fitting.listener_group import ListenerGroup
 from jaxdl.fitting.run import Run
 from jaxdl.storage import identity
 from jaxdl.storage.checkpoints import Checkpoints
+from jaxdl.storage.identity import DataIdentity
 
 
 class Saver:
@@ -22,10 +23,10 @@ class Saver:
     """
 
     def __init__(
-        self, checkpoints: Checkpoints, listener_group: ListenerGroup, data: dict[str, Any]
+        self, checkpoints: Checkpoints, listener_group: ListenerGroup, data: DataIdentity
     ) -> None:
         self._checkpoints, self._listener_group, self._data = checkpoints, listener_group, data
-        self.progress: dict[str, Any] = {}
+        self.progress: JsonObject = {}
         self._saved_step = 0
         self._best = -math.inf
         self._unwritable: OSError | None = None
@@ -83,7 +84,7 @@ class Saver:
         return run.step > self._saved_step
 
     def save(
-        self, run: Run, epoch: int, position: int, progress: Mapping[str, Any] | None = None
+        self, run: Run, epoch: int, position: int, progress: Mapping[str, object] | None = None
     ) -> None:
         """`progress` holds plain values that say more of how far the epoch has come."""
         score = self._score(run) if run.history.last_entry_step == run.step else math.nan

@@ -56,7 +56,7 @@ class _Point:
 
 
 class Saving(NoSaving):
-    """An epoch's end is all or nothing: if it fails, the point just before it is saved."""
+    """For a run with checkpoints. If an epoch's end fails, the point just before it is saved."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Saving(NoSaving):
         self._states = ListenerStates(listener_group.stateful)
         listener_group.on_step_error = self._states.note_interrupted
         self._before_end: _Point | None = None
-        self._outdated = False  # the checkpoint of this very step
+        self._outdated = False  # whether this step's checkpoint must be written again
 
     def restore(self, run: Run) -> tuple[int, int]:
         epoch, position = self._saver.restore(run)

@@ -3,11 +3,11 @@
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdl._util.types import PyTree
 from jaxdl.fitting.run import Run
 from jaxdl.parallel import processes
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT
@@ -70,9 +70,9 @@ class TrainingFigures:
         run.metrics |= self._results(are_apart)
         self._totals, self._latest, self._stored = {}, None, {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, PyTree]:
         return {"results": self._results(), "totals": list(self._totals.items())}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, PyTree]) -> None:
         self._stored = dict(state["results"])
         self._totals = {path: np.asarray(total) for path, total in state["totals"]}

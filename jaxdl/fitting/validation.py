@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdl._util.warning import warn
+from jaxdl.data.types import Data
 from jaxdl.fitting.listeners import PeriodicEvaluation
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.metrics.choice import Choice, Item, Metrics
@@ -11,7 +12,9 @@ from jaxdl.parallel import processes
 from jaxdl.training.trainer import Trainer
 
 
-def validator(trainer: Trainer, data: Any, batch_size: int, choice: Choice) -> Evaluator | None:
+def validator(
+    trainer: Trainer, data: Data | None, batch_size: int, choice: Choice
+) -> Evaluator | None:
     if isinstance(data, float):
         raise TypeError("validation takes data, not a share; MultiDataSet.split sets some aside.")
     together = trainer.placement.processes > 1 and processes.agree(data is None)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +11,14 @@ import numpy as np
 
 from jaxdl import losses
 from jaxdl._util import masking
+from jaxdl._util.types import Array
 from jaxdl.data.batching import READ_ONCE
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.types import Data
 from jaxdl.inference.runner import Runner, partitioning_for
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import Evaluation
 from jaxdl.metrics.choice import Choice, Metrics, Output
-from jaxdl.metrics.entries import Array
 from jaxdl.metrics.protocol import Summary
 from jaxdl.metrics.tally import Tally
 from jaxdl.network import feeding, measuring, objective, shapes
@@ -36,7 +36,7 @@ def evaluate(
     net: Graph,
     params: Params,
     state: State,
-    data: Any,
+    data: Data,
     *,
     batch_size: int = 128,
     metrics: Metrics | None = None,
@@ -63,6 +63,17 @@ def evaluate(
       loss_fn: replaces `net.loss`; "loss" and its own figures are then means over the batches, by
         their rows.
       strategy: as for `predict`.
+
+    Example:
+      >>> import jax, numpy as np
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x, y = np.eye(2, dtype="float32"), np.array([0, 1])
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> params, state = net.init(jax.random.key(0), x)
+      >>> params["output_0"]["kernel"] = np.eye(2, dtype="float32")
+      >>> found = jaxdl.evaluate(net, params, state, (x, y), metrics=["accuracy"])
+      >>> round(found["loss"], 3), found["accuracy"]
+      (0.313, 1.0)
     """
     evaluator = Evaluator(
         net,
@@ -84,7 +95,7 @@ class Evaluator:
     def __init__(
         self,
         net: Graph,
-        data: Any,
+        data: Data,
         batch_size: int,
         *,
         choice: Choice,
@@ -164,7 +175,7 @@ class Sums:
         return _joined(totals, {name: output.result() for name, output in outputs.items()})
 
 
-def _joined(totals: dict[str, float], outputs: Mapping[str, dict[str, Any]]) -> Evaluation:
+def _joined(totals: dict[str, float], outputs: Mapping[str, dict[str, object]]) -> Evaluation:
     """A figure of the `loss_fn` takes the place of a metric of the same name."""
     first = {"loss": totals["loss"]}
     if len(outputs) == 1:
@@ -255,6 +266,6 @@ class _Output:
     def _include(self, new: dict[str, Summary]) -> None:
         self._summaries = self._tally.merge(self._summaries, new) if self._summaries else new
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> dict[str, object]:
         own = {"loss": self.loss.value} if self._has_loss else {}
         return own | (self._tally.results(self._summaries) if self._summaries else {})

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,19 @@ def generate(
       top_k: draw from only this many of the likeliest ids.
       top_p: then from only the fewest of the likeliest whose probabilities add up to this.
       stop: an id, or several. A row ends with the first of them that it produces.
+
+    Returns:
+      For each prompt, at most `max_new_tokens` ids. The network maps ids of (batch, time) to logits
+      of (batch, time, vocabulary).
+
+    Example:
+      >>> import jax, numpy as np
+      >>> import jaxdl, jaxdl.layers as L
+      >>> net = jaxdl.Sequential([L.Embedding(5, 4), L.Output(5, loss="cross_entropy")])
+      >>> params, state = net.init(jax.random.key(0), np.zeros((1, 3), int))
+      >>> new = jaxdl.generate(net, params, state, [[1, 2], [3]], max_new_tokens=4)
+      >>> [len(ids) for ids in new]
+      [4, 4]
     """
     _check_options(max_new_tokens, temperature, top_k, top_p, seed)
     given = [_as_ids(prompt, f"Prompt {n}") for n, prompt in enumerate(prompts)]
@@ -102,7 +115,9 @@ def generate(
     return [new[row, : lengths[row]].tolist() for row in range(len(given))]
 
 
-def _check_options(count: Any, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:
+def _check_options(
+    count: object, temperature: float, top_k: object, top_p: float | None, seed: object
+) -> None:
     check_counts(top_k=top_k)
     for name, value in (("max_new_tokens", count), ("seed", seed)):
         if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**32:
@@ -113,11 +128,15 @@ def _check_options(count: Any, temperature: Any, top_k: Any, top_p: Any, seed: A
         raise ValueError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
 
 
-def _listed(stop: Any) -> list[Any]:
-    return list(stop) if isinstance(stop, set | frozenset) else list(np.atleast_1d(stop))
+def _listed(stop: int | Collection[int]) -> list[object]:
+    return (
+        list(stop)
+        if isinstance(stop, set | frozenset)
+        else list(np.atleast_1d(np.asanyarray(stop)))
+    )
 
 
-def _as_ids(values: Any, what: str) -> np.ndarray:
+def _as_ids(values: object, what: str) -> np.ndarray:
     ids = np.asarray(values)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
@@ -132,7 +151,7 @@ def _bucket(length: int) -> int:
 
 
 def _padded_on_the_left(prompts: list[np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """So that all end in the last column. The extra one leaves a whole bucket before it."""
+    """All end in the last column, which is decoded first. The others make up a `_bucket`."""
     ids = np.zeros((rows, _bucket(max(map(len, prompts))) + 1), np.int64)
     mask = np.zeros(ids.shape, bool)
     for row, prompt in enumerate(prompts):
@@ -194,7 +213,7 @@ class _Loop:
     def __call__(
         self, plan: Plan, params: Params, state: State, batch: MultiDataSet
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        given: Any = batch.features
+        given: dict[str, jax.Array] = batch.features
         ids, mask, rows = given["ids"], given["mask"], len(batch)
         found = carrying.pieces(plan, _one_step(rows))
         carry = found.start(self.slots, feeding.float_dtype(params, {}))
@@ -228,11 +247,17 @@ class _Loop:
         end = lax.while_loop(lambda now: now.active.any(), advance, start)
         return end.new, end.lengths, end.broken
 
-    def _choose(self, logits: jax.Array, given: Any, step: jax.Array) -> jax.Array:
+    def _choose(self, logits: jax.Array, given: dict[str, jax.Array], step: jax.Array) -> jax.Array:
         if self.greedy:
             return logits.argmax(1).astype(jnp.int32)
 
-        def draw(row: Any, logits: Any, seed: Any, temperature: Any, top_p: Any) -> jax.Array:
+        def draw(
+            row: jax.Array,
+            logits: jax.Array,
+            seed: jax.Array,
+            temperature: jax.Array,
+            top_p: jax.Array,
+        ) -> jax.Array:
             key = jax.random.key(seed, impl="threefry2x32")
             key = jax.random.fold_in(jax.random.fold_in(key, row), step)
             return sample(key, logits, temperature, self.top_k, top_p if self.nucleus else None)

@@ -1,9 +1,9 @@
 """Evaluation in the units of a table's own columns."""
 
 import functools
-from typing import Any
 
 from jaxdl.data import Vectorizer
+from jaxdl.data.types import Data
 from jaxdl.inference.evaluation import Evaluator
 from jaxdl.inference.runner import partitioning_for
 from jaxdl.layers.base import Params
@@ -17,7 +17,7 @@ def in_label_units(
     net: Graph,
     params: Params,
     vectorizer: Vectorizer,
-    data: Any,
+    data: Data,
     *,
     batch_size: int = 128,
     metrics: Metrics | None = None,

@@ -10,8 +10,10 @@ import numpy as np
 from jaxdl import losses
 from jaxdl._util import masking
 from jaxdl._util.text import listing
+from jaxdl._util.types import ArrayLike, PyTree
 from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.types import Data
 from jaxdl.inference import requests
 from jaxdl.inference.padding import bucket
 from jaxdl.inference.runner import Runner, partitioning_for
@@ -28,12 +30,12 @@ def predict(
     net: Graph,
     params: Params,
     state: State,
-    inputs: Any,
+    inputs: Data | ArrayLike,
     *,
-    masks: Any = None,
+    masks: PyTree = None,
     batch_size: int = 128,
     strategy: Strategy | None = None,
-) -> Any:
+) -> Any:  # an array or a dict, by the network; a union would make every caller check
     """The network's predictions in inference mode, as NumPy, with the rows in order.
 
     Classifiers give probabilities and Poisson outputs rates; other outputs come as they are. One
@@ -47,6 +49,19 @@ def predict(
         four compilations.
       strategy: spreads each batch over that strategy's devices in this process. `Sharded` uses
         its whole mesh, as do params that lie on one; all processes must then pass the same inputs.
+
+    Returns:
+      For each output, an array of (rows, ..., units).
+
+    Example:
+      >>> import jax, numpy as np
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x = np.eye(2, dtype="float32")
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> params, state = net.init(jax.random.key(0), x)
+      >>> probabilities = jaxdl.predict(net, params, state, x)
+      >>> probabilities.shape, np.allclose(probabilities.sum(-1), 1)
+      ((2, 2), True)
     """
     if masks is None and strategy is None:
         outputs = requests.answer(predictions, net.plan, params, state, inputs, batch_size)
@@ -84,7 +99,9 @@ def predict(
     return objective.one_or_many(joined)
 
 
-def predictions(plan: Plan, params: Params, state: State, batch: MultiDataSet) -> dict[str, Any]:
+def predictions(
+    plan: Plan, params: Params, state: State, batch: MultiDataSet
+) -> dict[str, jax.Array]:
     run = objective.forward(plan, params, state, batch)
     outputs = {}
     for name, path in plan.outputs.items():

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxdl._util.types import PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.padding import largest_array
 from jaxdl.layers.base import Params, State
@@ -15,7 +16,8 @@ from jaxdl.network.plan import Plan
 from jaxdl.network.user_code import has_user_code
 from jaxdl.parallel.partitioning import Partitioning, put
 
-BatchFunction = Callable[[Plan, Params, State, MultiDataSet], Any]
+T = TypeVar("T")
+BatchFunction = Callable[[Plan, Params, State, MultiDataSet], PyTree]
 
 
 class _Program:
@@ -24,7 +26,7 @@ class _Program:
     def __init__(
         self, f: BatchFunction, plan: Plan, split: Partitioning | None, by_row: bool
     ) -> None:
-        run: Callable[..., Any] = functools.partial(f, plan)
+        run: Callable[..., PyTree] = functools.partial(f, plan)
         options: dict[str, Any] = {}
         if split is not None:
             if by_row and not split.splits_params:
@@ -61,7 +63,7 @@ class BoundProgram:
             with split.active():
                 self._variables = put((params, state), split.shardings((params, state), params))
 
-    def __call__(self, batch: MultiDataSet) -> Any:
+    def __call__(self, batch: MultiDataSet) -> PyTree:
         return self._call(self._program.jitted, batch)
 
     def largest_array(self, batch: MultiDataSet) -> int:
@@ -72,7 +74,7 @@ class BoundProgram:
             known[shapes] = largest_array(traced.jaxpr.jaxpr, weights)
         return known[shapes]
 
-    def _call(self, function: Callable[..., Any], batch: MultiDataSet) -> Any:
+    def _call(self, function: Callable[..., T], batch: MultiDataSet) -> T:
         if self._split is None:
             return function(*self._variables, batch)
         with self._split.active():

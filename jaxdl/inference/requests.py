@@ -1,4 +1,4 @@
-"""A few rows, as a server gets them: all that depends only on their shapes is done once."""
+"""The fast path of `predict` for a few rows: work that depends only on shapes is cached."""
 
 import dataclasses
 import functools
@@ -74,9 +74,10 @@ def _on_mesh(params: Params) -> bool:
 def _route(
     f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds, batch_size: int
 ) -> _Route | None:
-    rows, tables = kinds[0][0][0], [s for s in plan.steps if isinstance(s.layer, Embedding)]
+    rows = kinds[0][0][0]
+    tables = [(s.inputs, s.layer) for s in plan.steps if isinstance(s.layer, Embedding)]
     is_plain = all(n[0] == rows and 0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
-    is_checked = all(table.inputs[0] in plan.inputs for table in tables)
+    is_checked = all(reads[0] in plan.inputs for reads, _ in tables)
     if not (is_plain and is_checked) or rows > batch_size:
         return None
     arrays = [np.empty(*kind) for kind in kinds]
@@ -90,7 +91,7 @@ def _route(
         return None
     ranges, places = [], {id(array): place for place, array in enumerate(arrays)}
     for name, (array, _) in features.items():
-        sizes = [table.layer.size for table in tables if table.inputs == (name,)]  # type: ignore[attr-defined]
+        sizes = [table.size for reads, table in tables if reads == (name,)]
         if id(array) not in places:
             return None
         if sizes:

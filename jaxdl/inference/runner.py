@@ -5,12 +5,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdl._util import trees
+from jaxdl._util.types import PyTree
 from jaxdl.data import batching, kinds
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.inference.padding import rows_to_pad_to
@@ -43,7 +43,7 @@ class Runner:
         self._parts = partitioning.mesh.shape[BATCH_AXIS] if partitioning else 1
 
     def batches(
-        self, data: Any, batch_size: int, *, labels: bool | None, most: int | None = None
+        self, data: object, batch_size: int, *, labels: bool | None, most: int | None = None
     ) -> batching.Batches:
         """`labels` is as for `feeding.naming`. Data in memory comes `most` labels to a device."""
         naming = feeding.naming(self._plan, labels=labels)
@@ -61,7 +61,7 @@ class Runner:
 
     def map(
         self, f: BatchFunction, params: Params, state: State, batches: Iterable[MultiDataSet]
-    ) -> Iterator[tuple[MultiDataSet, Any]]:
+    ) -> Iterator[tuple[MultiDataSet, PyTree]]:
         """Each batch with `f(plan, params, state, batch)`, whose arrays all lead with the rows."""
         split, batches = self._partitioning, iter(batches)
         run = BoundProgram(f, self._plan, split, self._by_row, params, state)
@@ -82,7 +82,7 @@ class Runner:
             run = BoundProgram(f, self._plan, alone, self._by_row, params, state)
             batches = itertools.chain([] if batch is None else [batch], batches)
 
-        waiting: collections.deque[tuple[MultiDataSet, Any]] = collections.deque()
+        waiting: collections.deque[tuple[MultiDataSet, PyTree]] = collections.deque()
         for batch in batches:
             waiting.append((batch, run(batch)))
             if len(waiting) > STEPS_IN_FLIGHT:
@@ -98,7 +98,7 @@ class Runner:
         return batch if rows == len(batch) else batch[: batching.round_up(rows, self._parts)]
 
 
-def _fetched(batch: MultiDataSet, result: Any) -> tuple[MultiDataSet, Any]:
+def _fetched(batch: MultiDataSet, result: PyTree) -> tuple[MultiDataSet, PyTree]:
     result = jax.device_get(result)
     processes.heartbeat()
     return batch, result

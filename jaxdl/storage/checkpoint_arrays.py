@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from jaxdl._util import files, trees
+from jaxdl._util.types import Array, ArrayLike, Json, JsonObject
 from jaxdl.parallel import processes
 
-Array = np.ndarray | jax.Array
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
 
-# Odd, so that no change of one word is lost, and 5 modulo 8, so that its powers seldom repeat.
+# For `checksums`. An odd base detects every change of one word, and the powers of one that is 5
+# modulo 8 take longest to repeat.
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 _WORDS_AT_ONCE = 1 << 18
 # A shard is read by decoding every chunk that it overlaps.
@@ -41,7 +44,7 @@ class Entry:
     split: bool  # whether it was split over devices
 
     @classmethod
-    def parse(cls, number: int, listed: Mapping[str, Any]) -> "Entry":
+    def parse(cls, number: int, listed: JsonObject) -> "Entry":
         path, shape, dtype = listed["path"], tuple(listed["shape"]), listed["dtype"]
         if {type(path), type(dtype)} != {str} or any(type(n) is not int or n < 0 for n in shape):
             raise ValueError(f"array {number} has no valid path, shape or dtype")
@@ -50,7 +53,7 @@ class Entry:
         )
 
 
-def as_stored(array: Any) -> Array:
+def as_stored(array: ArrayLike) -> Array:
     """An array that is split over devices stays there. Any other comes to the host."""
     if isinstance(array, jax.Array) and array.size and not array.is_fully_replicated:
         alone = jax.process_count() == 1 and isinstance(array.sharding, NamedSharding)
@@ -59,7 +62,7 @@ def as_stored(array: Any) -> Array:
     return np.asarray(array, order="C")
 
 
-def describe(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
+def describe(arrays: Mapping[str, Array]) -> list[dict[str, Json]]:
     """What `Entry.parse` reads."""
     return [
         {
@@ -166,7 +169,7 @@ def os_error(error: BaseException, folder: files.Place) -> OSError | None:
     return found and OSError(int(found[1]), os.strerror(int(found[1])), str(folder))
 
 
-def _handler() -> Any:
+def _handler() -> "ocp.PyTreeCheckpointHandler":
     import orbax.checkpoint as ocp
 
     # By default the devices that hold the same shard would each cut out a copy of a part of it.

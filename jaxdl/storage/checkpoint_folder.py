@@ -13,16 +13,16 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 
 from jaxdl._util import files, formats
 from jaxdl._util.files import Place
+from jaxdl._util.types import Array
 from jaxdl._util.warning import warn
 from jaxdl.parallel import processes
 from jaxdl.storage import checkpoint_arrays, checkpoint_record
-from jaxdl.storage.checkpoint_arrays import Array
 from jaxdl.storage.checkpoint_record import RECORD, SCORE, Record
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class CheckpointFolder:
             return result
 
     def _refuse_other_programs(self, found: Mapping[int, Place]) -> None:
-        """Whoever points at another program's checkpoints means to go on from the latest."""
+        """Raises if another program wrote a later checkpoint, which the user expects to resume."""
         for step, _, folder in self._numbered():
             if step > max(found, default=-1) and _is_of_another_program(folder):
                 why = "another program wrote it with Orbax. Choose another folder"
@@ -131,7 +131,7 @@ class CheckpointFolder:
     def write(
         self,
         step: int,
-        meta: Mapping[str, Any],
+        meta: Mapping[str, object],
         arrays: Mapping[str, Array],
         score: float | None,
         check: Callable[[int], None],
@@ -188,7 +188,7 @@ class CheckpointFolder:
         return self.directory / f"{step}{'.jaxdl' if rank else ''}{rank if rank > 1 else ''}"
 
     def _drop_old(self, saved: int) -> None:
-        """What cannot be read cannot be shown to be ours, so it stays, and does not count."""
+        """An unreadable checkpoint may not be jaxdl's, so it is neither deleted nor counted."""
         try:
             records = []
             for step, _, folder in self._numbered():
@@ -262,7 +262,7 @@ def _has_parts(folder: Place) -> bool:
 
 
 def _is_of_another_program(folder: Place) -> bool:
-    """By the names that Orbax gives. In this order the tests hold while a writer deletes ours."""
+    """Judged by Orbax's file names. The checks' order keeps one that is being deleted out."""
     with contextlib.suppress(PermissionError):
         if not (_is_checkpoint(folder) or (folder / _MARKER).exists()):
             return (folder / "default").is_dir() or (folder / "_CHECKPOINT_METADATA").is_file()

@@ -6,14 +6,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import Any
 
 import jax
 from jax.sharding import Sharding
 
 from jaxdl._util import files, formats, trees
+from jaxdl._util.types import Array, Json, JsonObject
 from jaxdl.storage import checkpoint_arrays
-from jaxdl.storage.checkpoint_arrays import Array, Entry
+from jaxdl.storage.checkpoint_arrays import Entry
 
 VERSION = 2
 RECORD, SCORE = "meta/metadata", "metrics/metrics"
@@ -33,7 +33,7 @@ class Record:
     """A checkpoint whose record has been read and checked. `meta` is that record."""
 
     folder: files.Place
-    meta: dict[str, Any]
+    meta: JsonObject
     entries: dict[str, Entry]
 
     @classmethod
@@ -73,12 +73,12 @@ class Record:
     def score(self) -> float | None:
         return self.meta["score"]
 
-    def shapes(self, skeleton: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    def shapes(self, skeleton: Json) -> dict[str, jax.ShapeDtypeStruct]:
         """Of the arrays in a part of the record, by path."""
         entries = (self.entries[path] for _, path in trees.array_places(skeleton, ""))
         return {entry.path: jax.ShapeDtypeStruct(entry.shape, entry.dtype) for entry in entries}
 
-    def leaf_shape(self, skeleton: Any) -> jax.ShapeDtypeStruct:
+    def leaf_shape(self, skeleton: JsonObject) -> jax.ShapeDtypeStruct:
         """Of one array or random key."""
         shapes = self.shapes(skeleton)
         if "key" in skeleton:
@@ -114,7 +114,7 @@ class Record:
                     json.loads((self.folder / name).read_bytes())
 
 
-def write_record(folder: files.Place, meta: Mapping[str, Any]) -> None:
+def write_record(folder: files.Place, meta: Mapping[str, object]) -> None:
     """Completes a checkpoint whose arrays are in `folder`, and forces all to disk."""
     _write_json(folder / SCORE, {"score": meta["score"]})
     # Not whatever else is there: the user may have put a file beside them meanwhile.
@@ -129,7 +129,7 @@ def write_record(folder: files.Place, meta: Mapping[str, Any]) -> None:
         files.sync(folder / name)
 
 
-def _write_json(file: files.Place, document: Mapping[str, Any]) -> None:
+def _write_json(file: files.Place, document: Mapping[str, object]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(json.dumps(document).encode())
 

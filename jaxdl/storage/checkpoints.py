@@ -5,7 +5,6 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from jaxdl._util import files, paths, trees
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
+from jaxdl._util.types import ArrayLike, JsonObject, PyTree
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics.evaluation import improves_upwards
 from jaxdl.storage import identity, optimizer_identity
@@ -20,6 +20,7 @@ from jaxdl.storage.checkpoint_arrays import as_stored
 from jaxdl.storage.checkpoint_folder import CheckpointFolder
 from jaxdl.storage.checkpoint_record import VERSION, Record, reading
 from jaxdl.training.placement import Placement
+from jaxdl.training.placement.base import RunState
 from jaxdl.training.step import TrainState
 from jaxdl.training.trainer import Trainer
 
@@ -31,8 +32,8 @@ _SEEN: weakref.WeakKeyDictionary[object, dict[files.Place, int]] = weakref.WeakK
 class Resumed:
     """What a checkpoint held. Within `decoding()`, any error is put down to damage to it."""
 
-    ts: Any
-    extra: Any
+    ts: RunState
+    extra: PyTree
     step: int
     decoding: Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -70,7 +71,7 @@ class Checkpoints:
         self.sign = 1 if improves_upwards(best or "val_loss", mode) else -1
         self._is_fitting = False
         self._folder = CheckpointFolder(directory, keep_last)
-        self._known: tuple[Trainer, int, dict[str, Any]] | None = None
+        self._known: tuple[Trainer, int, JsonObject] | None = None
 
     @property
     def directory(self) -> os.PathLike[str]:
@@ -86,7 +87,7 @@ class Checkpoints:
         return self._folder.best_step()
 
     def save(
-        self, trainer: Trainer, ts: Any, *, extra: Any = None, metric: float | None = None
+        self, trainer: Trainer, ts: RunState, *, extra: PyTree = None, metric: float | None = None
     ) -> int:
         """Writes `ts` and returns its step.
 
@@ -95,9 +96,9 @@ class Checkpoints:
         """
         trainer.placement.check_alive(ts)
         storable = trainer.placement.to_storage(ts)
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, ArrayLike] = {}
         # Apart, since a restored `extra` must share no array with a state that a step consumes.
-        extra_arrays: dict[str, Any] = {}
+        extra_arrays: dict[str, ArrayLike] = {}
         meta = {
             **self._identity(trainer, trainer.placement.template(ts), VERSION),
             "trainer": {
@@ -108,17 +109,19 @@ class Checkpoints:
             "variables": trees.pack(storable.variables, arrays, "variables", _unchanged),
             "extra": trees.pack(extra, extra_arrays, "extra", _unchanged),
         }
-        arrays = {path: as_stored(array) for path, array in (arrays | extra_arrays).items()}
+        stored = {path: as_stored(array) for path, array in (arrays | extra_arrays).items()}
         ranked = metric is not None and not np.isnan(metric)
         score = self.sign * float(metric or 0) if ranked else None
         step = int(storable.state.step)
         self._folder.write(
-            step, meta, arrays, score, lambda latest: self._check_follows(trainer, step, latest)
+            step, meta, stored, score, lambda latest: self._check_follows(trainer, step, latest)
         )
         self._note(trainer, step)
         return step
 
-    def restore(self, trainer: Trainer, ts: Any, *, step: int | None = None) -> tuple[Any, Any]:
+    def restore(
+        self, trainer: Trainer, ts: RunState, *, step: int | None = None
+    ) -> tuple[RunState, PyTree]:
         """`(state, extra)` of the latest checkpoint, or of `step`; `(ts, None)` if there is none.
 
         `ts` is what `trainer.init` gave. A checkpoint of another network, optimiser or strategy is
@@ -158,7 +161,9 @@ class Checkpoints:
             finally:
                 self._is_fitting = False
 
-    def resume(self, trainer: Trainer, held: list[Any], step: int | None = None) -> Resumed | None:
+    def resume(
+        self, trainer: Trainer, held: list[RunState], step: int | None = None
+    ) -> Resumed | None:
         """`restore` for the state in `held`, which is taken out before another is read."""
         placement = trainer.placement
         template = placement.template(held[0])
@@ -186,9 +191,7 @@ class Checkpoints:
                 * can_override
             )
 
-    def _check_same_run(
-        self, record: Record, current: dict[str, Any], template: TrainState
-    ) -> None:
+    def _check_same_run(self, record: Record, current: JsonObject, template: TrainState) -> None:
         wanted = paths.flatten(dataclasses.replace(template, extras={}))
         with reading(record.folder):
             differences = identity.differences(record.meta, current)
@@ -207,7 +210,7 @@ class Checkpoints:
         self.refuse(paths.shape_differences(ours, theirs), can_override=False)
         self.refuse([f"{p!r} is missing" for p in wanted if p not in found], can_override=False)
 
-    def _identity(self, trainer: Trainer, template: TrainState, version: int) -> dict[str, Any]:
+    def _identity(self, trainer: Trainer, template: TrainState, version: int) -> JsonObject:
         if self._known is None or self._known[:2] != (trainer, version):
             self._known = trainer, version, identity.of_trainer(trainer, template.replica, version)
         return self._known[2]
@@ -217,7 +220,7 @@ class Checkpoints:
             _SEEN.setdefault(witness, {})[self._folder.directory] = latest
 
     def _check_follows(self, trainer: Trainer, step: int, latest: int) -> None:
-        """A loop holds no lock between its saves, so another run shows by what it has written."""
+        """Refuses to save after another run's checkpoint: between saves, a loop holds no lock."""
         seen = [_SEEN.get(witness, {}).get(self._folder.directory) for witness in (self, trainer)]
         # A Trainer that began a run, and has met no checkpoint since, cannot be continuing one.
         is_new_run = trainer.placement.has_begun_a_run and trainer not in _SEEN
@@ -230,8 +233,8 @@ class Checkpoints:
 
 
 def _read_state(
-    record: Record, current: dict[str, Any], placement: Placement, template: TrainState
-) -> tuple[TrainState, Any]:
+    record: Record, current: JsonObject, placement: Placement, template: TrainState
+) -> tuple[TrainState, PyTree]:
     """The stored state and `extra`, each array where the placement wants it."""
     meta = record.meta
     with reading(record.folder):
@@ -263,7 +266,7 @@ def _fits_a_device(array: jax.ShapeDtypeStruct) -> bool:
     return array.size > 0 and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
 
 
-def _unchanged(array: Any) -> Any:
+def _unchanged(array: ArrayLike) -> ArrayLike:
     return array
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxdl import layers as L
 from jaxdl import losses
 from jaxdl._util import paths
 from jaxdl._util.text import listing
+from jaxdl._util.types import PyTree, Shaped
 from jaxdl._util.warning import warn
 from jaxdl.data import MultiDataSet, Vectorizer
 from jaxdl.inference.prediction import predictions
@@ -21,7 +21,7 @@ from jaxdl.network.executor import blame
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Plan, Step
 
-Variables = dict[str, Any]  # one layer's "params" and "state"
+Variables = dict[str, PyTree]  # one layer's "params" and "state"
 
 _KEEPS_WIDTH = (L.Activation, L.BatchNorm, L.Dropout, L.LayerNorm, L.RMSNorm)
 _LABEL_PER_UNIT = (losses.MSE, losses.MAE, losses.Huber, losses.Poisson, losses.BinaryCrossEntropy)
@@ -41,8 +41,10 @@ def check(net: Graph, params: Params, state: State, vectorizer: Vectorizer | Non
         _check_vectorizer(net.plan, params, state, vectorizer)
 
 
-def _abstract(leaf: Any) -> Any:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf
+def _abstract(leaf: object) -> object:
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    return leaf
 
 
 def _check_variables(plan: Plan, params: Params, state: State) -> None:
@@ -62,8 +64,8 @@ def _check_variables(plan: Plan, params: Params, state: State) -> None:
                 lacking.append(step.owner)
             else:
                 problems += [f"in {step.owner!r}, {d}" for d in _differences(step, given, width)]
-        if type(layer) in (L.Dense, L.Output):
-            widths[step.path] = layer.units  # type: ignore[attr-defined]
+        if type(layer) is L.Dense or type(layer) is L.Output:
+            widths[step.path] = layer.units
         elif type(layer) in _KEEPS_WIDTH and not callable(getattr(layer, "function", None)):
             widths[step.path] = width
     if lacking:
@@ -77,7 +79,7 @@ def _check_variables(plan: Plan, params: Params, state: State) -> None:
 
 
 def _differences(step: Step, given: Variables, width: int | None) -> list[str]:
-    """From what `init` gives for `width` features or, if that is unknown, for the likeliest."""
+    """How `given` differs from what `init` gives for `width` features, or the likeliest width."""
     given = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), "float32"), given)
     # Only its kernel tells how wide attention's memory is.
     key = paths.flatten(given).get("params/key/kernel") if len(step.inputs) == 2 else None
@@ -98,7 +100,7 @@ def _differences(step: Step, given: Variables, width: int | None) -> list[str]:
 
 
 def _features(step: Step, expected: Callable[[int], Variables], given: Variables) -> int:
-    """Read off the first size that doubles with the features. The others do not depend on them."""
+    """Infers a layer's input width from the first axis of its variables that grows with it."""
     few = math.prod(getattr(step.layer, name, 1) for name in ("groups", "heads"))
     once, twice, found = map(paths.flatten, (expected(few), expected(2 * few), given))
     for path in filter(found.__contains__, once):
@@ -148,7 +150,7 @@ def _check_vectorizer(plan: Plan, params: Params, state: State, vectorizer: Vect
 
 
 def _outputs(
-    plan: Plan, params: Params, state: State, inputs: Mapping[str, Any], leading: tuple[int, ...]
+    plan: Plan, params: Params, state: State, inputs: Mapping[str, Shaped], leading: tuple[int, ...]
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """Of the predictions for inputs with these leading axes in place of their first."""
     batch = {n: jax.ShapeDtypeStruct((*leading, *a.shape[1:]), a.dtype) for n, a in inputs.items()}
@@ -162,7 +164,7 @@ def _arrays_only(why: str) -> str:
     )
 
 
-def _check_labels(plan: Plan, outputs: Mapping[str, Any], vectorizer: Vectorizer) -> None:
+def _check_labels(plan: Plan, outputs: Mapping[str, Shaped], vectorizer: Vectorizer) -> None:
     labels = vectorizer.schema.labels_for(plan.scored)
     for name in labels.keys() & plan.scored.keys():
         group, loss = labels[name], losses.resolve(plan.scored[name].loss)

@@ -1,11 +1,11 @@
 """What makes a run this run, so that a checkpoint of another is refused by name."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 
 from jaxdl._util import formats
+from jaxdl._util.types import Json, JsonObject
 from jaxdl.data import sparse
 from jaxdl.data.batching import Batches
 from jaxdl.data.dataset import MultiDataSet
@@ -14,6 +14,8 @@ from jaxdl.network import config
 from jaxdl.parallel.strategy import Replica
 from jaxdl.storage import optimizer_identity
 from jaxdl.training.trainer import Trainer
+
+DataIdentity = dict[str, Json]  # by the words that an error uses for each setting
 
 _MODES = ("deterministic", "use_running_average")  # the run sets these itself
 _SAMPLED_ROWS = 256
@@ -25,7 +27,7 @@ _ENCODING = "the Vectorizer's encoding"
 _BATCHING = ("batch_size", "the number of processes")
 
 
-def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, Any]:
+def of_trainer(trainer: Trainer, replica: Replica, version: int) -> JsonObject:
     """As that version of the checkpoint's format has it. `replica` has one device's shapes."""
     pure = trainer.placement.pure
     return {
@@ -51,7 +53,7 @@ def _module_options(layer: Flax) -> str:
     return f"{type(layer.module).__name__}({plain})"
 
 
-def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+def differences(stored: JsonObject, current: JsonObject) -> list[str]:
     found = [
         f"the network's {d}" for d in config.differences(stored["network"], current["network"])
     ]
@@ -66,10 +68,10 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
 
 
 def of_data(
-    data: Any, batches: Batches, seed: int, shuffle: bool, processes: int
-) -> dict[str, Any]:
+    data: object, batches: Batches, seed: int, shuffle: bool, processes: int
+) -> DataIdentity:
     """`batches` were made of `data`."""
-    settings: dict[str, Any] = {"seed": int(seed), "shuffle": bool(shuffle)}
+    settings: DataIdentity = {"seed": int(seed), "shuffle": bool(shuffle)}
     settings["batch_size"] = batches.batch_size
     known = batches.dataset
     if known is not None:
@@ -101,7 +103,7 @@ def _checksum(parts: Iterable[MultiDataSet]) -> str:
 
 
 def data_differences(
-    stored: Mapping[str, Any], current: Mapping[str, Any], *, within_epoch: bool
+    stored: Mapping[str, object], current: Mapping[str, object], *, within_epoch: bool
 ) -> list[str]:
     skipped = [name for name in (_ALL_ROWS, _ENCODING) if name not in stored]
     skipped += [] if within_epoch else _BATCHING

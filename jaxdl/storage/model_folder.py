@@ -1,7 +1,7 @@
 """A model's files: replacing them in one step, and deleting only those that jaxdl wrote.
 
 The parts of one save share a random token in their names. A name proves nothing, since a timestamp
-looks like a token. So a part is deleted only on the word of a record: a file `model-<token>.json`
+looks like a token. So a part is deleted only if it has a record: a file `model-<token>.json`
 that has jaxdl's header and names that same token. The record is written before a save's parts
 appear, or before the manifest stops naming them, and is deleted last, so a kill strands nothing.
 While a save is under way its record is stamped, for writers on machines that the lock cannot reach.
@@ -14,12 +14,12 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxdl._util import files, formats
 from jaxdl._util.files import Place
+from jaxdl._util.types import JsonObject
 from jaxdl.data import Vectorizer
 from jaxdl.data.vectorizing import storage as vectorizer_storage
 from jaxdl.network.weights import read_safetensors, write_safetensors
@@ -34,7 +34,7 @@ _TOKEN = re.compile(rb'"weights"\s*:\s*"weights-([0-9a-f]{12})\.safetensors"')
 
 def write(
     folder: Place,
-    contents: Mapping[str, Any],
+    contents: Mapping[str, object],
     arrays: dict[str, np.ndarray],
     vectorizer: Vectorizer | None,
 ) -> None:
@@ -58,7 +58,7 @@ def write(
         files.write_atomically(folder / MANIFEST, text)
 
 
-def _write_record(folder: Place, token: str, stamp: Mapping[str, Any]) -> None:
+def _write_record(folder: Place, token: str, stamp: Mapping[str, object]) -> None:
     record, _, weights, _ = _names(folder, token)
     proof = {**formats.header("model", VERSION), "weights": weights.name, **stamp}
     files.write_atomically(record, json.dumps(proof))
@@ -171,7 +171,7 @@ def read_manifest(folder: Place) -> bytes | None:
     return (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else None
 
 
-def parse_manifest(folder: Place, text: bytes | None) -> dict[str, Any]:
+def parse_manifest(folder: Place, text: bytes | None) -> JsonObject:
     """What `read_manifest` gave as a document, or an error that says what is there instead."""
     if not folder.exists():
         raise FileNotFoundError(f"There is no model at {folder}: the folder does not exist.")

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxdl import data
 from jaxdl._util import formats, trees
 from jaxdl._util.arrays import to_host
 from jaxdl._util.files import Place, pathlike, place
+from jaxdl._util.types import Json, JsonObject, PyTree
 from jaxdl.data.tables import as_table, is_spark
 from jaxdl.data.vectorizing.schema import Arrays
 from jaxdl.inference.evaluation import evaluate
@@ -19,23 +20,46 @@ from jaxdl.inference.label_units import in_label_units
 from jaxdl.inference.prediction import predict
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics import Evaluation
+from jaxdl.metrics.choice import Metrics
 from jaxdl.network import config, growing, lora
 from jaxdl.network.graph import Graph
+from jaxdl.network.objective import LossFn
+from jaxdl.parallel.strategy import Strategy
 from jaxdl.storage import consistency, model_folder
 
-Custom = Mapping[str, Any] | Iterable[Any] | None
+Custom = Mapping[str, object] | Iterable[object] | None
+
+
+class _PredictOptions(TypedDict, total=False):
+    masks: PyTree
+    batch_size: int
+    strategy: Strategy | None
+
+
+class _EvaluateOptions(TypedDict, total=False):
+    batch_size: int
+    metrics: Metrics | None
+    threshold: float | None
+    top_k: int
+    loss_fn: LossFn | None
+    strategy: Strategy | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A network with its variables: what `load` and `from_pretrained` return."""
+    """A network with its variables: what `load` and `from_pretrained` return.
+
+    Attributes:
+      net, params, state: as `fit`, `predict` and `save` take them.
+      vectorizer: turns tables into the network's inputs, if the model was trained on one.
+    """
 
     net: Graph
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
     vectorizer: data.Vectorizer | None = None
 
-    def predict(self, inputs: Any, **options: Any) -> Any:
+    def predict(self, inputs: Any, **options: Unpack[_PredictOptions]) -> Any:
         """As `jaxdl.predict`. A table goes through the vectorizer first, if there is one.
 
         So does one row as a dict, which gives one row of predictions, a list of such dicts, and a
@@ -49,10 +73,10 @@ class Model:
                 if set(self.net.inputs) < set(inputs):  # a network that was cut
                     inputs = {name: inputs[name] for name in self.net.inputs}
                     masks = {name: masks[name] for name in masks if name in inputs}
-                options = {"masks": masks or None} | options
+                options.setdefault("masks", masks or None)
         return predict(self.net, self.params, self.state, inputs, **options)
 
-    def evaluate(self, table: Any, **options: Any) -> Evaluation:
+    def evaluate(self, table: Any, **options: Unpack[_EvaluateOptions]) -> Evaluation:
         """As `jaxdl.evaluate`, for a table that has the labels' columns.
 
         The metrics of quantities, your own too, are in those columns' units. "loss" stays what was
@@ -128,6 +152,16 @@ def save(
     Raises:
       ValueError: the params, the state or the vectorizer do not fit the network.
       FormatError: the folder has a model.json that something else wrote.
+
+    Example:
+      >>> import jax, numpy as np
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x = np.eye(2, dtype="float32")
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> params, state = net.init(jax.random.key(0), x)
+      >>> jaxdl.save("model", net, params, state)
+      >>> jaxdl.load("model").predict(x).shape
+      (2, 2)
     """
     folder = place(path)
     consistency.check(net, params, state, vectorizer)
@@ -165,7 +199,7 @@ def load(path: str | os.PathLike[str], *, custom: Custom = None) -> Model:
                 raise
 
 
-def _read(folder: Place, manifest: dict[str, Any], custom: Custom) -> Model:
+def _read(folder: Place, manifest: JsonObject, custom: Custom) -> Model:
     with formats.decoding("model", folder):
         arrays, vectorizer = _read_parts(folder, manifest)
         if arrays.keys() != manifest["checksums"].keys():
@@ -193,7 +227,7 @@ def _read(folder: Place, manifest: dict[str, Any], custom: Custom) -> Model:
 
 
 def _read_parts(
-    folder: Place, manifest: dict[str, Any]
+    folder: Place, manifest: JsonObject
 ) -> tuple[dict[str, np.ndarray], data.Vectorizer | None]:
     try:
         arrays = model_folder.read_weights(model_folder.part(folder, manifest["weights"]))
@@ -205,7 +239,7 @@ def _read_parts(
         raise formats.damaged("model", folder, error) from error
 
 
-def _packed(params: Params, state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _packed(params: Params, state: State) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
     """The trees as JSON, and their arrays, which are fetched from their devices one by one."""
     arrays: dict[str, np.ndarray] = {}
     variables = {"params": params, "state": state}
@@ -214,7 +248,7 @@ def _packed(params: Params, state: State) -> tuple[dict[str, Any], dict[str, np.
     }, arrays
 
 
-def _on_device(leaf: Any) -> Any:
+def _on_device(leaf: object) -> object:
     """Left on the host if JAX would narrow it, so that float64 weights come back whole."""
     fits = isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
     return jax.device_put(leaf) if fits else leaf

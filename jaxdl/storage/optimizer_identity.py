@@ -1,7 +1,6 @@
 """What may change in an optimiser when a run resumes, which is its rates, and what may not."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,13 @@ import numpy as np
 import optax
 
 from jaxdl._util import paths
+from jaxdl._util.types import Json, JsonObject, Shape
 from jaxdl._util.warning import warn
 from jaxdl.layers.base import Params
 from jaxdl.parallel.strategy import Replica
 from jaxdl.training.updater import Updater
 
-Shape = tuple[int, ...]
+Probe = list[list[list[float]]] | None  # see `_probe`
 
 _PROBE_STEPS = 3
 _VALUES_PER_PARAM = 4
@@ -24,7 +24,7 @@ _STATE = "replica/opt_state"
 _UNFIT = (ValueError, TypeError, NameError, LookupError)  # it needs the real shapes, or devices
 
 
-def describe(updater: Updater, replica: Replica, version: int) -> dict[str, Any]:
+def describe(updater: Updater, replica: Replica, version: int) -> JsonObject:
     """As that version of the checkpoint's format has it. `replica` holds shapes."""
     dense, tables = updater.split(replica.params)
     tiny = _at_most_two if version == 1 else _several
@@ -36,7 +36,7 @@ def describe(updater: Updater, replica: Replica, version: int) -> dict[str, Any]
     }
 
 
-def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+def differences(stored: JsonObject, current: JsonObject) -> list[str]:
     was, now = stored["optimizer_states"], current["optimizer_states"]
     # A schedule in place of a constant rate changes the state too, and is refused with it.
     if was != now:
@@ -54,13 +54,13 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     ]
 
 
-def changed_settings(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+def changed_settings(stored: JsonObject, current: JsonObject) -> list[str]:
     """The paths of the numbers in the optimiser's state that it would now start differently."""
     now = current["optimizer_start"]
     if "optimizer_start" in stored:
         was = stored["optimizer_start"]
         return [path for path in now if path in was and not _close(was[path], now[path])]
-    # Version 1 has no starting values, but an unchanged optimiser repeats its probe, at its length.
+    # Version 1 stores no starting values. If the probe's updates are equal, no rate has changed.
     pairs = _paired(stored["optimizer_probe"], current["optimizer_probe"])
     same = bool(pairs) and all(np.allclose(a, b, rtol=1e-4, atol=0) for a, b in pairs)
     probed = (f"{_STATE}/dense/" if current["sparse_probe"] else _STATE) if same else ()
@@ -68,7 +68,7 @@ def changed_settings(stored: Mapping[str, Any], current: Mapping[str, Any]) -> l
 
 
 def new_setting(
-    path: str, value: np.ndarray, stored: Mapping[str, Any], current: Mapping[str, Any]
+    path: str, value: np.ndarray, stored: JsonObject, current: JsonObject
 ) -> np.ndarray:
     """What takes the place of the stored `value` of one of those. It may be a stack."""
     new = np.array(current["optimizer_start"][path], np.float64)
@@ -83,11 +83,11 @@ def new_setting(
     return value
 
 
-def _state_classes(state: Any) -> list[str]:
+def _state_classes(state: optax.OptState) -> list[str]:
     """The names of its named tuples, each before those within it."""
     names = []
 
-    def note(node: Any) -> bool:
+    def note(node: object) -> bool:
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             names.append(type(node).__name__)
         return False
@@ -101,13 +101,13 @@ def _at_most_two(shape: Shape) -> Shape:
 
 
 def _several(shape: Shape) -> Shape:
-    """One number alone would have no direction."""
+    """A tiny shape with several values, since the direction of a single one says nothing."""
     return (_VALUES_PER_PARAM,) if len(shape) == 1 else (2,) * len(shape)
 
 
 def _probe(
     optimizer: optax.GradientTransformationExtraArgs, params: Params, tiny: Callable[[Shape], Shape]
-) -> list[list[list[float]]] | None:
+) -> Probe:
     """The optimiser's first updates on fixed numbers, by step and param, which show its rule.
 
     Its state alone cannot tell Adam from NAdam, or one momentum from another.
@@ -121,7 +121,7 @@ def _probe(
 
     start, grads = draw(), draw(_PROBE_STEPS)
 
-    def step(state: Any, grad: Params) -> tuple[Any, list[jax.Array]]:
+    def step(state: optax.OptState, grad: Params) -> tuple[optax.OptState, list[jax.Array]]:
         def bowl(point: Params) -> jax.Array:
             """A loss that is 1 at `start`, with `grad` for its gradient there."""
             away = optax.tree.sub(point, start)
@@ -146,7 +146,7 @@ def _probe(
     return [[updates[number].tolist() for updates in found] for number in range(_PROBE_STEPS)]
 
 
-def _paired(stored: Any, current: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+def _paired(stored: Probe, current: Probe) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each param's update in each step of two probes; none if they cannot be compared."""
     if stored is None or current is None:
         return []
@@ -166,7 +166,7 @@ def _same_direction(a: np.ndarray, b: np.ndarray, rounding: float) -> bool:
     return apart < _TOLERANCE + rounding / min(lengths)
 
 
-def _starting_values(updater: Updater, replica: Replica) -> dict[str, Any]:
+def _starting_values(updater: Updater, replica: Replica) -> dict[str, Json]:
     """Of what may be a hyperparameter in the optimiser's state, by path; as text, for infinity."""
     params = paths.flatten(replica.params)
     wanted = [

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxdl._util.types import AxisName
 from jaxdl.network.plan import Plan
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class LossScale:
         )
 
 
-def any_non_finite(tree: object, axis_name: Hashable | None) -> jax.Array:
+def any_non_finite(tree: object, axis_name: AxisName) -> jax.Array:
     """In any float, on any device."""
     floats = (leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact))
     found = functools.reduce(jnp.logical_or, (~jnp.isfinite(leaf).all() for leaf in floats))

@@ -1,8 +1,8 @@
 """Runs a batch in parts, one after another, so that only one part's activations are held."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxdl._util import meshes
 from jaxdl._util.masking import Sums
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.data.batching import round_up
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import State
@@ -34,7 +35,7 @@ class Part:
     weights: Sequence[jax.Array]
 
     def share(self, terms: Sequence[Sums]) -> jax.Array:
-        """Summed over the parts and averaged over the devices, it is the terms' means' sum."""
+        """This part's loss. Summed over parts and averaged over devices, it is the batch's."""
         pairs = zip(terms, self.weights, strict=True)
         return jnp.asarray(sum(term.total / jnp.where(w == 0, 1, w) for term, w in pairs))
 
@@ -50,17 +51,17 @@ class Partial:
     """
 
     loss: jax.Array
-    sums: Any
+    sums: PyTree
     state: State
-    by_row: Any = None
-    seen: Any = None
+    by_row: PyTree = None
+    seen: PyTree = None
 
 
 def padded(batch: MultiDataSet, count: int) -> MultiDataSet:
     return batch.pad(round_up(len(batch), count)) if len(batch) % count else batch
 
 
-def mean_weights(terms: Sequence[Sums], axis_name: Hashable | None) -> list[jax.Array]:
+def mean_weights(terms: Sequence[Sums], axis_name: AxisName) -> list[jax.Array]:
     weights = [lax.stop_gradient(term.weight) for term in terms]
     return weights if axis_name is None else lax.pmean(weights, axis_name)
 
@@ -78,7 +79,7 @@ def accumulate(
     shapes = jax.eval_shape(run, *jax.tree.map(lambda a: a[0], numbered), state)
     like = jax.tree.leaves(rows)
 
-    def turn(held: Partial, part: tuple[jax.Array, T]) -> tuple[Partial, Any]:
+    def turn(held: Partial, part: tuple[jax.Array, T]) -> tuple[Partial, PyTree]:
         new = run(*part, held.state)
         loss, sums = jax.tree.map(jnp.add, (held.loss, held.sums), (new.loss, new.sums))
         breaks = jnp.isfinite(held.loss) & ~jnp.isfinite(new.loss)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from optax import contrib
 
-from jaxdl._util import paths
+from jaxdl._util import masking, paths
+from jaxdl._util.types import KeyPath, PyTree
 from jaxdl._util.warning import warn
 from jaxdl.layers.base import Params
 
@@ -26,13 +27,13 @@ class UnsupportedOptimizer(ValueError):
 class WithSlowParams(NamedTuple):
     """The state of `optax.lookahead`, whose fast params are those that the step trains."""
 
-    inner: Any
+    inner: optax.OptState
     slow: Params
 
 
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 _SECOND_ORDER = (contrib.SophiaState, contrib.HutchinsonState)
-# These take all the params for one point, and move it about by themselves.
+# These evaluate or move all the params together, so they cannot work on a part of them.
 _WHOLE_MODEL = {
     _LINE_SEARCHES: "a line search (as in optax.lbfgs)",
     _SECOND_ORDER: "optax.contrib.sophia",
@@ -48,7 +49,7 @@ _COPY_OF_PARAMS = {
 _EVALUATING_APART = tuple(_COPY_OF_PARAMS)
 
 
-def states_of(state: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
+def states_of(state: optax.OptState, kinds: tuple[type, ...]) -> Iterator[optax.OptState]:
     """The states of these kinds within `state`, each before those that it holds."""
     for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds)):
         if isinstance(node, kinds) and isinstance(node, tuple):
@@ -56,26 +57,26 @@ def states_of(state: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
             yield from states_of(tuple(node), kinds)
 
 
-def _holds(state: Any, *kinds: type) -> bool:
+def _holds(state: optax.OptState, *kinds: type) -> bool:
     return next(states_of(state, kinds), None) is not None
 
 
-def schedule_count(state: Any, otherwise: jax.Array) -> jax.Array:
+def schedule_count(state: optax.OptState, otherwise: jax.Array) -> jax.Array:
     """The number that the next update gives the optimiser's schedule, if it has one."""
     counts = (part.count for part in states_of(state, (optax.ScaleByScheduleState,)))
     return next(counts, otherwise)
 
 
-def whole_model_name(state: Any) -> str | None:
+def whole_model_name(state: optax.OptState) -> str | None:
     """That of an optimiser in `state` that cannot work on some rows, or on one device's share."""
     return next((name for kinds, name in _WHOLE_MODEL.items() if _holds(state, *kinds)), None)
 
 
-def adapted(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+def adapted(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """It takes plain params, and passes on only those extra arguments that are wanted."""
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Params) -> Any:
+    def init(params: Params) -> optax.OptState:
         with _without_lookaheads_warning():
             state = inner.init(params)
         if _holds(state, contrib.DifferentiallyPrivateAggregateState):
@@ -88,7 +89,9 @@ def adapted(optimizer: Any) -> optax.GradientTransformationExtraArgs:
             return WithSlowParams(inner.init(optax.LookaheadParams(params, params)), params)
         return state
 
-    def update(grads: Params, state: Any, params: Params, **offered: Any) -> tuple[Params, Any]:
+    def update(
+        grads: Params, state: optax.OptState, params: Params, **offered: object
+    ) -> tuple[Params, optax.OptState]:
         extra = {name: offered[name] for name in _wanted(state) if name in offered}
         if not isinstance(state, WithSlowParams):
             return inner.update(grads, state, params, **extra)
@@ -99,7 +102,7 @@ def adapted(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _wanted(state: Any) -> list[str]:
+def _wanted(state: optax.OptState) -> list[str]:
     """Line searches and SAM raise for arguments that they do not know."""
     if _holds(state, contrib.SAMState):
         return ["grad_fn"]
@@ -107,7 +110,7 @@ def _wanted(state: Any) -> list[str]:
     return ["value", *searching, *["obj_fn"] * _holds(state, *_SECOND_ORDER)]
 
 
-def extra_arguments(loss: jax.Array, grads: Params, objective: Objective) -> dict[str, Any]:
+def extra_arguments(loss: jax.Array, grads: Params, objective: Objective) -> dict[str, object]:
     """All that an optimiser may ask for, by Optax's names."""
     return {
         "value": loss,
@@ -119,11 +122,11 @@ def extra_arguments(loss: jax.Array, grads: Params, objective: Objective) -> dic
 
 
 def check_steps(
-    optimizer: optax.GradientTransformationExtraArgs, state: Any, params: Params
+    optimizer: optax.GradientTransformationExtraArgs, state: optax.OptState, params: Params
 ) -> None:
     """Refuses an optimiser that needs the whole model but was wrapped so that it cannot have it."""
 
-    def trial(state: Any, params: Params) -> Any:
+    def trial(state: optax.OptState, params: Params) -> Params:
         def objective(point: Params, forward_mode: bool = False) -> jax.Array:
             return jnp.asarray(optax.tree.vdot(point, params))
 
@@ -140,7 +143,7 @@ def check_steps(
             ) from error
 
 
-def check_apart(state: Any, strategy: str) -> None:
+def check_apart(state: optax.OptState, strategy: str) -> None:
     """For a strategy under which each device runs an optimiser of its own."""
     if name := whole_model_name(state):
         raise ValueError(
@@ -154,11 +157,11 @@ def check_apart(state: Any, strategy: str) -> None:
         )
 
 
-def evaluates_apart(state: Any) -> bool:
+def evaluates_apart(state: optax.OptState) -> bool:
     return _holds(state, *_EVALUATING_APART)
 
 
-def evaluated(params: Params, state: Any) -> Params:
+def evaluated(params: Params, state: optax.OptState) -> Params:
     """The params to use, where these are not those at which the optimiser takes its gradients.
 
     The arrays may be NumPy's, mere shapes, or stacks with a row for each device.
@@ -171,37 +174,41 @@ def evaluated(params: Params, state: Any) -> Params:
 
 
 def damped_apart(
-    factor: jax.Array, updates: Params, params: Params, before: Any, after: Any
-) -> tuple[Params, Any]:
+    factor: jax.Array,
+    updates: Params,
+    params: Params,
+    before: optax.OptState,
+    after: optax.OptState,
+) -> tuple[Params, optax.OptState]:
     """Shortens the step of the `evaluated` params, and carries the optimiser's copies along.
 
-    To scale the updates alone would leave it halfway back from a look around, such as SAM's.
+    Scaling only the updates would undo just a part of a trial step, such as SAM's step uphill.
     """
     old, new = evaluated(params, before), evaluated(optax.apply_updates(params, updates), after)
     shift = jax.tree.map(lambda a, b: ((factor - 1) * (b - a)).astype(a.dtype), old, new)
 
-    def shifted(keys: Any, leaf: jax.Array) -> jax.Array:
+    def shifted(keys: KeyPath, leaf: jax.Array) -> jax.Array:
         by = paths.get(shift, paths.path_of(keys))
         return leaf + by.astype(leaf.dtype) if isinstance(by, jax.Array) else leaf
 
-    def moved(node: Any) -> Any:
+    def moved(node: optax.OptState) -> optax.OptState:
         if (field := _COPY_OF_PARAMS.get(type(node))) is None:
             return node
         node = type(node)(*jax.tree.map(moved, tuple(node), is_leaf=is_apart))
         return node._replace(**{field: jax.tree.map_with_path(shifted, getattr(node, field))})
 
-    def is_apart(node: Any) -> bool:
+    def is_apart(node: object) -> bool:
         return isinstance(node, _EVALUATING_APART)
 
     return optax.tree.add(updates, shift), jax.tree.map(moved, after, is_leaf=is_apart)
 
 
-def as_optax_has_it(state: Any) -> Any:
+def as_optax_has_it(state: optax.OptState) -> optax.OptState:
     return state.inner if isinstance(state, WithSlowParams) else state
 
 
 @jax.jit
-def _evaluated(params: Params, states: list[Any]) -> Params:
+def _evaluated(params: Params, states: list[optax.OptState]) -> Params:
     for state in states:
         if isinstance(state, WithSlowParams):
             params = _combined(lambda fast, slow: slow, params, state.slow)
@@ -218,11 +225,13 @@ def _schedule_free_average(param: jax.Array, z: jax.Array, b1: jax.Array) -> jax
     return jnp.asarray(contrib.schedule_free_eval_params(state, param), param.dtype)
 
 
-def _combined(f: Callable[..., jax.Array], params: Params, own: Any, *scalars: jax.Array) -> Params:
+def _combined(
+    f: Callable[..., jax.Array], params: Params, own: PyTree, *scalars: jax.Array
+) -> Params:
     """`own` is an optimiser's copy of the params, or under `optax.partition` of some of them."""
     for path, leaf in paths.flatten(own).items():
         if isinstance(param := paths.get(params, path), jax.Array):
-            wide = (s.reshape(s.shape + (1,) * (param.ndim - s.ndim)) for s in scalars)
+            wide = (masking.along(scalar, param.ndim) for scalar in scalars)
             params = paths.put(params, path, f(param, leaf, *wide))
     return params
 

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from jax import lax
 
 from jaxdl._util import paths
 from jaxdl._util.text import listing
+from jaxdl._util.types import Array, AxisName, PyTree
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics.tally import Tally
 from jaxdl.network import shapes
 from jaxdl.network.graph import Graph
 from jaxdl.network.objective import LossFn
+from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.strategy import Replica, Strategy
 from jaxdl.training import figures, microbatches, optimizers
 from jaxdl.training.figures import StepFigures, StepSums
@@ -35,7 +38,7 @@ Augment = Callable[[jax.Array, MultiDataSet], MultiDataSet]
 class TrainState:
     """Opaque; read it with `Trainer.variables`. `key` is raw key data, which can be stored.
 
-    Its form on the devices is its `Placement`'s affair.
+    Its `Placement` decides how it lies on the devices.
     """
 
     replica: Replica
@@ -43,7 +46,7 @@ class TrainState:
     key: jax.Array
     step: jax.Array
     # What some options keep, by name. A checkpoint that lacks one starts it afresh.
-    extras: dict[str, Any]
+    extras: dict[str, PyTree]
     # Whether the optimiser takes its gradients at other params than it gives for use.
     evaluates_apart: bool = struct.field(pytree_node=False, default=False)
 
@@ -85,10 +88,10 @@ class StepInfo:
     """
 
     loss: jax.Array
-    step: Any
-    examples: Any
-    bytes_sent: Any
-    sharing: Any = None
+    step: Array | np.integer
+    examples: Array | np.integer
+    bytes_sent: Array | np.floating | None
+    sharing: SharingFigures | None = None
     skipped: jax.Array | None = None
     figures: dict[str, jax.Array] = struct.field(default_factory=dict)
     # For `fit`, and not public: what the figures were made from.
@@ -120,10 +123,10 @@ class StepTrace:
     params: Params
     grads: Params
     updates: Params
-    opt_state: Any
+    opt_state: optax.OptState
     activations: dict[str, jax.Array]
-    masks: dict[str, Any]
-    axis_name: Hashable | None
+    masks: dict[str, jax.Array | None]
+    axis_name: AxisName
     local: bool
     schedule_count: jax.Array | None = None
     update_scale: jax.Array | None = None
@@ -161,7 +164,7 @@ class PureStep:
             raise ValueError("augment changed the number of rows, so it must also give a row_mask.")
         return changed.replace(row_mask=batch.row_mask)
 
-    def sample(self, batch: Any, rows: int | None = None) -> MultiDataSet:
+    def sample(self, batch: object, rows: int | None = None) -> MultiDataSet:
         """The shapes of what the network gets for `rows` rows like those of `batch`."""
         sample = shapes.abstract(as_dataset(batch), rows)
         if self.augment is None:
@@ -213,9 +216,9 @@ class PureStep:
             lambda p, v: table_ids(self.updater, p, v), found.params, found.values
         )
 
-    def fresh_extras(self) -> dict[str, Any]:
+    def fresh_extras(self) -> dict[str, PyTree]:
         """`TrainState.extras` before the first step."""
-        extras: dict[str, Any] = {}
+        extras: dict[str, PyTree] = {}
         if self.truncation is not None:
             extras["pieces"] = np.zeros((), np.int32)
         if uses_float16(self.net.plan):
@@ -266,9 +269,9 @@ class PureStep:
         self,
         ts: TrainState,
         batch: MultiDataSet,
-        axis_name: Hashable | None,
+        axis_name: AxisName,
         observers: Sequence[Observer] = (),
-        extra: Any = None,
+        extra: PyTree = None,
     ) -> tuple[TrainState, StepInfo]:
         batch = self.augmented(per_device(_keys(ts, ts.step)[1], axis_name), batch)
         batch, loss_fn = self._in_whole_parts(batch), self.loss_fn
@@ -286,16 +289,17 @@ class PureStep:
         examples = rows if local or axis_name is None else lax.psum(rows, axis_name)
         found = figures.results(done.sums, self.tallies(batch))
         reported = done.bytes_sent, done.sharing, done.skipped, found, done.sums
-        info = StepInfo(done.loss, ts.step + 1, examples, *reported)
+        taken = ts.step + 1
+        info = StepInfo(done.loss, taken, examples, *reported)
         for observer in observers:
             tables = self.updater.split(new.replica.params)[1]
             params = paths.merge(paths.merge(done.seen["params"], tables), ts.frozen)
-            seen: dict[str, Any] = done.seen | {
+            seen: dict[str, PyTree] = done.seen | {
                 "params": params,
                 "opt_state": new.replica.opt_state,
             }
             observer.observe(StepTrace(info, **seen, axis_name=axis_name, local=local))
-        return dataclasses.replace(new, step=info.step), info
+        return dataclasses.replace(new, step=taken), info
 
     def tallies(self, sample: MultiDataSet) -> dict[str, Tally]:
         """Those of the `train_metrics`."""
@@ -309,7 +313,7 @@ class PureStep:
         piece: Piece | None,
         *,
         loss_fn: LossFn | None,
-        axis_name: Hashable | None,
+        axis_name: AxisName,
         observed: bool,
     ) -> tuple[TrainState, Update]:
         extras = dict(ts.extras)
@@ -345,7 +349,7 @@ class PureStep:
             extras["loss_scale"] = unless(has_no_labels, scale, task.scale)
             grads = without_overflow(grads, extra.overflowed, found.loss) if observed else grads
         if self.ema is not None:
-            # Devices that train alone skip alone, and their params agree only when they meet.
+            # Devices that train apart also skip apart, and agree only after an exchange.
             counts = 1 if extra.skip is None or not self.strategy.synchronous else ~extra.skip
             due = (number + 1) % self.strategy.period == 0
             trained = dataclasses.replace(ts, replica=replica).trained

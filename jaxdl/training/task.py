@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import lax
 
@@ -15,6 +16,7 @@ from jaxdl._util.masking import Sums
 from jaxdl._util.meshes import vary_like, varying_axes
 from jaxdl._util.sparse_rows import SparseRows, TouchedRows
 from jaxdl._util.text import listing
+from jaxdl._util.types import AxisName, Key, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Carry, Params, State, row_ids
 from jaxdl.layers.normalization import BatchNorm
@@ -33,6 +35,14 @@ from jaxdl.training.updater import Updater, unless
 
 # An optimiser's own gradients are not checked for overflow, so they are scaled this much less.
 _OPTIMIZERS_HEADROOM = 16
+
+
+class Mode(TypedDict):
+    """How a pass runs, as keyword arguments of a `loss_fn` or of `objective.forward`."""
+
+    train: bool
+    key: Key
+    axis_name: AxisName
 
 
 @struct.dataclass
@@ -86,7 +96,7 @@ class Update:
     carry: Carry | None
     weight: jax.Array | None
     sums: StepSums
-    seen: dict[str, Any]
+    seen: dict[str, PyTree]
 
 
 @struct.dataclass
@@ -113,7 +123,7 @@ class Byproducts:
 
 
 # From a task for some rows and the state before them, their loss, the new state and the rest.
-_Pass = Callable[["UpdateTask", State], tuple[jax.Array, State, Byproducts, Any]]
+_Pass = Callable[["UpdateTask", State], tuple[jax.Array, State, Byproducts, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,7 +143,7 @@ class UpdateTask:
     piece: Piece | None
     key: jax.Array
     step: jax.Array
-    axis_name: Hashable | None
+    axis_name: AxisName
     observed: bool
     scale: LossScale | None
     keeps_average: bool
@@ -157,7 +167,7 @@ class UpdateTask:
         # A device that trains alone numbers its rows from 0, so it needs a key of its own.
         key = per_device(self.key, self.axis_name) if local else self.key
         axis_name = None if local else self.axis_name
-        mode: dict[str, Any] = {"train": True, "key": key, "axis_name": axis_name}
+        mode: Mode = {"train": True, "key": key, "axis_name": axis_name}
 
         touched: dict[str, SparseRows] = {}
         if self.tables:  # XLA keeps only the part of this pass that leads to the ids
@@ -173,8 +183,10 @@ class UpdateTask:
                 )
             return dense
 
-        def differentiated(task: UpdateTask, state: State, trainable: Any) -> Any:
-            def loss_of(trainable: Any) -> tuple[jax.Array, tuple[State, Byproducts]]:
+        def differentiated(
+            task: UpdateTask, state: State, trainable: PyTree
+        ) -> tuple[jax.Array, State, Byproducts, PyTree]:
+            def loss_of(trainable: PyTree) -> tuple[jax.Array, tuple[State, Byproducts]]:
                 full = paths.merge(assemble(trainable[0], trainable[1], True), self.frozen)
                 return task._loss(full, state, self.observed, **mode)
 
@@ -204,10 +216,10 @@ class UpdateTask:
         extra: Byproducts,
         loss: jax.Array,
         state: State,
-        grads: Any,
-        axis_name: Hashable | None,
+        grads: PyTree,
+        axis_name: AxisName,
     ) -> Byproducts:
-        """With the reasons to skip the update."""
+        """`extra`, with whether to skip the update and why."""
         bad = overflowed = None
         if self.scale is not None:
             bad = overflowed = self.scale.can_fall & any_non_finite(grads, axis_name)
@@ -223,14 +235,14 @@ class UpdateTask:
         return dataclasses.replace(extra, skip=skip, not_finite=bad, overflowed=overflowed)
 
     def _in_parts(
-        self, run: _Pass, params: Params, state: State, **mode: Any
-    ) -> tuple[jax.Array, State, Byproducts, Any]:
+        self, run: _Pass, params: Params, state: State, **mode: Unpack[Mode]
+    ) -> tuple[jax.Array, State, Byproducts, PyTree]:
         """`run` on each micro-batch. Its last results, such as gradients, are added up."""
-        # Of this pass XLA keeps only what leads to the masks.
+        # This pass only finds the weights of the loss's terms, so XLA drops all but the masks.
         params = lax.stop_gradient(paths.merge(params, self.frozen))
         weights = microbatches.mean_weights(self._terms(params, state, **mode), mode["axis_name"])
 
-        def one(number: jax.Array, rows: Any, state: State) -> Partial:
+        def one(number: jax.Array, rows: PyTree, state: State) -> Partial:
             batch, piece, ids = rows
             task = dataclasses.replace(
                 self, batch=batch, piece=piece, part=Part(number, ids, weights)
@@ -249,7 +261,7 @@ class UpdateTask:
             more,
         )
 
-    def _terms(self, params: Params, state: State, **mode: Any) -> list[Sums]:
+    def _terms(self, params: Params, state: State, **mode: Unpack[Mode]) -> list[Sums]:
         """The loss's terms, for their weights. A `loss_fn` is taken for one mean.
 
         That is over the labels of the network's one scored output if there are such, or the rows.
@@ -269,20 +281,33 @@ class UpdateTask:
         return [Sums(weight, weight)]
 
     def _forward(
-        self, params: Params, state: State, **mode: Any
+        self,
+        params: Params,
+        state: State,
+        *,
+        keep_all: bool = False,
+        forward_mode: bool = False,
+        **mode: Unpack[Mode],
     ) -> tuple[ForwardPass, Carry | None]:
-        mode["ids"] = None if self.part is None else self.part.ids
+        ids = None if self.part is None else self.part.ids
+        options: dict[str, Any] = {"ids": ids, "keep_all": keep_all, "forward_mode": forward_mode}
         if self.piece is None:
-            return objective.forward(self.plan, params, state, self.batch, **mode), None
-        return self.piece.forward(self.plan, params, state, self.batch, **mode)
+            return objective.forward(self.plan, params, state, self.batch, **options, **mode), None
+        return self.piece.forward(self.plan, params, state, self.batch, **options, **mode)
 
     def _loss(
-        self, params: Params, state: State, observed: bool, forward_mode: bool = False, **mode: Any
+        self,
+        params: Params,
+        state: State,
+        observed: bool,
+        forward_mode: bool = False,
+        **mode: Unpack[Mode],
     ) -> tuple[jax.Array, tuple[State, Byproducts]]:
         plan, extra = self.plan, Byproducts()
         if self.loss_fn is None or observed or self.figures.needs_outputs:
-            options = {"keep_all": observed, "forward_mode": forward_mode}
-            run, carry = self._forward(params, state, **options, **mode)
+            run, carry = self._forward(
+                params, state, keep_all=observed, forward_mode=forward_mode, **mode
+            )
             extra = Byproducts(carry=carry, sums=self.figures.of_outputs(params, run, self.batch))
         if observed:
             extra = dataclasses.replace(
@@ -304,7 +329,7 @@ class UpdateTask:
         return loss, (run.state, extra)
 
     def _users_loss(
-        self, loss_fn: LossFn, params: Params, state: State, **mode: Any
+        self, loss_fn: LossFn, params: Params, state: State, **mode: Unpack[Mode]
     ) -> tuple[jax.Array, State, objective.Figures]:
         if self.part is None:
             return objective.unpacked(loss_fn(params, state, self.batch, **mode))
@@ -315,7 +340,9 @@ class UpdateTask:
         (weight,) = microbatches.mean_weights(terms, mode["axis_name"])
         return self.part.share([Sums.of(loss, weight)]), new_state, found
 
-    def updates(self, gradients: Gradients, opt_state: Any, params: Params) -> tuple[Params, Any]:
+    def updates(
+        self, gradients: Gradients, opt_state: optax.OptState, params: Params
+    ) -> tuple[Params, optax.OptState]:
         loss_at = functools.partial(self._loss_at, sparse_rows.split(params, self.tables)[1])
         updates, new = self.updater.update(
             gradients.grads, opt_state, params, gradients.loss, loss_at, gradients.extra.skip
@@ -325,11 +352,11 @@ class UpdateTask:
         return self.updater.damped(self.update_scale, updates, params, opt_state, new)
 
     def _loss_at(self, tables: Params, dense: Params, forward_mode: bool = False) -> jax.Array:
-        """The global batch's loss with the step's own noise, for optimisers that look around."""
+        """The global batch's loss with the step's own noise, for optimisers such as L-BFGS."""
         axis_name = self.axis_name
         if axis_name is not None:  # they are equal already, but this averages their gradients
             dense = lax.pmean(dense, axis_name)
-        mode = {"train": True, "key": self.key, "axis_name": axis_name}
+        mode: Mode = {"train": True, "key": self.key, "axis_name": axis_name}
 
         def loss_of(dense: Params) -> tuple[jax.Array, None]:
             params = paths.merge(paths.merge(dense, tables), self.frozen)
@@ -338,7 +365,9 @@ class UpdateTask:
                 loss, (state, _) = task._loss(params, state, False, forward_mode, **mode)
                 return loss, state, Byproducts(), None
 
-            def recomputed(task: UpdateTask, state: State) -> Any:
+            def recomputed(
+                task: UpdateTask, state: State
+            ) -> tuple[jax.Array, State, Byproducts, None]:
                 return jax.checkpoint(functools.partial(run, task))(state)
 
             if self.microbatches == 1:
@@ -377,12 +406,15 @@ def table_ids(
     }
 
 
-def per_device(key: jax.Array, axis_name: Hashable | None) -> jax.Array:
+def per_device(key: jax.Array, axis_name: AxisName) -> jax.Array:
     return jax.random.fold_in(key, 0 if axis_name is None else lax.axis_index(axis_name))
 
 
-def _as_terms_of_a_mean(grads: Any, axis_name: Hashable) -> Any:
-    """In a default shard_map the devices' gradients add up; under pmap they average already."""
+def _as_terms_of_a_mean(grads: PyTree, axis_name: Hashable) -> PyTree:
+    """Scales a device's gradients so that their mean over the devices is the batch's gradient.
+
+    That already holds under `pmap`. In a default `shard_map` it is their sum that is.
+    """
     axes = varying_axes(lax.axis_index(axis_name))
 
     def rescaled(grad: jax.Array) -> jax.Array:

@@ -1,16 +1,18 @@
 """Trainer: a training step, for loops of your own."""
 
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import numpy as np
 import optax
 
 from jaxdl._util.options import check_counts
+from jaxdl._util.types import ArrayLike, AxisName, Key, PyTree
 from jaxdl._util.warning import warn
 from jaxdl.data.dataset import as_dataset
+from jaxdl.data.types import Batch
 from jaxdl.layers.base import Params, State
 from jaxdl.metrics.choice import Metrics
 from jaxdl.network import feeding, foreign, shapes
@@ -23,7 +25,8 @@ from jaxdl.training import optimizers
 from jaxdl.training.closures import ClosureCheck
 from jaxdl.training.figures import StepFigures
 from jaxdl.training.placement import Placement, placement_for, step_uncompiled
-from jaxdl.training.step import Augment, Observer, PureStep, StepInfo
+from jaxdl.training.placement.base import RunState, S
+from jaxdl.training.step import Augment, Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.truncation import Truncation
 from jaxdl.training.updater import Updater
 from jaxdl.training.weight_average import check_decay
@@ -52,6 +55,19 @@ class Trainer:
       train_metrics: such as `["accuracy"]`, taken from the step's own outputs, into `figures`.
       on_non_finite: "skip" makes no update from a batch whose loss or gradients are not finite,
         and says so in `skipped`. With "raise" it is left to the loop to look at the loss.
+
+    Example:
+      >>> import jax, numpy as np, optax
+      >>> import jaxdl, jaxdl.layers as L
+      >>> x, y = np.eye(2, dtype="float32"), np.array([0, 1])
+      >>> net = jaxdl.Sequential([L.Output(2, loss="cross_entropy")])
+      >>> trainer = jaxdl.Trainer(net, optax.sgd(1.0))
+      >>> ts = trainer.init(jax.random.key(0), (x, y))
+      >>> for _ in range(3):
+      ...     ts, info = trainer.step(ts, (x, y))
+      >>> params, state = trainer.variables(ts)
+      >>> print(info.step, info.examples)
+      3 2
     """
 
     def __init__(
@@ -109,20 +125,23 @@ class Trainer:
 
     def pure_init(
         self,
-        key: jax.Array,
-        batch: Any,
+        key: Key,
+        batch: Batch,
         *,
         params: Params | None = None,
         state: State | None = None,
-    ) -> Any:
-        """`init` for one device, neither compiled nor copying."""
+    ) -> TrainState:
+        """`init` for one device, neither compiled nor copying.
+
+        Only the shapes and dtypes of `batch` matter.
+        """
         sample = self._pure.sample(self._naming.if_dict(batch))
         start = self._pure.starting_point(key, sample, params, state)
         return self._pure.start(*start, sample)
 
     def pure_step(
-        self, ts: Any, batch: Any, *, axis_name: Hashable | None = None, extra: Any = None
-    ) -> tuple[Any, StepInfo]:
+        self, ts: S, batch: Batch, *, axis_name: AxisName = None, extra: PyTree = None
+    ) -> tuple[S, StepInfo]:
         """`step` for one device, uncompiled, for your own `vmap`, `scan` or `shard_map`.
 
         With `axis_name` it shares the step over that axis by the strategy, or else by `AllReduce`.
@@ -135,23 +154,28 @@ class Trainer:
 
     def init(
         self,
-        key: jax.Array,
-        batch: Any,
+        key: Key,
+        batch: Batch,
         *,
         params: Params | None = None,
         state: State | None = None,
-    ) -> Any:
+    ) -> RunState:
         """The state before the first step. `params` and `state` are copied, or made if absent."""
-        batch = self._naming.if_dict(batch)
+        named = self._naming.if_dict(batch)
         if (augment := self._pure.augment) is not None:
-            for problem in foreign.inspect_augment(augment, shapes.abstract(as_dataset(batch))):
+            for problem in foreign.inspect_augment(augment, shapes.abstract(as_dataset(named))):
                 warn(f"augment {problem}")
         self.placement.has_begun_a_run = True
-        return self.placement.init(key, batch, params, state)
+        return self.placement.init(key, named, params, state)
 
     def step(
-        self, ts: Any, batch: Any, *, observers: Sequence[Observer] = (), extra: Any = None
-    ) -> tuple[Any, StepInfo]:
+        self,
+        ts: RunState,
+        batch: Batch,
+        *,
+        observers: Sequence[Observer] = (),
+        extra: PyTree = None,
+    ) -> tuple[RunState, StepInfo]:
         """One step on a MultiDataSet or `(inputs, labels)`. It consumes `ts`.
 
         With several processes, `batch` holds this process's rows. Each observer's
@@ -164,17 +188,17 @@ class Trainer:
         if self.loss_fn is not None or extra is not None:
             self._check_extra(extra)
             self._closures.check()
-        batch = self._naming.for_step(batch)
-        if any(map(_would_wrap, jax.tree.leaves(batch))):  # unless they are masked, this raises
+        named = self._naming.for_step(batch)
+        if any(map(_would_wrap, jax.tree.leaves(named))):  # unless they are masked, this raises
             labels, augment = self.loss_fn is None, self._pure.augment
-            check_values(self.net.plan, as_dataset(batch), labels=labels, augment=augment)
-        return self.placement.step(ts, batch, observers, extra)
+            check_values(self.net.plan, as_dataset(named), labels=labels, augment=augment)
+        return self.placement.step(ts, named, observers, extra)
 
-    def _check_extra(self, extra: Any) -> None:
+    def _check_extra(self, extra: PyTree) -> None:
         if extra is not None and self.loss_fn is None:
             raise TypeError("extra= is handed to the loss_fn, but this Trainer has none.")
 
-    def variables(self, ts: Any, *, averaged: bool = True) -> tuple[Params, State]:
+    def variables(self, ts: RunState, *, averaged: bool = True) -> tuple[Params, State]:
         """Copies of `(params, state)`, which stay valid after further steps.
 
         With `ema=` they are the moving average, unless `averaged` is False. With several processes,
@@ -183,7 +207,7 @@ class Trainer:
         self.placement.check_alive(ts)
         return self.placement.variables(ts, averaged=averaged)
 
-    def opt_state(self, ts: Any) -> optax.OptState:
+    def opt_state(self, ts: RunState) -> optax.OptState:
         """A copy of the optimiser's state; the first device's, where each has its own.
 
         With sparse tables it is a pair: the state for the other params, and a dict of the tables'.
@@ -192,7 +216,7 @@ class Trainer:
         return optimizers.as_optax_has_it(self.placement.opt_state(ts))
 
 
-def _would_wrap(leaf: Any) -> bool:
+def _would_wrap(leaf: ArrayLike) -> bool:
     """Whether it holds an integer that JAX would cut to 32 bits without a word."""
     if isinstance(leaf, jax.Array):
         return False

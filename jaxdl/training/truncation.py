@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxdl._util import masking, meshes
 from jaxdl._util.text import listing
+from jaxdl._util.types import PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Carry, Params
 from jaxdl.network import carry as carrying
@@ -20,6 +21,8 @@ from jaxdl.training.task import Piece, Update
 from jaxdl.training.updater import unless
 
 S = TypeVar("S")
+# Between pieces: the state, the carry, what observers will see, and whether a loss was not finite.
+Held = tuple[S, Carry, dict[str, PyTree], jax.Array]
 
 _PER_STEP = (
     "To train on one label a sequence, let the output keep its time axis, repeat the label along "
@@ -53,15 +56,16 @@ class Truncation:
         cut, length = self._cutter(batch), self._length(batch)
         size = min(self.size, length)
 
-        def from_step(first: Any, ts: S, carry: Carry) -> tuple[S, Update]:
+        def from_step(first: int | jax.Array, ts: S, carry: Carry) -> tuple[S, Update]:
             return update(ts, cut(first), Piece(carry, _inside(len(batch), first, size, length)))
 
-        def turn(held: Any, first: jax.Array) -> tuple[Any, Update]:
+        def turn(held: Held[S], first: jax.Array) -> tuple[Held[S], Update]:
             ts, carry, seen, is_broken = held
             ts, done = from_step(first, ts, carry)
             if seen:  # observers want the piece where a NaN began, and none without labels
                 seen = unless(is_broken | ((done.weight == 0) & (first > 0)), done.seen, seen)
                 is_broken |= ~jnp.isfinite(done.loss)
+            assert done.carry is not None
             return (ts, done.carry, seen, is_broken), dataclasses.replace(done, carry=None, seen={})
 
         carry = self._pieces(batch).start(length, feeding.float_dtype((params, batch.features), {}))
@@ -105,13 +109,13 @@ class Truncation:
                 )
         return length
 
-    def _cutter(self, batch: MultiDataSet) -> Callable[[Any], MultiDataSet]:
+    def _cutter(self, batch: MultiDataSet) -> Callable[[int | jax.Array], MultiDataSet]:
         """A function from a time step to the piece that begins there. All have one shape."""
         timed, length = self._pieces(batch).inputs, self._length(batch)
         inputs, targets = feeding.features(self.plan, batch), objective.targets(self.plan, batch)
         size = min(self.size, length)
 
-        def cut(first: Any) -> MultiDataSet:
+        def cut(first: int | jax.Array) -> MultiDataSet:
             inside = _inside(len(batch), first, size, length)
             part = functools.partial(_part, first=first, size=size, length=length)
             return batch.replace(
@@ -143,13 +147,15 @@ def _joined(each: Update) -> Update:
     )
 
 
-def _inside(rows: int, first: Any, size: int, length: int) -> jax.Array | None:
+def _inside(rows: int, first: int | jax.Array, size: int, length: int) -> jax.Array | None:
     if length % size == 0:
         return None
     return jnp.broadcast_to((first + jnp.arange(size) < length)[None], (rows, size))
 
 
-def _part(array: Any, first: Any, size: int, length: int) -> Any:
+def _part(
+    array: jax.Array | None, first: int | jax.Array, size: int, length: int
+) -> jax.Array | None:
     """`size` steps from `first` on, with zeros past the end. What has no time axis stays whole."""
     if array is None or array.ndim < 2:
         return array

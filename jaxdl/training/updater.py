@@ -1,7 +1,7 @@
 """Applies the optimiser: to dense params whole, and to the touched rows of sparse tables."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 
 from jaxdl._util import paths, sparse_rows
 from jaxdl._util.sparse_rows import SparseRows, SplitState
+from jaxdl._util.types import Array, PyTree, Scalar
 from jaxdl.layers import Embedding
 from jaxdl.layers.base import Params
 from jaxdl.network.plan import Plan
@@ -29,7 +30,12 @@ class Updater:
     tables: dict[str, list[str]]
 
     @classmethod
-    def of(cls, plan: Plan, optimizer: Any, sparse_optimizer: Any) -> "Updater":
+    def of(
+        cls,
+        plan: Plan,
+        optimizer: optax.GradientTransformation,
+        sparse_optimizer: optax.GradientTransformation | None,
+    ) -> "Updater":
         tables: dict[str, list[str]] = {}
         for step in plan.steps:
             if isinstance(step.layer, Embedding) and step.layer.sparse and not step.frozen:
@@ -53,7 +59,7 @@ class Updater:
         """What the dense optimiser updates, and the sparse tables."""
         return sparse_rows.split(params, self.tables)
 
-    def init(self, params: Params) -> Any:
+    def init(self, params: Params) -> optax.OptState:
         dense_params = sparse_rows.without(params, self.tables)
         dense = self.dense.init(dense_params)
         optimizers.check_steps(self.dense, dense, dense_params)
@@ -63,12 +69,12 @@ class Updater:
     def update(
         self,
         grads: Params,
-        opt_state: Any,
+        opt_state: optax.OptState,
         params: Params,
         loss: jax.Array,
         objective: optimizers.Objective,
         skip: jax.Array | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Params, optax.OptState]:
         """`objective` takes the dense params. With `skip` true, nothing is to change."""
         dense_grads, dense_params = (sparse_rows.without(t, self.tables) for t in (grads, params))
         extra = optimizers.extra_arguments(loss, dense_grads, objective)
@@ -85,11 +91,16 @@ class Updater:
         return updates, SplitState(dense, own)
 
     def damped(
-        self, factor: jax.Array, updates: Params, params: Params, before: Any, after: Any
-    ) -> tuple[Params, Any]:
+        self,
+        factor: jax.Array,
+        updates: Params,
+        params: Params,
+        before: optax.OptState,
+        after: optax.OptState,
+    ) -> tuple[Params, optax.OptState]:
         """The updates and the new state for a step `factor` times as long."""
 
-        def times(update: Any) -> Any:
+        def times(update: PyTree) -> PyTree:
             if sparse_rows.is_sparse(update):
                 return dataclasses.replace(update, rows=times(update.rows))
             return update * factor.astype(update.dtype)
@@ -102,14 +113,15 @@ class Updater:
         return paths.merge(dense, self.split(scaled)[1]), after
 
     def apply(self, params: Params, updates: Params) -> Params:
-        def add(update: Any, param: jax.Array) -> Any:
-            sparse = sparse_rows.is_sparse(update)
-            return update.added_to(param) if sparse else optax.apply_updates(param, update)
+        def add(update: jax.Array | SparseRows, param: jax.Array) -> jax.Array:
+            if sparse_rows.is_sparse(update):
+                return update.added_to(param)
+            return optax.apply_updates(param, update)
 
         return jax.tree.map(add, updates, params, is_leaf=sparse_rows.is_sparse)
 
 
-def _alone(path: str, value: Any) -> Params:
+def _alone(path: str, value: Array) -> Params:
     """Under its own path, so that an optimiser's masks and labels still find it."""
     return paths.put({}, path, value)
 
@@ -131,14 +143,14 @@ def _unless_skipped(
 
 
 def _update_rows(
-    optimizer: Any,
+    optimizer: optax.GradientTransformationExtraArgs,
     path: str,
     gradient: SparseRows,
-    state: Any,
+    state: optax.OptState,
     table: jax.Array,
-    loss: Any,
+    loss: Scalar,
     skip: jax.Array | None = None,
-) -> tuple[SparseRows, Any]:
+) -> tuple[SparseRows, optax.OptState]:
     rows, before = sparse_rows.gather((_alone(path, table), state), gradient.ids)
     found = optimizer.update(_alone(path, gradient.rows), before, rows, value=loss)
     updates, moments = _unless_skipped(skip, found, before)
@@ -148,7 +160,7 @@ def _update_rows(
     )
 
 
-def _works_row_by_row(optimizer: Any, path: str) -> bool:
+def _works_row_by_row(optimizer: optax.GradientTransformationExtraArgs, path: str) -> bool:
     """Tries it on a small table: two rows must move the same with and without the others."""
     rng = np.random.default_rng(0)
     table = rng.standard_normal((130, 131), np.float32)  # large enough for Adafactor to factor
@@ -174,8 +186,8 @@ def _works_row_by_row(optimizer: Any, path: str) -> bool:
         return False
 
     def updates(count: int) -> jax.Array:
-        def step(state: Any, rows: Any) -> Any:
-            gradient = SparseRows(jnp.arange(count), rows[:count], len(table))
+        def step(state: optax.OptState, rows: Array) -> tuple[optax.OptState, jax.Array]:
+            gradient = SparseRows(jnp.arange(count), jnp.asarray(rows[:count]), len(table))
             found, state = _update_rows(optimizer, path, gradient, state, jnp.asarray(table), 1.0)
             return state, found.rows[:2]
 

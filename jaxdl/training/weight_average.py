@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxdl._util.masking import at_least_float32
+from jaxdl._util.types import Shaped
 from jaxdl.layers.base import Params, State
 
 Variables = tuple[Params, State]
@@ -26,7 +27,7 @@ class WeightAverage:
     Attributes:
       params, state: in at least float32, with None for what is not a float.
       weight: the sum of those weights times `1 - decay`, which grows from 0 to 1.
-      pending: updates that are not in it yet, since the devices have not met after them.
+      pending: updates that are not in it yet, since the devices have not exchanged them.
     """
 
     params: Params
@@ -58,14 +59,19 @@ class WeightAverage:
     def over(self, variables: Variables) -> Variables:
         """`variables` with the averages in place of their floats. Leaves may be mere shapes."""
 
-        def cast(average: Any, like: Any) -> Any:
+        def cast(average: Shaped, like: Shaped) -> Shaped:
             if average.dtype == like.dtype:
                 return average
             return average.astype(like.dtype) if hasattr(average, "astype") else like
 
         return self._with(cast, variables, lambda like: like)
 
-    def _with(self, f: Any, variables: Variables, otherwise: Any) -> Variables:
+    def _with(
+        self,
+        f: Callable[[jax.Array, jax.Array], object],
+        variables: Variables,
+        otherwise: Callable[[jax.Array], object],
+    ) -> Variables:
         return jax.tree.map(
             lambda new, old: otherwise(new) if old is None else f(old, new),
             variables,

@@ -15,7 +15,7 @@ from jaxdl.gradcheck.options import Options
 # options of the exported subclasses, and calling an instance.
 INTERNAL_CLASSES = {
     *("BuiltIn", "Loss", "Plan", "Recurrent", "Weighted"),
-    *("Strategy", "TableStream", "TrainState"),
+    *("Strategy", "TableStream", "TrainState", "Packed"),
     *("Categorical", "Dated", "Numeric"),
     *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
 }

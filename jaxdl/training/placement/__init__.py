@@ -1,11 +1,9 @@
 """Where a run's state lives, and how its step is compiled."""
 
-from collections.abc import Hashable
-from typing import Any
-
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.parallel.strategy import Strategy
-from jaxdl.training.placement.base import Placement
+from jaxdl.training.placement.base import Placement, S
 from jaxdl.training.placement.packing import through
 from jaxdl.training.placement.replicated import Replicated
 from jaxdl.training.placement.sharded import OnMesh
@@ -14,8 +12,8 @@ from jaxdl.training.step import PureStep, StepInfo
 
 
 def step_uncompiled(
-    pure: PureStep, ts: Any, batch: MultiDataSet, axis_name: Hashable | None, extra: Any = None
-) -> tuple[Any, StepInfo]:
+    pure: PureStep, ts: S, batch: MultiDataSet, axis_name: AxisName, extra: PyTree = None
+) -> tuple[S, StepInfo]:
     """The pure step, on a state from `pure_init` or from one device's compiled step."""
     return through(lambda ts: pure.step(ts, batch, axis_name, (), extra), ts)
 

@@ -4,28 +4,37 @@ import abc
 import collections
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Sharding
 
 from jaxdl._util import paths, trees
-from jaxdl.data.batching import round_up
+from jaxdl._util.types import PyTree
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel import processes
 from jaxdl.parallel.devices import STEPS_IN_FLIGHT, DeviceGroup
+from jaxdl.training import microbatches
 from jaxdl.training.optimizers import states_of
+from jaxdl.training.placement.packing import Packed
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.updater import ACCUMULATING
 from jaxdl.training.weight_average import Variables
 
-CompiledStep = Callable[[Any, Any, Any], tuple[Any, StepInfo]]
-# From `(ts, start, stop)`: the new state, the last step's report, and all steps' reports as one of
-# stacks, each at its batch's place.
-LoopedSteps = Callable[[Any, int, int], tuple[Any, StepInfo, StepInfo]]
+# A run's state, in whichever form its placement keeps it. It is called `ts` throughout.
+RunState = TrainState | Packed
+S = TypeVar("S", bound=RunState)
+T = TypeVar("T")
+
+# From `(ts, batch, extra)`. Each placement has a form of its own for the batch.
+CompiledStep = Callable[[S, Any, PyTree], tuple[S, StepInfo]]
+# From `(ts, start, stop)`: the new state, the last step's report, and a report whose figures are
+# stacks, with each step's value at the index of its batch.
+LoopedSteps = Callable[[Any, int, int], tuple[RunState, StepInfo, StepInfo]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -53,7 +62,7 @@ class Storable:
     per_device: tuple[str, ...] = ()
 
 
-class Placement(abc.ABC):
+class Placement(abc.ABC, Generic[S]):
     """Owns a run's state: its form on the devices, its compiled step, and its way to storage.
 
     Only a placement looks inside the `ts` that it made.
@@ -69,15 +78,15 @@ class Placement(abc.ABC):
 
     def __init__(self, pure: PureStep) -> None:
         self.pure = pure
-        self._compiled: dict[tuple[int, ...], CompiledStep] = {}
+        self._compiled: dict[tuple[int, ...], CompiledStep[S]] = {}
 
     @abc.abstractmethod
-    def init(self, key: jax.Array, batch: Any, params: Params | None, state: State | None) -> Any:
+    def init(self, key: jax.Array, batch: object, params: Params | None, state: State | None) -> S:
         """The state before the first step. It shares no buffer with `params` or `state`."""
 
     def step(
-        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
-    ) -> tuple[Any, StepInfo]:
+        self, ts: S, batch: object, observers: Sequence[Observer] = (), extra: PyTree = None
+    ) -> tuple[S, StepInfo]:
         """Consumes `ts`. Each set of observers has a compiled variant of its own."""
         variant = tuple(map(id, observers)) if observers else ()
         if variant not in self._compiled:
@@ -85,16 +94,16 @@ class Placement(abc.ABC):
         return self._compiled[variant](ts, batch, extra)
 
     @abc.abstractmethod
-    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep: ...
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep[S]: ...
 
     @abc.abstractmethod
-    def placer(self, ts: Any) -> Callable[[MultiDataSet], MultiDataSet]:
+    def placer(self, ts: S) -> Callable[[MultiDataSet], MultiDataSet]:
         """A function, for any thread, that starts to move a batch to where steps on `ts` read it.
 
         Its rows must be padded already. An array that is there already is not copied.
         """
 
-    def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
+    def can_loop(self, ts: S, batch: MultiDataSet) -> bool:
         """Whether steps on batches like this one are better taken by `loop_over`."""
         return False
 
@@ -103,38 +112,38 @@ class Placement(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def variables(self, ts: Any, *, borrow: bool = False, averaged: bool = True) -> Variables:
+    def variables(self, ts: S, *, borrow: bool = False, averaged: bool = True) -> Variables:
         """Copies of `(params, state)`. With `borrow` they need only last until the next step."""
 
     @abc.abstractmethod
-    def opt_state(self, ts: Any, *, borrow: bool = False) -> Any:
+    def opt_state(self, ts: S, *, borrow: bool = False) -> optax.OptState:
         """The same for the optimiser's state; the first device's, where each has its own."""
 
     @abc.abstractmethod
-    def with_extra(self, ts: Any, name: str, value: np.ndarray) -> Any:
+    def with_extra(self, ts: S, name: str, value: np.ndarray) -> S:
         """Consumes `ts`, and gives it with that entry in its `extras`."""
 
-    def check_alive(self, ts: Any) -> None:
+    def check_alive(self, ts: S) -> None:
         if not isinstance(ts, TrainState):
             raise TypeError(
                 f"Expected the state that Trainer.init() gave, got {type(ts).__name__}."
             )
         check_not_consumed(ts.step)
 
-    def finite(self, ts: Any) -> dict[str, bool]:
+    def finite(self, ts: S) -> dict[str, bool]:
         """By path, whether each array of the params that are trained and of the state is finite."""
         return paths.flatten(jax.device_get(all_finite(ts)))
 
-    def accumulates(self, ts: Any) -> bool:
+    def accumulates(self, ts: S) -> bool:
         """Whether the optimiser gathers several steps' gradients into one update."""
         return any(states_of(self.template(ts).replica.opt_state, ACCUMULATING))
 
     @abc.abstractmethod
-    def template(self, ts: Any) -> TrainState:
+    def template(self, ts: S) -> TrainState:
         """The `ShapeDtypeStruct`s of the state, without a leading axis for devices."""
 
     @abc.abstractmethod
-    def to_storage(self, ts: Any) -> Storable:
+    def to_storage(self, ts: S) -> Storable:
         """It may share buffers with `ts`, so store it before the next step."""
 
     def shardings_to_read(
@@ -151,15 +160,15 @@ class Placement(abc.ABC):
         """
         return {}
 
-    def make_room(self, ts: Any) -> None:  # noqa: B027
+    def make_room(self, ts: S) -> None:
         """Called with a state that is about to be replaced by one from storage."""
 
     @abc.abstractmethod
-    def from_storage(self, stored: TrainState, template: TrainState) -> Any:
+    def from_storage(self, stored: TrainState, template: TrainState) -> S:
         """The inverse of `to_storage(ts).state`, for arrays read as `shardings_to_read` said."""
 
 
-class SharedPlacement(Placement):
+class SharedPlacement(Placement[TrainState]):
     """What the placements over several devices have in common."""
 
     def __init__(self, pure: PureStep, group: DeviceGroup) -> None:
@@ -169,10 +178,15 @@ class SharedPlacement(Placement):
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def step(
-        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
-    ) -> tuple[Any, StepInfo]:
-        is_placed = isinstance(batch, Placed)
-        divided = batch.on_devices if is_placed else self._divided(self._padded(batch))
+        self,
+        ts: TrainState,
+        batch: object,
+        observers: Sequence[Observer] = (),
+        extra: PyTree = None,
+    ) -> tuple[TrainState, StepInfo]:
+        divided = (
+            batch.on_devices if isinstance(batch, Placed) else self._divided(self._padded(batch))
+        )
         ts, info = super().step(ts, divided, observers, extra)
         self._in_flight.append(info.loss)
         if len(self._in_flight) > STEPS_IN_FLIGHT:
@@ -183,10 +197,8 @@ class SharedPlacement(Placement):
     def _divided(self, batch: MultiDataSet) -> MultiDataSet:
         """This process's rows as the compiled step takes them."""
 
-    def _padded(self, batch: Any) -> MultiDataSet:
-        batch = as_dataset(batch)
-        rows = round_up(len(batch), self.row_multiple)
-        return batch if rows == len(batch) else batch.pad(rows)
+    def _padded(self, batch: object) -> MultiDataSet:
+        return microbatches.padded(as_dataset(batch), self.row_multiple)
 
     def _check_same_start(self, key: jax.Array, params: Params | None) -> None:
         """Compares a corner of each array, other than those that span the processes already."""
@@ -200,23 +212,23 @@ class SharedPlacement(Placement):
             )
 
 
-def check_not_consumed(leaf: Any) -> None:
+def check_not_consumed(leaf: object) -> None:
     if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_deleted", bool)():
         raise ValueError(
             "This state was consumed by an earlier step. Write ts, info = trainer.step(ts, batch)."
         )
 
 
-def with_extras(ts: TrainState, extras: dict[str, Any]) -> TrainState:
+def with_extras(ts: TrainState, extras: dict[str, PyTree]) -> TrainState:
     return dataclasses.replace(ts, extras=ts.extras | extras)
 
 
 @jax.jit
-def all_finite(ts: TrainState) -> dict[str, Any]:
+def all_finite(ts: TrainState) -> dict[str, PyTree]:
     variables = {"params": ts.replica.params, "state": ts.replica.state}
     return jax.tree.map(lambda leaf: jnp.isfinite(leaf).all(), variables)
 
 
 @jax.jit
-def copied(tree: Any) -> Any:
+def copied(tree: T) -> T:
     return jax.tree.map(jnp.copy, tree)

@@ -1,36 +1,37 @@
 """Runs several small steps in one call, since a call costs as much as such a step does."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
+from jaxdl._util.types import PyTree
 from jaxdl.kernels.blocking import stored
 from jaxdl.training.placement.workspace import unless_jax_has_changed
 
-# A step that computes more values takes so many milliseconds that its call no longer counts.
+# A step that computes more values takes milliseconds, so the cost of calling it is negligible.
 _MOST_VALUES = 1 << 23
 
-Step = Callable[[Any, Any], tuple[Any, ...]]
+Step = Callable[[PyTree, PyTree], tuple[PyTree, ...]]
 
 
-def is_worth_looping(traced: jax.stages.Traced, state: Any) -> bool:
+def is_worth_looping(traced: jax.stages.Traced, state: PyTree) -> bool:
     """By shapes alone, so that a resumed run decides as the first did."""
 
-    def types(tree: Any) -> Any:
+    def types(tree: PyTree) -> object:
         return jax.tree.structure(tree), [(a.shape, a.dtype) for a in jax.tree.leaves(tree)]
 
     with unless_jax_has_changed():
         calls_host = bool(traced.jaxpr.effects)
         fits_a_loop = types(traced.out_info[0]) == types(state)
-        return fits_a_loop and not calls_host and _values(traced.jaxpr) <= _MOST_VALUES
+        return fits_a_loop and not calls_host and _values(traced.jaxpr.jaxpr) <= _MOST_VALUES
     return False
 
 
-def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
+def looped(step: Step) -> jax.stages.Wrapped:
     """From `step(state, batch) -> (state, *figures)`, a function of `(state, stack, span)`.
 
     It steps through `stack[span[0]:span[1]]`. The span is an argument, so one program serves
@@ -38,16 +39,16 @@ def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
     the state, the last step's figures, and all steps' at their places in the stack.
     """
 
-    def train_steps(state: Any, stack: Any, span: jax.Array) -> Any:
-        def batch(stack: Any, index: jax.Array) -> Any:
+    def train_steps(state: PyTree, stack: PyTree, span: jax.Array) -> tuple[PyTree, PyTree, PyTree]:
+        def batch(stack: PyTree, index: jax.Array) -> PyTree:
             return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), stack)
 
-        def noted(rows: Any, index: jax.Array, figures: Any) -> Any:
+        def noted(rows: PyTree, index: jax.Array, figures: PyTree) -> PyTree:
             return jax.tree.map(lambda row, figure: row.at[index].set(figure), rows, figures)
 
-        # A turn stores its batch, and leaves its figures to the next. XLA would otherwise fuse the
-        # indexing into the step, which would round unlike `Trainer.step`.
-        def turn(index: jax.Array, carry: Any) -> Any:
+        # Each iteration copies its batch out first, and writes the figures of the one before. XLA
+        # would otherwise fuse that indexing into the step, and round unlike `Trainer.step`.
+        def turn(index: jax.Array, carry: PyTree) -> PyTree:
             state, earlier, rows = carry
             state, *figures = step(state, stored(batch, stack, index))
             return state, figures, noted(rows, index - 1, earlier)
@@ -62,19 +63,11 @@ def looped(step: Step) -> Callable[[Any, Any, Any], tuple[Any, Any, Any]]:
     return jax.jit(train_steps, donate_argnums=0)
 
 
-def _values(jaxpr: Any) -> int:
-    """How many values its operations give, those of a scan once for each turn."""
+def _values(jaxpr: core.Jaxpr) -> int:
+    """How many values its operations give, those of a scan once for each iteration."""
     total = 0
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        inner = sum(map(_values, _programs(tuple(equation.params.values()))))
+    for equation in jaxpr.eqns:
+        inner = sum(map(_values, core.jaxprs_in_params(equation.params)))
         own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
         total += max(own, inner * equation.params.get("length", 1))
     return total
-
-
-def _programs(values: tuple[Any, ...]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _programs(value)
-        elif hasattr(value, "eqns"):
-            yield value

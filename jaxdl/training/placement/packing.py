@@ -4,17 +4,20 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxdl._util.types import Array, PyTree
 
 T = TypeVar("T")
 
-# Copying so many values costs less than passing one more buffer.
+# Copying up to this many values costs less than passing one more buffer.
 _SMALL_LEAF = 1 << 10
-# A step on a larger tree takes so long that its call no longer counts.
+# A step on a larger tree takes so long that the cost of calling it is negligible.
 _SMALL_TREE = 1 << 17
 
 
@@ -22,7 +25,7 @@ _SMALL_TREE = 1 << 17
 class PackingLayout:
     """`groups` lists, for each buffer, the numbers of the leaves that it holds."""
 
-    structure: Any
+    structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     groups: tuple[tuple[int, ...], ...]
 
@@ -30,25 +33,25 @@ class PackingLayout:
 class Packed:
     """A pytree that stands for another. Small leaves of one dtype share a vector.
 
-    `steps` is the host's note of how many steps led to it. A copy made as a pytree has None.
+    `steps` counts the steps so far, on the host. It is no leaf, so a mapped copy has None.
     """
 
     __slots__ = ("buffers", "layout", "steps")
 
-    def __init__(self, layout: PackingLayout, buffers: Sequence[Any]) -> None:
+    def __init__(self, layout: PackingLayout, buffers: Sequence[Array]) -> None:
         self.layout, self.buffers = layout, buffers
-        self.steps: Any = None
+        self.steps: jax.Array | np.integer | None = None
 
 
 jax.tree_util.register_pytree_node(Packed, lambda packed: (packed.buffers, packed.layout), Packed)
 
 
-def pack(tree: Any, *, apart: bool = False) -> Packed:
+def pack(tree: PyTree, *, apart: bool = False) -> Packed:
     """With `apart`, every leaf keeps a buffer of its own."""
     leaves, structure = jax.tree.flatten(tree)
     leaves = list(map(jnp.asarray, leaves))
     small = not apart and sum(leaf.size for leaf in leaves) <= _SMALL_TREE
-    groups: dict[Any, list[int]] = collections.defaultdict(list)
+    groups: dict[str | int, list[int]] = collections.defaultdict(list)
     for number, leaf in enumerate(leaves):
         shares = small and leaf.size <= _SMALL_LEAF and jnp.issubdtype(leaf.dtype, jnp.number)
         groups[leaf.dtype.name if shares else number].append(number)
@@ -57,7 +60,7 @@ def pack(tree: Any, *, apart: bool = False) -> Packed:
     return Packed(layout, tuple(_join([leaves[n] for n in group]) for group in layout.groups))
 
 
-def through(f: Callable[[Any], tuple[Any, T]], tree: Any) -> tuple[Any, T]:
+def through(f: Callable[[PyTree], tuple[PyTree, T]], tree: PyTree) -> tuple[PyTree, T]:
     """`f(tree)` for an `f` that gives a new tree and a result, packed again if it was packed."""
     new, result = f(unpack(tree))
     if isinstance(tree, Packed):
@@ -65,12 +68,12 @@ def through(f: Callable[[Any], tuple[Any, T]], tree: Any) -> tuple[Any, T]:
     return new, result
 
 
-def unpack(packed: Any) -> Any:
+def unpack(packed: PyTree) -> PyTree:
     """The inverse of `pack`, for tracers or NumPy arrays. Any other tree comes back as it is."""
     if not isinstance(packed, Packed):
         return packed
     layout = packed.layout
-    leaves: dict[int, Any] = {}
+    leaves: dict[int, Array] = {}
     for group, buffer in zip(layout.groups, packed.buffers, strict=True):
         parts = _split(buffer, [layout.shapes[number] for number in group])
         leaves.update(zip(group, parts, strict=True))
@@ -87,7 +90,7 @@ def _join(leaves: Sequence[jax.Array]) -> jax.Array:
     return leaves[0] if len(leaves) == 1 else jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
-def _split(buffer: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+def _split(buffer: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     if len(shapes) == 1:
         return [buffer]
     # From the last axis, so that states that were stacked keep their leading axes.

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Sharding
 
 from jaxdl._util import masking, paths
 from jaxdl._util.arrays import on_key_data
+from jaxdl._util.types import PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel.replicas import AXIS, Replicas
@@ -34,7 +35,7 @@ class Replicated(SharedPlacement):
         super().__init__(pure, self._replicas)
 
     def init(
-        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+        self, key: jax.Array, batch: object, params: Params | None, state: State | None
     ) -> TrainState:
         sample = self.pure.sample(batch, len(self._padded(batch)) // len(self._replicas.local))
         start = self.pure.starting_point(key, sample, params, state)
@@ -44,22 +45,24 @@ class Replicated(SharedPlacement):
         start = jax.tree.map(on_key_data(jax.device_get), start)
         key, params, state = self._replicas.replicate(start)
 
-        def around(variables: tuple[Params, State], key: jax.Array) -> Any:
+        def around(variables: tuple[Params, State], key: jax.Array) -> tuple[TrainState]:
             ts = self.pure.start(key, *variables, sample)
             return (ts,)
 
         return self._replicas.map(around, donate=True)((params, state), key)[0]
 
-    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep[TrainState]:
         pure, replicas = self.pure, self._replicas
 
-        def train_step(ts: TrainState, batch: MultiDataSet, extra: Any) -> Any:
+        def train_step(
+            ts: TrainState, batch: MultiDataSet, extra: PyTree
+        ) -> tuple[TrainState, StepInfo]:
             return pure.step(ts, batch, AXIS, observers, extra)
 
         same = False, pure.strategy.synchronous
         mapped = replicas.map(train_step, in_axes=(0, 0, None), same=same, donate=True)
 
-        def step(ts: TrainState, batch: MultiDataSet, extra: Any) -> tuple[TrainState, StepInfo]:
+        def step(ts: TrainState, batch: MultiDataSet, extra: PyTree) -> tuple[TrainState, StepInfo]:
             ts, info = mapped(ts, batch, extra)
             return ts, info if pure.strategy.synchronous else _merge_local(info)
 
@@ -87,7 +90,7 @@ class Replicated(SharedPlacement):
     def _joined(self) -> Callable[[TrainState], Variables]:
         return self._replicas.map(functools.partial(self.pure.joint_variables, axis_name=AXIS))
 
-    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> Any:
+    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> optax.OptState:
         return (self._replicas.first if ts.step.ndim else copied)(ts.replica.opt_state)
 
     def with_extra(self, ts: TrainState, name: str, value: np.ndarray) -> TrainState:
@@ -107,7 +110,7 @@ class Replicated(SharedPlacement):
         return Storable(with_extras(state, extras), variables, per_device)
 
     def _own_extras(self, ts: TrainState) -> list[str]:
-        """A device that trains alone also overflows alone."""
+        """Devices that train apart each have a loss scale of their own."""
         return [] if self._strategy.synchronous else [n for n in ts.extras if n == "loss_scale"]
 
     @property
@@ -143,20 +146,21 @@ class Replicated(SharedPlacement):
         return with_extras(_with(shared, stacks), extras)
 
 
-def _with(ts: TrainState, fields: Mapping[str, Any]) -> TrainState:
+def _with(ts: TrainState, fields: Mapping[str, PyTree]) -> TrainState:
     return dataclasses.replace(ts, replica=dataclasses.replace(ts.replica, **fields))
 
 
 @jax.jit
 def _merge_local(info: StepInfo) -> StepInfo:
     """One report from those of this process's devices."""
-    examples = info.examples.sum()
-    loss = (info.loss * info.examples).sum() / jnp.maximum(examples, 1)
+    counts = jnp.asarray(info.examples)
+    examples = counts.sum()
+    loss = (info.loss * counts).sum() / jnp.maximum(examples, 1)
     first = jax.tree.map(lambda leaf: leaf[0], info)
     skipped = info.skipped
     if skipped is not None:
-        skipped = masking.weighted_mean(skipped, (info.examples > 0).astype(skipped.dtype))
-    rows = info.examples.astype(jnp.float32)
+        skipped = masking.weighted_mean(skipped, (counts > 0).astype(skipped.dtype))
+    rows = counts.astype(jnp.float32)
     figures = {name: masking.weighted_mean(v, rows) for name, v in info.figures.items()}
     sums = jax.tree.map(lambda stack: stack.sum(0), info.sums)
     if info.sharing is not None:  # between exchanges each device counts its own

@@ -1,16 +1,18 @@
 """One state, split over a mesh, stepped under `jit`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdl._util import paths
 from jaxdl._util.arrays import on_key_data
 from jaxdl._util.meshes import SMALLEST_SPLIT
 from jaxdl._util.text import listing
+from jaxdl._util.types import Array, Key, PyTree
 from jaxdl._util.warning import warn
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Params, State
@@ -26,6 +28,8 @@ from jaxdl.training.placement.base import (
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.weight_average import Variables
 
+T = TypeVar("T")
+
 _TOLERATED_UNSPLIT = 0.05  # of the params' values
 
 
@@ -36,8 +40,8 @@ class OnMesh(SharedPlacement):
         self._split = pure.strategy.partitioning()
         super().__init__(pure, self._split.group)
         mesh = self._split.mesh
-        # Processes feed a block of rows to each of their devices, in the mesh's order. That need
-        # not be the order of the processes, in which the blocks belong.
+        # Each process feeds one block of rows to each of its devices. The mesh may order the
+        # devices differently from the processes, so the step sorts the blocks by `_block_order`.
         self._fed = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         if self.processes == 1:
             self._fed = self._split.rows
@@ -46,7 +50,7 @@ class OnMesh(SharedPlacement):
         self._block_order = np.argsort([d.process_index for d in mesh.devices.flat], kind="stable")
 
     def init(
-        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+        self, key: jax.Array, batch: object, params: Params | None, state: State | None
     ) -> TrainState:
         self._check_same_start(key, params)
         key = on_key_data(jax.device_get)(key)
@@ -63,7 +67,7 @@ class OnMesh(SharedPlacement):
             )
             return start(put(key, self._split.whole), *given)
 
-    def _start(self, batch: Any) -> Any:
+    def _start(self, batch: object) -> Callable[[Key, Params | None, State | None], TrainState]:
         pure = self.pure
         sample = pure.sample(batch, self._global_rows(batch))
 
@@ -73,11 +77,11 @@ class OnMesh(SharedPlacement):
 
         return start
 
-    def _global_rows(self, batch: Any) -> int:
+    def _global_rows(self, batch: object) -> int:
         return len(self._padded(batch)) * self.processes
 
     def _template_for(
-        self, batch: Any, params: Params | None = None, state: State | None = None
+        self, batch: object, params: Params | None = None, state: State | None = None
     ) -> TrainState:
         key = jax.eval_shape(lambda: jax.random.key(0))
         return jax.eval_shape(self._start(batch), key, *_unplaced((params, state)))
@@ -101,7 +105,7 @@ class OnMesh(SharedPlacement):
                 "this with a rule of P()."
             )
 
-    def _jitted(self, ts: TrainState, observers: tuple[Observer, ...]) -> Any:
+    def _jitted(self, ts: TrainState, observers: tuple[Observer, ...]) -> jax.stages.Wrapped:
         pure, rows, order = self.pure, self._split.rows, self._block_order
 
         def in_order(array: jax.Array) -> jax.Array:
@@ -109,7 +113,9 @@ class OnMesh(SharedPlacement):
                 array = array.reshape(len(order), -1, *array.shape[1:])[order].reshape(array.shape)
             return jax.lax.with_sharding_constraint(array, rows)
 
-        def train_step(ts: TrainState, batch: MultiDataSet, extra: Any) -> Any:
+        def train_step(
+            ts: TrainState, batch: MultiDataSet, extra: PyTree
+        ) -> tuple[TrainState, StepInfo]:
             return pure.step(ts, jax.tree.map(in_order, batch), None, observers, extra)
 
         shardings = self._shardings(ts)
@@ -121,10 +127,10 @@ class OnMesh(SharedPlacement):
             compiler_options=self._split.compiler_options,
         )
 
-    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
-        by_shapes: dict[tuple[tuple[int, ...], ...], Any] = {}
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep[TrainState]:
+        by_shapes: dict[tuple[tuple[int, ...], ...], jax.stages.Wrapped] = {}
 
-        def step(ts: TrainState, batch: MultiDataSet, extra: Any) -> tuple[TrainState, StepInfo]:
+        def step(ts: TrainState, batch: MultiDataSet, extra: PyTree) -> tuple[TrainState, StepInfo]:
             sizes = tuple(leaf.shape for leaf in jax.tree.leaves(ts))
             if sizes not in by_shapes:
                 by_shapes[sizes] = self._jitted(ts, observers)
@@ -133,7 +139,7 @@ class OnMesh(SharedPlacement):
 
         return step
 
-    def _on_mesh(self, leaf: Any) -> jax.Array:
+    def _on_mesh(self, leaf: jax.Array) -> jax.Array:
         own = mesh_sharding(leaf)
         return leaf if own and own.mesh == self._split.mesh else put(leaf, self._split.whole)
 
@@ -143,7 +149,7 @@ class OnMesh(SharedPlacement):
     def placer(self, ts: TrainState) -> Callable[[MultiDataSet], MultiDataSet]:
         return self._divided
 
-    def _feed(self, rows: Any) -> jax.Array:
+    def _feed(self, rows: Array) -> jax.Array:
         if self.processes == 1:
             return jax.device_put(rows, self._fed)
         shape = (len(rows) * self.processes, *rows.shape[1:])
@@ -165,7 +171,7 @@ class OnMesh(SharedPlacement):
             variables = (ts if averaged else ts.without_average()).variables
             return variables if borrow else copied(variables)
 
-    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> Any:
+    def opt_state(self, ts: TrainState, *, borrow: bool = False) -> optax.OptState:
         with self._split.active():
             return ts.replica.opt_state if borrow else copied(ts.replica.opt_state)
 
@@ -209,5 +215,5 @@ class OnMesh(SharedPlacement):
             return put(stored, self._shardings(template))
 
 
-def _unplaced(tree: Any) -> Any:
+def _unplaced(tree: T) -> T:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), tree)

@@ -13,15 +13,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jax.tree_util import tree_leaves
 
 from jaxdl._util import paths
+from jaxdl._util.types import Array, PyTree, Scalar
 from jaxdl.data.dataset import MultiDataSet, as_dataset
 from jaxdl.layers.base import Params, State
 from jaxdl.parallel.partitioning import mesh_sharding, shardings_like
 from jaxdl.training.placement import base
-from jaxdl.training.placement.base import CompiledStep, LoopedSteps, Placed, Placement, Storable
+from jaxdl.training.placement.base import (
+    CompiledStep,
+    LoopedSteps,
+    Placed,
+    Placement,
+    RunState,
+    Storable,
+)
 from jaxdl.training.placement.looping import is_worth_looping, looped
 from jaxdl.training.placement.packing import Packed, pack, through, unpack
 from jaxdl.training.placement.workspace import ReusingJit, Workspace, is_debugging
@@ -35,7 +44,7 @@ _ABSENT = (None,) * (len(_FIELDS) - 2)
 _NO_BYTES = np.float32(0)
 
 
-class Single(Placement):
+class Single(Placement[RunState]):
     """`ts` is a `Packed` state. Params that the user has sharded stay as they were given."""
 
     def __init__(self, pure: PureStep) -> None:
@@ -45,7 +54,7 @@ class Single(Placement):
         self._looped = looped(self._usual.plain)
 
     def init(
-        self, key: jax.Array, batch: Any, params: Params | None, state: State | None
+        self, key: jax.Array, batch: object, params: Params | None, state: State | None
     ) -> Packed:
         sample = self.pure.sample(batch)
         start = self.pure.starting_point(key, sample, params, state)
@@ -55,16 +64,22 @@ class Single(Placement):
         return ts
 
     def step(
-        self, ts: Any, batch: Any, observers: Sequence[Observer] = (), extra: Any = None
-    ) -> tuple[Any, StepInfo]:
-        if type(ts) is not Packed:  # from `pure_init`, so it may hold the caller's own params
+        self,
+        ts: RunState,
+        batch: object,
+        observers: Sequence[Observer] = (),
+        extra: PyTree = None,
+    ) -> tuple[RunState, StepInfo]:
+        if not isinstance(ts, Packed):  # from `pure_init`, so it may hold the caller's own params
             ts = _packed(base.copied, (ts,), ts.variables[0])
         return super().step(ts, batch, observers, extra)
 
     def _jitted(self, observers: tuple[Observer, ...], counts_rows: bool) -> ReusingJit:
         pure = self.pure
 
-        def train_step(ts: Packed, fields: tuple[Any, ...]) -> Any:
+        def train_step(
+            ts: Packed, fields: tuple[PyTree, ...]
+        ) -> tuple[Packed, jax.Array, Scalar | None, PyTree]:
             """After the batch's fields may come the `extra` of `Trainer.step`."""
             batch = MultiDataSet(**dict(zip(_FIELDS, fields, strict=False)))
             extra = fields[len(_FIELDS) :]
@@ -74,11 +89,11 @@ class Single(Placement):
 
         return ReusingJit(train_step, self.workspace)
 
-    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep:
+    def _compile(self, observers: tuple[Observer, ...]) -> CompiledStep[RunState]:
         pure, counting = self.pure, self._jitted(observers, True)
         usual = self._jitted(observers, pure.augment is not None) if observers else self._usual
 
-        def step(ts: Packed, batch: Any, extra: Any) -> tuple[Packed, StepInfo]:
+        def step(ts: Any, batch: object, extra: PyTree) -> tuple[Packed, StepInfo]:
             fields = _fields(batch) if extra is None else (*_fields(batch), extra)
             mask = fields[_ROW_MASK]
             known = pure.augment is not None or mask is None or type(mask) is np.ndarray
@@ -90,13 +105,13 @@ class Single(Placement):
 
         return step
 
-    def placer(self, ts: Any) -> Callable[[MultiDataSet], MultiDataSet]:
+    def placer(self, ts: RunState) -> Callable[[MultiDataSet], MultiDataSet]:
         on_mesh = next(filter(None, map(mesh_sharding, tree_leaves(ts))), None)
         device = next(iter(tree_leaves(ts)[0].devices()))
         whole = on_mesh and NamedSharding(on_mesh.mesh, PartitionSpec())
         target = whole or make_single_device_sharding(device)
 
-        def put(array: Any) -> Any:
+        def put(array: Array) -> Array:
             if isinstance(array, jax.Array):
                 return array if array.sharding == target else jax.device_put(array, target)
             # To name the device would commit the state to it, and compile the step a second time.
@@ -109,7 +124,7 @@ class Single(Placement):
 
         return place
 
-    def can_loop(self, ts: Any, batch: MultiDataSet) -> bool:
+    def can_loop(self, ts: RunState, batch: MultiDataSet) -> bool:
         if is_debugging() or any(map(mesh_sharding, tree_leaves(ts))):
             return False
         traced = self._usual.plain.trace(ts, _fields_of(batch))  # JAX keeps it for the step
@@ -125,40 +140,40 @@ class Single(Placement):
             new, last, (losses, examples, options) = loop(ts, fields, span)
             if examples is None:
                 last[1], examples = rows[stop - 1], rows
-            each = StepInfo(losses, None, examples, None, None, *options)
-            return new, _report(ts, new, stop - start, *last), each
+            report = _report(ts, new, stop - start, *last)
+            return new, report, StepInfo(losses, report.step, examples, None, None, *options)
 
         return steps
 
-    def check_alive(self, ts: Any) -> None:
-        if type(ts) is not Packed:
+    def check_alive(self, ts: RunState) -> None:
+        if not isinstance(ts, Packed):
             super().check_alive(ts)
         elif ts.steps is None:
             base.check_not_consumed(ts.buffers[-1])
 
-    def variables(self, ts: Any, *, borrow: bool = False, averaged: bool = True) -> Variables:
+    def variables(self, ts: RunState, *, borrow: bool = False, averaged: bool = True) -> Variables:
         return _copied_variables(ts, averaged)
 
-    def opt_state(self, ts: Any, *, borrow: bool = False) -> Any:
+    def opt_state(self, ts: RunState, *, borrow: bool = False) -> optax.OptState:
         is_packed = type(ts) is Packed and len(ts.buffers) < len(ts.layout.shapes)
         return unpack(ts).replica.opt_state if borrow and not is_packed else _copied_opt_state(ts)
 
-    def with_extra(self, ts: Any, name: str, value: np.ndarray) -> Packed:
+    def with_extra(self, ts: RunState, name: str, value: np.ndarray) -> Packed:
         new, _ = through(lambda ts: (base.with_extras(ts, {name: jnp.array(value)}), None), ts)
-        new.steps = ts.steps
+        new.steps = ts.steps if isinstance(ts, Packed) else None
         return new
 
-    def finite(self, ts: Any) -> dict[str, bool]:
+    def finite(self, ts: RunState) -> dict[str, bool]:
         return paths.flatten(jax.device_get(_all_finite(ts)))
 
-    def template(self, ts: Any) -> TrainState:
+    def template(self, ts: RunState) -> TrainState:
         if not any(map(mesh_sharding, tree_leaves(ts))):
             return jax.eval_shape(unpack, ts)
         return jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=mesh_sharding(a)), unpack(ts)
         )
 
-    def to_storage(self, ts: Any) -> Storable:
+    def to_storage(self, ts: RunState) -> Storable:
         state = unpack(ts if any(map(mesh_sharding, tree_leaves(ts))) else jax.device_get(ts))
         return Storable(state, state.variables)
 
@@ -175,7 +190,7 @@ class Single(Placement):
         return _packed(base.copied, (stored,), template.variables[0])
 
 
-def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: Params) -> Packed:
+def _packed(make: Callable[..., TrainState], arguments: Sequence[PyTree], params: Params) -> Packed:
     """`make(*arguments)` with buffers of its own, which a step may consume.
 
     Where `params` lie on a mesh, they and their moments keep their shardings.
@@ -189,7 +204,12 @@ def _packed(make: Callable[..., TrainState], arguments: Sequence[Any], params: P
 
 
 def _report(
-    old: Packed, new: Packed, count: int, loss: jax.Array, examples: Any, options: tuple[Any, ...]
+    old: Packed,
+    new: Packed,
+    count: int,
+    loss: jax.Array,
+    examples: Array | np.integer,
+    options: tuple[PyTree, ...],
 ) -> StepInfo:
     """It also moves the host's count of steps on to the new state."""
     new.steps = _steps(new) if old.steps is None else old.steps + count
@@ -197,7 +217,7 @@ def _report(
     return StepInfo(loss, new.steps, examples, _NO_BYTES, None, *options)
 
 
-def _fields(batch: Any) -> tuple[Any, ...]:
+def _fields(batch: object) -> tuple[PyTree, ...]:
     """A pair of arrays is checked once, when it is traced."""
     if type(batch) is tuple and len(batch) == 2 and all(map(_is_array, tree_leaves(batch))):
         return batch + _ABSENT
@@ -209,7 +229,7 @@ def _is_array(leaf: Any) -> bool:
     return numeric and leaf.ndim > 0
 
 
-def _steps(ts: Packed) -> Any:
+def _steps(ts: Packed) -> jax.Array | np.integer:
     steps = _read_steps(ts)
     return steps if isinstance(steps, jax.core.Tracer) else np.int32(steps)
 
@@ -220,15 +240,15 @@ def _read_steps(ts: Packed) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _copied_variables(ts: Any, averaged: bool) -> Variables:
+def _copied_variables(ts: RunState, averaged: bool) -> Variables:
     return base.copied((unpack(ts) if averaged else unpack(ts).without_average()).variables)
 
 
 @jax.jit
-def _copied_opt_state(ts: Any) -> Any:
+def _copied_opt_state(ts: RunState) -> optax.OptState:
     return base.copied(unpack(ts).replica.opt_state)
 
 
 @jax.jit
-def _all_finite(ts: Any) -> dict[str, Any]:
+def _all_finite(ts: RunState) -> dict[str, PyTree]:
     return base.all_finite(unpack(ts))

@@ -1,4 +1,4 @@
-"""Keeps a large step on the CPU from faulting its memory in anew at every call.
+"""Reuses the memory of a large step on the CPU, which saves page faults at every call.
 
 XLA allocates all of a step's temporaries as one block at each call, and glibc hands a block of over
 32 MB back to the system in between; that was a quarter of a ResNet's step. So the activations
@@ -10,13 +10,14 @@ import ctypes
 import logging
 import math
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdl._util.types import PyTree, Shaped
 from jaxdl.kernels.inspection import kernels_of
 
 _log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Workspace:
     def __init__(self) -> None:
         self.buffers: Sequence[jax.Array] = ()
 
-    def take(self, wanted: Sequence[Any], devices: set[Any]) -> Sequence[jax.Array]:
+    def take(self, wanted: Sequence[Shaped], devices: set[jax.Device]) -> Sequence[jax.Array]:
         """Placed as the step's results will be, or its second call would compile again."""
         buffers, self.buffers = self.buffers, ()
         held = [(b.shape, b.dtype) for b in buffers], _committed_to(buffers)
@@ -49,13 +50,13 @@ class ReusingJit:
     If the first call has nothing worth keeping, later ones go straight to that function.
     """
 
-    def __init__(self, f: Callable[[Any, Any], Any], workspace: Workspace) -> None:
+    def __init__(self, f: Callable[[PyTree, PyTree], PyTree], workspace: Workspace) -> None:
         self.plain, self._workspace = jax.jit(f, donate_argnums=0), workspace
         self._with_buffers = _with_buffers(self.plain)
-        self._kept: dict[Any, list[Any]] = {}
+        self._kept: dict[Hashable, list[Shaped]] = {}
         self._always_plain = jax.default_backend() != "cpu"
 
-    def __call__(self, state: Any, batch: Any) -> Any:
+    def __call__(self, state: PyTree, batch: PyTree) -> PyTree:
         if self._always_plain or is_debugging():
             return self.plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
@@ -74,14 +75,16 @@ class ReusingJit:
             self._workspace.buffers = buffers
         return result
 
-    def kept(self, state: Any, batch: Any) -> list[Any]:
+    def kept(self, state: PyTree, batch: PyTree) -> list[Shaped]:
         """The types of the activations that are worth keeping."""
         traced = self.plain.trace(state, batch)
         with unless_jax_has_changed():
             return [] if self._always_plain else [v.aval for v in _activations(traced.jaxpr)]
         return []
 
-    def _compiled_to_keep(self, state: Any, batch: Any, devices: set[Any]) -> list[Any]:
+    def _compiled_to_keep(
+        self, state: PyTree, batch: PyTree, devices: set[jax.Device]
+    ) -> list[Shaped]:
         if kept := self.kept(state, batch):
             with unless_jax_has_changed():
                 buffers = self._workspace.take(kept, devices)
@@ -110,8 +113,8 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
-def _with_buffers(plain: Any) -> Any:
-    def train_step(state: Any, batch: Any, buffers: Sequence[jax.Array]) -> Any:
+def _with_buffers(plain: jax.stages.Wrapped) -> jax.stages.Wrapped:
+    def train_step(state: PyTree, batch: PyTree, buffers: Sequence[jax.Array]) -> PyTree:
         traced = plain.trace(state, batch)  # from JAX's cache
         closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
         longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *_activations(closed)])
@@ -121,16 +124,16 @@ def _with_buffers(plain: Any) -> Any:
     return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
 
 
-def _committed_to(leaves: Sequence[Any]) -> set[Any]:
+def _committed_to(leaves: Sequence[object]) -> set[jax.Device]:
     arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
     return {device for array in arrays if array.committed for device in array.devices()}
 
 
 def _activations(closed: Any) -> list[Any]:
-    """Those that XLA stores for the backward pass anyway, unless they are small in all.
+    """The variables worth keeping: those that XLA stores for the backward pass anyway.
 
     These are the inputs and outputs of the convolutions that are trained, and what the backward
-    pass's products, loops and recomputations read.
+    pass's products, loops and recomputations read. There are none if together they are small.
     """
     eqns = closed.jaxpr.eqns
     kernels = [kernel for e in eqns for kernel in kernels_of(e)]
