@@ -22,6 +22,7 @@ def accelerate(f: Callable[P, T]) -> Callable[P, T]:
     it was, functions with derivative rules of their own included. Off the CPU nothing changes.
     A function that cannot be traced, as for `jit`, runs as it is and gives a warning.
 
+    >>> from jax import lax, numpy as jnp
     >>> pool = accelerate(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (2,), "VALID"))
     >>> jax.grad(lambda x: pool(x).sum())(jnp.array([1.0, 3.0, 2.0, 0.0])).tolist()
     [0.0, 1.0, 1.0, 0.0]
