@@ -57,9 +57,9 @@ def concatenate(arrays: Sequence[HostArray]) -> HostArray:
     return scipy.vstack([a if is_sparse(a) else scipy.csr_array(a) for a in arrays], format="csr")
 
 
-def checksum(array: HostArray) -> int:
+def checksum(array: "HostArray | jax.Array") -> int:
     """That of a sparse array depends on its values, and not on how they are stored."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | jax.Array):
         return trees.checksum(array)
     sums = list(array.shape)
     for first in range(0, array.shape[0], _ROWS_AT_ONCE):

@@ -146,7 +146,7 @@ def test_a_loss_just_before_an_epochs_end_is_not_overlooked():
 
 
 def test_early_stopping_on_a_figure_that_is_not_there():
-    with pytest.raises(ValueError, match="'val_loss'.*Give validation="):
+    with pytest.raises(ValueError, match="'val_loss'.*needs validation="):
         fit(listeners=[listeners.EarlyStopping()])
     with pytest.raises(ValueError, match="Give mode="):
         listeners.EarlyStopping("score")

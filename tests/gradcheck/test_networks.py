@@ -144,7 +144,14 @@ LOSSES = {name: (name, LABELS.get(name, normal(4, 3, seed=1))) for name in losse
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+def test_dice():
+    labels = np.arange(8).reshape(2, 4) % 3
+    batch = jaxdl.MultiDataSet(normal(2, 4, 3), labels, label_masks=labels != 1)
+    net = jaxdl.Sequential([L.Loss(loss="dice")])
+    assert assert_gradients(net, {}, {}, batch, inputs=True).checked == 24
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "dice"])
 def test_every_loss(name):
     loss, labels = LOSSES[name]
     outputs = 2 * normal(4, 3)
