@@ -1,5 +1,6 @@
 """Control over what XLA's CPU backend writes to memory, and over how much at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,11 @@ def stored(f: Callable[..., Any], *arrays: Any) -> Any:
     `optimization_barrier`, which here only keeps the branch from being folded away.
     """
     return lax.cond(lax.optimization_barrier(True), f, f, *arrays)
+
+
+def stored_on_cpu(f: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`stored`, for code that also runs on accelerators, where a branch waits for the host."""
+    return lax.platform_dependent(x, cpu=functools.partial(stored, f), default=f)
 
 
 def block_size(image_bytes: int, block_bytes: int, at_least: int = 1) -> int:

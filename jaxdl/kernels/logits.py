@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdl._util import masking, meshes
 from jaxdl._util.masking import at_least_float32
-from jaxdl.kernels.blocking import stored
+from jaxdl.kernels.blocking import stored_on_cpu
 from jaxdl.kernels.inspection import program
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Head:
 
 def chunk_size(head: Head, on_cpu: bool = True) -> int:
     """Entries in a chunk. Each chunk passes over the whole kernel, so it must not be too small."""
-    return max(256, (1 << 22) // head.units) if on_cpu else max(2048, (1 << 27) // head.units)
+    return max(256, (1 << 21) // head.units) if on_cpu else max(2048, (1 << 27) // head.units)
 
 
 def map_entries(f: PerEntry[T], head: Head, labels: jax.Array) -> T:
@@ -176,7 +176,8 @@ def _losses_and_gradients(
         if dkernel is not None and head.transposed:
             dkernel += product("eu,ef->uf", rounded, x)
         elif dkernel is not None:
-            dkernel += product("fe,eu->fu", _transposed(x), rounded)
+            # On the CPU, a product that transposes x by itself takes a third longer.
+            dkernel += product("fe,eu->fu", stored_on_cpu(jnp.transpose, x), rounded)
         if dbias is not None:  # as a product, since XLA's CPU sums long rows 50 times more slowly
             dbias += product("e,eu->u", real.astype(wide), dlogits, precision="highest")
         return (dkernel, dbias), (
@@ -192,12 +193,6 @@ def _losses_and_gradients(
     sums, by_entry = _scan(chunk, meshes.vary_like(zeros, head.x), head, labels, weights)
     losses, dx, dlabels = by_entry
     return losses, dx, *sums, dlabels
-
-
-def _transposed(x: jax.Array) -> jax.Array:
-    """Written out on the CPU, where a product that transposes it by itself takes a third longer."""
-    on_cpu = functools.partial(stored, jnp.transpose)
-    return lax.platform_dependent(x, cpu=on_cpu, default=jnp.transpose)
 
 
 def _cast(head: Head) -> Head:

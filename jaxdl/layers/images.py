@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdl.kernels.blocking import stored_on_cpu
 from jaxdl.kernels.geometry import Padding, Size, as_edges, as_sizes, pad_image
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_choice, store_tuples
@@ -28,10 +29,15 @@ class Upsampling2D(BuiltIn):
     def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
         x, (down, across) = as_input(ctx, xs[0], 2), as_sizes(self.size, "size")
         shape = (x.shape[0], x.shape[1] * down, x.shape[2] * across, x.shape[3])
-        if self.method == "nearest":
+        if self.method == "bilinear":
+            return Result(jax.image.resize(x, shape, "bilinear"))
+
+        def repeat(x: jax.Array) -> jax.Array:
             # The gradient of a stack adds up slices, which is faster than a reduction.
-            return Result(jnp.stack([jnp.stack([x] * across, 3)] * down, 2).reshape(shape))
-        return Result(jax.image.resize(x, shape, "bilinear"))
+            return jnp.stack([jnp.stack([x] * across, 3)] * down, 2)
+
+        # Or XLA would compute the layer before this one again for each copy.
+        return Result(stored_on_cpu(repeat, x).reshape(shape))
 
 
 @dataclasses.dataclass(frozen=True)

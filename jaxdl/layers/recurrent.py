@@ -1,6 +1,7 @@
 """Recurrent layers over (batch, time, features). Gates are ordered as in PyTorch."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -8,16 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdl._util import masking, meshes
+from jaxdl._util.types import Mask, PyTree
+from jaxdl.kernels import columns
 from jaxdl.layers.activations import ActivationLike, activate, activation_function, is_users
 from jaxdl.layers.base import BuiltIn, Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_choice, check_sizes, refuse_where
 from jaxdl.layers.initializers import INITIALIZERS
 from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
-from jaxdl.layers.weighted import Weighted, add_bias, affine
+from jaxdl.layers.weighted import Weighted, affine
 
 Cells = tuple[jax.Array, ...]  # in the order of `Recurrent.carried`
 
-_ROWS_FOR_A_PRODUCT = 32
+GateInputs = jax.Array | tuple[jax.Array, jax.Array]
+
+_LEAST_ROWS_FOR_COLUMNS = 16
+_LEAST_STEPS_FOR_COLUMNS = 8  # fewer do not repay transposing the weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +51,12 @@ class Recurrent(Weighted):
         super().__post_init__()
         check_sizes(self, "units")
 
-    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
+    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> GateInputs:
         """What a step stores, given `x @ kernel + bias` and `h @ recurrent_kernel`."""
         return projected + recurrent
 
-    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
-        """The next carry, `h` first."""
+    def _cell(self, params: Params, carry: Cells, inputs: PyTree, axis: int) -> Cells:
+        """The next carry, `h` first. The arrays have two axes, of which `axis` is the features'."""
         raise NotImplementedError
 
     def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
@@ -90,12 +96,8 @@ class Recurrent(Weighted):
         # A user's function may give NaN on padding, which must not get into the carry of any row.
         guarded = is_users(getattr(self, "nonlinearity", None))
         real = time_mask(ctx.mask if guarded else ctx.masks[0], x)
-        x = masking.fill(x, real).swapaxes(0, 1)
-        # One product for all steps is the faster, unless each step's is already large enough for
-        # the CPU, which is then spared storing it.
-        at_once = x.shape[1] < _ROWS_FOR_A_PRODUCT or jax.default_backend() != "cpu"
-        x = affine(params, x) if at_once else x
-        zeros = jnp.zeros((x.shape[1], self.units), x.dtype)
+        x = masking.fill(x, real)
+        zeros = jnp.zeros((len(x), self.units), x.dtype)
         zeros = meshes.vary_like(zeros, x, *jax.tree.leaves(params))
         if initial and initial[0].shape != zeros.shape:
             raise ValueError(f"its initial state must be {zeros.shape}, got {initial[0].shape}.")
@@ -103,29 +105,63 @@ class Recurrent(Weighted):
         if ctx.carry is not None:
             start = self._resumed(ctx, start, bool(initial))
 
-        # Recomputing the gates in the backward pass costs less than storing each of them.
-        cell = jax.checkpoint(self._cell, prevent_cse=False)
-
-        def step(carry: Cells, inputs: tuple[jax.Array, Any]) -> tuple[Cells, jax.Array]:
-            x, real = inputs
-            # Cast within the loop, so that the weights' gradients add up over time in float32.
-            recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
-            projected = x if at_once else affine(params, x)
-            gates = self._gate_inputs(projected, recurrent)
-            new = cell(params, carry, masking.fill(gates, real, 1) if guarded else gates)
-            held = tuple(masking.fill(n, real, old) for n, old in zip(new, carry, strict=True))
-            return held, masking.fill(new[0], real)
-
-        inputs = (x, None if real is None else real.T)
-        # Unrolled, so that one step's weight gradients can run beside the next step.
-        final, outputs = lax.scan(step, start, inputs, reverse=self.reverse, unroll=2)
+        final, outputs = self._scan(params, ctx, start, x, real, guarded)
         mask = masking.combine(*ctx.masks)
         carry = ctx.carry and {**ctx.carry, **dict(zip(self.carried, final, strict=True))}
         if carry and initial:
             carry["started"] = jnp.ones(len(zeros), bool)
         if self.return_sequences:
-            return Result(outputs.swapaxes(0, 1), mask=mask, carry=carry)
+            return Result(outputs, mask=mask, carry=carry)
         return Result(final[0], mask=masking.combine(*map(without_time, ctx.masks)))
+
+    def _scan(
+        self, params: Params, ctx: Context, start: Cells, x: jax.Array, real: Mask, guarded: bool
+    ) -> tuple[Cells, jax.Array]:
+        """The last carry, and each step's output as (batch, time, units)."""
+        rows, steps = x.shape[:2]
+        by_columns = (
+            jax.default_backend() == "cpu"
+            and x.dtype.itemsize >= 4
+            and rows >= _LEAST_ROWS_FOR_COLUMNS
+            and steps >= _LEAST_STEPS_FOR_COLUMNS
+        )
+        axis = 0 if by_columns else 1
+        turn = jnp.transpose if by_columns else jnp.asarray
+        if by_columns:
+            names = "kernel", "recurrent_kernel"
+            from_input, from_hidden = (columns.product_with(ctx.cast(params[n])) for n in names)
+        else:
+            x = affine(params, x)  # for all steps in one product
+
+        # Recomputing the gates in the backward pass costs less than storing each of them.
+        cell = jax.checkpoint(functools.partial(self._cell, axis=axis), prevent_cse=False)
+
+        def step(carry: Cells, inputs: tuple[jax.Array, Mask]) -> tuple[Cells, jax.Array]:
+            x, real = inputs
+
+            def where_real(new: jax.Array, other: jax.Array | int) -> jax.Array:
+                return new if real is None else jnp.where(jnp.expand_dims(real, axis), new, other)
+
+            if by_columns:
+                x, recurrent = _plus(from_input(x), params["bias"], axis), from_hidden(carry[0])
+            else:  # cast within the loop, so that the gradients add up over time in float32
+                recurrent = carry[0] @ ctx.cast(params["recurrent_kernel"])
+            gates = self._gate_inputs(x, recurrent)
+            if guarded:
+                gates = jax.tree.map(lambda gate: where_real(gate, 1), gates)
+            new = cell(params, carry, gates)
+            return tuple(map(where_real, new, carry)), where_real(new[0], 0)
+
+        inputs = jnp.moveaxis(x, 0, 2 - axis), None if real is None else real.T
+        final, outputs = lax.scan(
+            step, tuple(map(turn, start)), inputs, reverse=self.reverse, unroll=1 + axis
+        )
+        return tuple(map(turn, final)), jnp.moveaxis(outputs, 2 - axis, 0)
+
+
+def _plus(x: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
+    """In float32, as in `add_bias`."""
+    return (masking.at_least_float32(x) + jnp.expand_dims(bias, 1 - axis)).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,8 +175,9 @@ class SimpleRNN(Recurrent):
         super().__post_init__()
         activation_function(self.nonlinearity)
 
-    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
-        return (activate(self.nonlinearity, inputs),)
+    def _cell(self, params: Params, carry: Cells, inputs: jax.Array, axis: int) -> Cells:
+        hidden = activate(self.nonlinearity, jnp.moveaxis(inputs, axis, 1))
+        return (jnp.moveaxis(hidden, 1, axis),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,8 +198,8 @@ class LSTM(Recurrent):
         bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
         return {**params, "bias": bias}, state
 
-    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
-        i, f, g, o = jnp.split(inputs, 4, axis=1)
+    def _cell(self, params: Params, carry: Cells, inputs: jax.Array, axis: int) -> Cells:
+        i, f, g, o = jnp.split(inputs, 4, axis)
         memory = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
 
@@ -180,15 +217,15 @@ class GRU(Recurrent):
         params, state = super().init(key, *xs)
         return {**params, "recurrent_bias": jnp.zeros(self.units, jnp.float32)}, state
 
-    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> Any:
+    def _gate_inputs(self, projected: jax.Array, recurrent: jax.Array) -> GateInputs:
         return projected, recurrent
 
-    def _cell(self, params: Params, carry: Cells, inputs: Any) -> Cells:
+    def _cell(self, params: Params, carry: Cells, inputs: Cells, axis: int) -> Cells:
         (hidden,), (projected, recurrent) = carry, inputs
-        x_reset, x_update, x_new = jnp.split(projected, 3, axis=1)
-        h_reset, h_update, h_new = jnp.split(recurrent, 3, axis=1)
+        x_reset, x_update, x_new = jnp.split(projected, 3, axis)
+        h_reset, h_update, h_new = jnp.split(recurrent, 3, axis)
         reset, update = jax.nn.sigmoid(x_reset + h_reset), jax.nn.sigmoid(x_update + h_update)
-        new = jnp.tanh(x_new + reset * add_bias({"bias": params["recurrent_bias"]}, h_new))
+        new = jnp.tanh(x_new + reset * _plus(h_new, params["recurrent_bias"], axis))
         return ((1 - update) * new + update * hidden,)
 
 

@@ -86,5 +86,8 @@ def add_bias(params: Params, y: jax.Array) -> jax.Array:
 
 
 def trailing(vector: jax.Array, like: jax.Array) -> jax.Array:
-    """`vector` with leading axes of size 1, up to the rank of `like`."""
-    return jax.lax.broadcast_to_rank(vector, like.ndim)
+    """`vector` along the last axis of `like`.
+
+    With leading axes of size 1 instead, XLA's CPU sums one row's gradient 20 times more slowly.
+    """
+    return jnp.broadcast_to(vector, (*like.shape[:-1], *vector.shape[-1:]))

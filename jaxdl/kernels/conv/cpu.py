@@ -45,7 +45,6 @@ BOTH_GRADIENTS = {"winograd": winograd.backward}
 _MAX_UNROLLED_TERMS = 49  # longer sums are slow to compile
 _FEW_CHANNELS = 4
 _NARROW = 16  # XLA's fast convolution needs more channels than this, on one side at least
-_WIDE = 128
 _FEW_WINDOWS = 256  # then reading the filter is most of the work
 _MAX_COPIED_VALUES = 16 << 20  # in the patches or the tiles of one image
 _WINOGRAD_MIN_CHANNELS = 32  # with fewer, transforming the images costs more than it saves
@@ -97,10 +96,7 @@ def _suits_patches(op: str, conv: Conv, images: int) -> bool:
     if op == "conv2d":
         return False
     # The filter gradient is a convolution with `dout`, which may overhang in the same way.
-    if any(map(operator.gt, window.out, window.image)):
-        return True
-    wide = conv.channels >= (2 * _NARROW if window.image[0] == 1 else _WIDE)
-    return wide or (strided and _NARROW <= conv.channels < 2 * _NARROW)
+    return conv.channels >= _NARROW or any(map(operator.gt, window.out, window.image))
 
 
 def _suits_winograd(conv: Conv, images: int) -> bool:
@@ -108,7 +104,8 @@ def _suits_winograd(conv: Conv, images: int) -> bool:
     tiles = math.prod(winograd.tile_counts(window.out))
     return (
         (window.size, window.stride, window.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        and min(conv.channels, conv.filters) >= _WINOGRAD_MIN_CHANNELS
+        and min(conv.channels, conv.filters) >= _NARROW
+        and max(conv.channels, conv.filters) >= _WINOGRAD_MIN_CHANNELS
         and images * tiles >= _WINOGRAD_MIN_TILES
         and tiles * winograd.SPAN**2 * max(conv.channels, conv.filters) <= _MAX_COPIED_VALUES
         and tiles * winograd.TILE**2 <= _WINOGRAD_MAX_WASTE * math.prod(window.out)

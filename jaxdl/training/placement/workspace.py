@@ -3,6 +3,9 @@
 XLA allocates all of a step's temporaries as one block at each call, and glibc hands a block of over
 32 MB back to the system in between; that was a quarter of a ResNet's step. So the activations
 that the backward pass reads become results, which the next call is given to overwrite.
+
+Where only XLA knows in which form it will store an activation, the step gets spare buffers instead.
+They are filled last of all, so until then XLA is free to put temporaries in them.
 """
 
 import contextlib
@@ -11,9 +14,10 @@ import logging
 import math
 import platform
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -76,10 +80,10 @@ class ReusingJit:
         return result
 
     def kept(self, state: PyTree, batch: PyTree) -> list[Shaped]:
-        """The types of the activations that are worth keeping."""
+        """The types of the buffers that are worth keeping."""
         traced = self.plain.trace(state, batch)
         with unless_jax_has_changed():
-            return [] if self._always_plain else [v.aval for v in _activations(traced.jaxpr)]
+            return [] if self._always_plain else _plan(traced.jaxpr).types()
         return []
 
     def _compiled_to_keep(
@@ -117,9 +121,14 @@ def _with_buffers(plain: jax.stages.Wrapped) -> jax.stages.Wrapped:
     def train_step(state: PyTree, batch: PyTree, buffers: Sequence[jax.Array]) -> PyTree:
         traced = plain.trace(state, batch)  # from JAX's cache
         closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
-        longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *_activations(closed)])
-        flat = jax.core.eval_jaxpr(longer, closed.consts, *jax.tree.leaves((state, batch)))
-        return jax.tree.unflatten(jax.tree.structure(traced.out_info), flat[:count]), flat[count:]
+        plan = _plan(closed)
+        longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *plan.kept, plan.last])
+        *flat, last = jax.core.eval_jaxpr(longer, closed.consts, *jax.tree.leaves((state, batch)))
+        filling = last.ravel()[0].astype(np.float32)
+        # Each with a value of its own, or XLA would fill one and copy it.
+        spares = [jnp.full(size, filling + n) for n, size in enumerate(plan.spare_sizes)]
+        result = jax.tree.unflatten(jax.tree.structure(traced.out_info), flat[:count])
+        return result, flat[count:] + spares
 
     return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
 
@@ -129,25 +138,52 @@ def _committed_to(leaves: Sequence[object]) -> set[jax.Device]:
     return {device for array in arrays if array.committed for device in array.devices()}
 
 
-def _activations(closed: Any) -> list[Any]:
-    """The variables worth keeping: those that XLA stores for the backward pass anyway.
+class _Plan(NamedTuple):
+    kept: Sequence[core.Var] = ()
+    spare_sizes: Sequence[int] = ()  # in values of float32
+    last: core.Var | None = None  # what the backward pass computes last
 
-    These are the inputs and outputs of the convolutions that are trained, and what the backward
-    pass's products, loops and recomputations read. There are none if together they are small.
+    def types(self) -> list[Shaped]:
+        spares = [jax.ShapeDtypeStruct((size,), np.float32) for size in self.spare_sizes]
+        return [*map(_type, self.kept), *spares]
+
+
+def _plan(closed: core.ClosedJaxpr) -> _Plan:
+    """Room for what XLA stores for the backward pass, unless that is small in all.
+
+    It stores the inputs and outputs of the convolutions that are trained, and what the backward
+    pass's products, loops and recomputations read.
     """
     eqns = closed.jaxpr.eqns
     kernels = [kernel for e in eqns for kernel in kernels_of(e)]
     read_back = {id(k.inputs[0]) for k in kernels if k.op == "conv2d_backward_filter"}
     trained = [k for k in kernels if k.op == "conv2d" and id(k.inputs[0]) in read_back]
-    wanted = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
-    forward = [e for e in eqns if not _is_backward(e)]
-    readers = [e for e in eqns if _is_backward(e) and _reads_whole_arrays(e)]
-    wanted |= {id(v) for e in readers for v in e.invars if math.prod(v.aval.shape) >= _LEAST_VALUES}
-    computed = [variable for e in forward for variable in e.outvars if id(variable) in wanted]
-    # The CPU works on half floats in wider copies, so these would be kept as well as those.
-    kept = [variable for variable in computed if variable.aval.dtype.itemsize >= 4]
-    size = sum(math.prod(v.aval.shape) * v.aval.dtype.itemsize for v in kept)
-    return kept if size > _WORTH_KEEPING_BYTES else []
+    convolved = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
+    forward, backward = ([e for e in eqns if _is_backward(e) == side] for side in (False, True))
+    readers = filter(_reads_whole_arrays, backward)
+    wanted = convolved | {id(v) for e in readers for v in e.invars if _size(v) >= _LEAST_VALUES}
+    kept, sizes = [], []
+    for eqn, variable in ((e, v) for e in forward for v in e.outvars if id(v) in wanted):
+        width = _type(variable).dtype.itemsize // 4
+        if not width:  # the CPU works on half floats in wider copies, which would be kept as well
+            continue
+        if id(variable) in convolved or eqn.primitive.name == "scan" or kernels_of(eqn):
+            kept.append(variable)
+        else:
+            sizes.append(_size(variable) * width)
+    if 4 * (sum(map(_size, kept)) + sum(sizes)) <= _WORTH_KEEPING_BYTES:
+        return _Plan()
+    gradients = (v for e in reversed(backward) for v in e.outvars)
+    last = next(v for v in gradients if _size(v) and jnp.issubdtype(_type(v).dtype, jnp.floating))
+    return _Plan(kept, sizes, last)
+
+
+def _type(variable: core.Var | core.Literal) -> Shaped:
+    return cast(Shaped, variable.aval)
+
+
+def _size(variable: core.Var | core.Literal) -> int:
+    return math.prod(_type(variable).shape)
 
 
 def _is_backward(eqn: core.JaxprEqn) -> bool:
