@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl.data import Index, Standardize, Vectorizer
+from jaxdl.data import Index, Standardize, Table, Vectorizer
 from jaxdl.sklearn import Classifier, Regressor
 
 SMALL = {"hidden": (16,), "batch_size": 32, "max_epochs": 15, "learning_rate": 0.02}
@@ -108,6 +108,16 @@ def test_a_regressor_with_a_net_and_a_vectorizer_of_ones_own(people):
     error = np.abs(regressor.predict(x) - y).mean()
     assert error < 60
     assert regressor.model_.evaluate(x.assign(pay=y))["mae"] == pytest.approx(error, 1e-3)
+
+
+def test_a_table_gives_options_and_a_column_may_be_named_like_the_label():
+    size = np.arange(100.0)
+    x, price = pd.DataFrame({"y": [f"{n} mm" for n in size]}), 500 + 30 * size
+    regressor = Regressor(**SMALL | {"hidden": 16}).fit(table := Table(x, symbols="mm"), price)
+    found, model = regressor.predict(table), regressor.model_
+    np.testing.assert_allclose(found, price, atol=200)
+    scores = model.evaluate({"y": size, "y_label": price})
+    assert scores["mae"] == pytest.approx(np.abs(found - price).mean(), 1e-3)
 
 
 def test_mistakes_are_named(people, fitted):

@@ -1,7 +1,8 @@
 """Classifier and Regressor."""
 
+import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxdl import layers as L
 from jaxdl import losses
 from jaxdl.data import Classes, MultiDataSet, Standardize, Table, Vectorizer
 from jaxdl.data.batching import round_up
+from jaxdl.data.spelling import fold
 from jaxdl.data.tables import is_instance
 from jaxdl.data.vectorizing import inferring
 from jaxdl.data.vectorizing.encoder import Encoder
@@ -37,7 +39,7 @@ class _Estimator(BaseEstimator):
         *,
         net: Graph | Callable[[Vectorizer], Graph] | None = None,
         vectorizer: Vectorizer | None = None,
-        hidden: Sequence[int] = (128, 64),
+        hidden: int | Sequence[int] = (128, 64),
         dropout: float = 0.0,
         learning_rate: float = 5e-3,
         weight_decay: float = 0.05,
@@ -74,12 +76,15 @@ class _Estimator(BaseEstimator):
         vec = Vectorizer.of(schema, {**vec.learnt, **learnt})
         return Model(trained.net, params, trained.state, vec)
 
-    def _label(self) -> tuple[list[Encoder], dict[str, Any]]:
+    def _label(self) -> tuple[list[Encoder], dict[str, ArrayLike]]:
         """The label's encoders, and columns from which they learn what `fit` found."""
         raise NotImplementedError
 
-    def _table(self, X: Any, *, reset: bool) -> tuple[Any, int]:
+    def _table(self, X: Any, *, reset: bool) -> tuple[Table, int]:
         """With the names of fitting, whatever `X` is now; and its number of rows."""
+        if isinstance(X, Table):
+            table, count = self._table(X.source, reset=reset)
+            return dataclasses.replace(X, source=table.source), count
         if is_frame := any(is_instance(X, *kind) for kind in _FRAMES):
             validate_data(self, X, reset=reset, skip_check_array=True)
         else:
@@ -93,27 +98,27 @@ class _Estimator(BaseEstimator):
             is_named = is_frame and all(isinstance(name, str) for name in own)
             self._columns = list(own) if is_named else [f"x{i}" for i in range(X.shape[1])]
         if not is_frame:
-            return dict(zip(self._columns, X.T, strict=True)), len(X)
+            return Table(dict(zip(self._columns, X.T, strict=True))), len(X)
         if is_instance(X, "pandas", "DataFrame"):
             X = X.set_axis(self._columns, axis=1).reset_index(drop=True)
-        return X, len(X)
+        return Table(X), len(X)
 
-    def _encoded(self, table: Any) -> MultiDataSet:
+    def _encoded(self, table: Table) -> MultiDataSet:
         rows = self.vectorizer_.transform(table, labels=False, max_bytes=1 << 62)
         return networks.padded(self.vectorizer_, rows) if self._is_padded else rows
 
-    def _fit_vectorizer(self, table: Any) -> Vectorizer:
+    def _fit_vectorizer(self, table: Table) -> Vectorizer:
         if self.vectorizer is not None:
             if not isinstance(self.vectorizer, Vectorizer):
                 raise TypeError(f"vectorizer must be a Vectorizer, got {self.vectorizer!r}.")
             return Vectorizer.of(self.vectorizer.schema.inputs_only(), None).fit(table)
-        inputs, _, left_out = inferring.choose(Table(table), None, ())
+        inputs, _, left_out = inferring.choose(table, None, ())
         self.left_out_ = left_out
         if not inputs:
             raise ValueError(f"No column of X can serve as an input: {left_out}.")
         return Vectorizer(inputs).fit(table)
 
-    def _fit(self, X: Any, labels: np.ndarray, weights: np.ndarray, head: L.Output) -> Self:
+    def _fit(self, X: object, labels: np.ndarray, weights: np.ndarray, head: L.Output) -> Self:
         for name in ("batch_size", "max_epochs", "patience"):
             check_scalar(getattr(self, name), name, numbers.Integral, min_val=1)
         for name in ("learning_rate", "weight_decay", "validation_fraction"):
@@ -127,7 +132,9 @@ class _Estimator(BaseEstimator):
         self.left_out_: dict[str, str] = {}
         self.vectorizer_, self._is_padded = self._fit_vectorizer(table), self.net is None
         if self.net is None:
-            net = networks.default(self.vectorizer_, head, self.hidden, self.dropout)
+            net = networks.default(
+                self.vectorizer_, head, np.ravel(self.hidden).tolist(), self.dropout
+            )
         else:
             net = self.net if isinstance(self.net, Graph) else self.net(self.vectorizer_)
         if not isinstance(net, Graph) or len(net.outputs) != 1 or not net.plan.scored:
@@ -167,7 +174,7 @@ class _Estimator(BaseEstimator):
             places = places[keys[order[places]] == keys[order[places - 1]]]
         return np.delete(rows[order], places), rows[order[places]]
 
-    def _predict(self, X: Any) -> np.ndarray:
+    def _predict(self, X: object) -> np.ndarray:
         check_is_fitted(self)
         table, count = self._table(X, reset=False)
         rows, trained = self._encoded(table), self._trained
@@ -184,6 +191,14 @@ class _Estimator(BaseEstimator):
             )
         names = getattr(y, "columns", [getattr(y, "name", None)])
         self._label_names = [name if isinstance(name, str) and name else "y" for name in names]
+
+    def _label_columns(self, count: int) -> list[str]:
+        """Named as `y` was, but never as a column of `X`, whose place they would take."""
+        names = self._label_names
+        names = names if len(set(names)) == count else [f"y{i}" for i in range(count)]
+        while set(map(fold, names)) & set(map(fold, self._columns)):
+            names = [f"{name}_label" for name in names]
+        return names
 
 
 def _weights(given: ArrayLike | None, count: int) -> np.ndarray:
@@ -221,7 +236,7 @@ class Classifier(ClassifierMixin, _Estimator):
         *,
         net: Graph | Callable[[Vectorizer], Graph] | None = None,
         vectorizer: Vectorizer | None = None,
-        hidden: Sequence[int] = (128, 64),
+        hidden: int | Sequence[int] = (128, 64),
         dropout: float = 0.0,
         learning_rate: float = 5e-3,
         weight_decay: float = 0.05,
@@ -229,7 +244,7 @@ class Classifier(ClassifierMixin, _Estimator):
         max_epochs: int = 50,
         validation_fraction: float = 0.1,
         patience: int = 4,
-        class_weight: str | Mapping[Any, float] | None = None,
+        class_weight: str | Mapping[Hashable, float] | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         super().__init__(
@@ -247,7 +262,7 @@ class Classifier(ClassifierMixin, _Estimator):
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fits the Vectorizer and trains the network."""
         self._note_label(y)
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
@@ -268,19 +283,19 @@ class Classifier(ClassifierMixin, _Estimator):
                 + f", but it ends with {layer!r}."
             )
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: object) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
         found = self._predict(X)
         found = np.hstack([1 - found, found]) if found.shape[1] == 1 else found
         return found / found.sum(1, keepdims=True)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: object) -> np.ndarray:
         """The likeliest class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
-    def _label(self) -> tuple[list[Encoder], dict[str, Any]]:
-        name, classes = self._label_names[0], self.classes_.tolist()
+    def _label(self) -> tuple[list[Encoder], dict[str, ArrayLike]]:
+        (name,), classes = self._label_columns(1), self.classes_.tolist()
         return [Classes(name, names=classes)], {name: classes}
 
 
@@ -295,7 +310,7 @@ class Regressor(RegressorMixin, _Estimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fits the Vectorizer and trains the network."""
         self._note_label(y)
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -305,13 +320,13 @@ class Regressor(RegressorMixin, _Estimator):
         head = L.Output(scaled.shape[1], loss="mse")
         return self._fit(X, scaled, _weights(sample_weight, len(scaled)), head)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: object) -> np.ndarray:
         """In the units and the shape of `y`."""
         found = self._predict(X)
         return found.reshape(len(found), *np.shape(self._mean)) * self._std + self._mean
 
-    def _label(self) -> tuple[list[Encoder], dict[str, Any]]:
-        means, stds, names = np.ravel(self._mean), np.ravel(self._std), self._label_names
-        names = names if len(set(names)) == len(means) else [f"y{i}" for i in range(len(means))]
+    def _label(self) -> tuple[list[Encoder], dict[str, ArrayLike]]:
+        means, stds = np.ravel(self._mean), np.ravel(self._std)
+        names = self._label_columns(len(means))
         ends = np.stack([means - stds, means + stds], 1)
         return [Standardize(name) for name in names], dict(zip(names, ends, strict=True))
