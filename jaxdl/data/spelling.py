@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
 
-YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+YES, NO = ("true", "yes"), ("false", "no")
+FLAG_LETTERS = (("y", "n"), ("t", "f"))
 STOPS = " .,;:!"  # at the end of a category, these are slips of the pen
 _WHOLE_WITH_POINT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 
@@ -26,6 +27,12 @@ def category(value: object) -> str:
         return text.lower()
     whole = _WHOLE_WITH_POINT.fullmatch(text)
     return whole[1] if whole else text
+
+
+def folded(text: str) -> str:
+    """A category without its case, width, doubled spaces or final stop. "C++" is not "C"."""
+    text = re.sub("  +", " ", unicodedata.normalize("NFKC", text).casefold())
+    return text.rstrip(STOPS) or text
 
 
 @functools.lru_cache(maxsize=1 << 12, typed=True)

@@ -308,7 +308,7 @@ def test_text_is_read_as_numbers():
         (Index("c", min_count=2), [1, 2], {}, "no value comes min_count=2 times"),
         (DatePart("c", "month"), ["2024-02-30"], {}, "'2024-02-30' in row 0 .*not a date"),
         (DatePart("c", "month"), ["30/02/2024"], {"date_format": "%d/%m/%Y"}, "not a date in"),
-        (DatePart("c", "month"), ["01/02/2024"], {}, "'%d/%m/%Y' or date_format='%m/%d/%Y'"),
+        (DatePart("c", "month"), ["01/02/2024"], {}, "'%d/%m/%Y'. or .*='%m/%d/%Y'"),
         (DatePart("c", "month"), [1701011230000], {}, "not a date"),
         (DatePart("c", "month"), [45293], {}, "date_format='spreadsheet'"),
         (DatePart("c", "month"), ["2024-01-01", ""], {}, "row 1 .*missing='zeros'"),

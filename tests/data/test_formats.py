@@ -10,6 +10,7 @@ import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.feather
 import pytest
@@ -196,8 +197,41 @@ def test_the_hour_of_dates_alone_is_warned_of():
         fitted(DatePart("c", "hour"), ["2024-01-01", "2024-01-02"])
 
 
+def test_the_day_of_months_alone_is_warned_of_and_not_inferred():
+    months = ["01/2024", "02/2024"]
+    with pytest.warns(UserWarning, match="'c' has only months, so its weekday"):
+        fitted(DatePart("c", "weekday"), months)
+    assert "[DatePart('c', 'month', missing='zeros')]" in repr(Vectorizer.infer({"c": months}))
+
+
+@pytest.mark.parametrize("style", ["%A, %B %d, %Y", "%a, %d %b %Y", "%d%b%Y", "%d/%b/%Y"])
+def test_dates_as_spreadsheets_mail_and_logs_write_them(style):
+    text = dt.datetime(2024, 2, 3, 17).strftime(f"{style} %H:%M")
+    x = encoded([DatePart("c", "day"), DatePart("c", "month"), DatePart("c", "hour")], [text])
+    assert np.flatnonzero(x).tolist() == [2, 31 + 1, 43 + 17]
+
+
+def test_a_letter_is_a_flag_only_among_flags():
+    rain = ["0.3", "T", "1.2"]
+    with pytest.raises(ValueError, match=r"'T' in row 1 .*missing=\['T'\]"):
+        encoded("c", rain)
+    assert Vectorizer.infer({"c": ["N", "F"]}).feature_names("features") == ["c=F", "c=N"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "ipc"])
+def test_a_type_that_arrow_lacks_is_read_by_the_librarys_own_scan(kind, tmp_path):
+    path = tmp_path / f"rows.{kind}"
+    getattr(pl.DataFrame({"c": pl.Series([2**100], dtype=pl.Int128)}), f"write_{kind}")(path)
+    with pytest.raises(ValueError, match="does not know a type.*scan_parquet"):
+        cells(path)
+    assert cells(getattr(pl, f"scan_{kind}")(path)) == [str(2**100)]
+
+
 def test_flags_and_symbols():
-    assert encoded("c", ["Y", "n", "T", "f"]).ravel().tolist() == [1, 0, 1, 0]
+    for flags in (["Y", "n", "yes", "0"], ["T", "f", "1", "False"]):
+        assert encoded("c", flags).ravel().tolist() == [1, 0, 1, 0]
+    with pytest.raises(ValueError, match="no word or brackets"):
+        encoded("c", ["5k"])
     values = ["$1,250.50", "-$2", "$-3", "12%", "50 %", "4"]
     found = encoded("c", values, symbols=["$", "%"], thousands=",").ravel()
     np.testing.assert_allclose(found, [1250.5, -2, -3, 0.12, 0.5, 4])
@@ -231,6 +265,8 @@ def test_spellings_of_one_word_are_warned_of_and_can_be_folded():
     vec = fitted(OneHot("c", fold=True), values)
     assert vec.vocabulary("x") == ("...", "c", "c++", "new york", "paris", "évry")
     assert encode(vec, ["pAris!"]).argmax() == 4
+    assert encode(vec, ["\uff30aris"]).argmax() == 4  # in full width
+    assert fitted(OneHot("c", fold=True), ["Straße", "STRASSE"]).vocabulary("x") == ("strasse",)
     assert len(set(encoded(Hash("c", 10**6, fold=True), values[:3]))) == 1
     assert encoded(Classes("c", names=["Yes", "No"], fold=True), ["NO.", "yes"]).tolist() == [1, 0]
 
@@ -241,6 +277,7 @@ def test_spellings_of_one_word_are_warned_of_and_can_be_folded():
         ("c", ["Paris", "Oslo"], "use OneHot"),
         ("c", [["a", "b"], ["c", "d"]], "Use Tags"),
         ("c", [[1, 2], [3]], "use Tags"),
+        ("c", ["2024-01-15"], "use DatePart"),
         (OneHot("c"), [["a"], []], "use Tags"),
     ],
 )

@@ -86,6 +86,11 @@ def test_numbers_that_need_an_option_are_not_silently_text(cells, options):
     assert "Standardize('c'" in repr(Vectorizer.infer(Table({"c": cells}, **options)))
 
 
+def test_intervals_are_categories_with_no_warning():
+    names = Vectorizer.infer({"c": ["(0, 18]", "(18, 65]"]}).feature_names("features")
+    assert names == ["c=(0, 18]", "c=(18, 65]"]
+
+
 def test_ambiguous_dates_stay_refused_and_zones_are_read_in_utc(monkeypatch):
     chunks_of(monkeypatch, 1)
     names = Vectorizer.infer({"c": ["01/02/2024", "08/02/2024", "15/02/2024"]}).feature_names(

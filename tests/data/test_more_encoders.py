@@ -202,6 +202,21 @@ def test_a_window_holds_its_own_series_at_the_right_times(rows, length, lag, ste
     assert found == [expected(*row) for row in rows]
 
 
+@pytest.mark.parametrize(
+    ("step", "later", "earlier"),
+    [
+        (None, "2024-01-01 10:00:00.9", "2024-01-01 10:00:00.1"),
+        ("1w", "2024-01-14", "2024-01-01"),  # the last and the first day of two weeks
+        ("1D", "2024-01-02", "2024-01-01"),
+        (np.timedelta64(15, "m"), "2024-01-01 10:15", "2024-01-01 10:00"),
+    ],
+)
+def test_times_that_are_one_step_apart(step, later, earlier):
+    table = {"t": [later, earlier], "n": [2, 1]}
+    vec = Vectorizer({"x": Window("n", 2, time="t", step=step)}).fit(table)
+    assert with_mask(vec, table) == [[1, 2], [-1, 1]]
+
+
 def test_the_row_to_forecast_needs_no_value_and_sees_none_of_its_time():
     window = Window("n", 2, time="t", step=None, lag=1)
     vec = Vectorizer({"x": window}, {"y": "n"}).fit({"t": [1], "n": [1]})

@@ -88,9 +88,11 @@ def test_a_request_in_any_form_gives_what_the_file_does(model, tmp_path):
     OLD.to_csv(tmp_path / "rows.csv")
     expected, rows = model.predict(tmp_path / "rows.csv"), OLD.to_dict("records")
     spelled = [{f" {name.upper()}": cell for name, cell in row.items()} for row in rows]
-    for given_rows in (rows, spelled, OLD.to_dict("list"), Table(rows), rows * 20):
+    named = list(OLD.itertuples())
+    assert model.predict([])["pet"].shape == (0, 3)
+    for given_rows in (rows, spelled, named, OLD.to_dict("list"), Table(rows), rows * 20):
         np.testing.assert_allclose(model.predict(given_rows)["pet"][:4], expected["pet"], rtol=1e-5)
-    for one in (rows[1], OLD.iloc[1], Table(rows[1])):
+    for one in (rows[1], named[1], OLD.iloc[1], Table(rows[1])):
         np.testing.assert_allclose(model.predict(one)["pet"], expected["pet"][1:2], rtol=1e-5)
 
 

@@ -49,12 +49,12 @@ def read(cells: pa.Array, table: Table, fold: bool = False) -> tuple[pa.Array, n
 
 
 def folded(values: pa.Array) -> pa.Array:
-    """In lower case, with single spaces, and without a stop at the end. "C++" is not "C"."""
-    text = pc.utf8_lower(values)
-    if common.flags(pc.match_substring(text, "  ")).any():
-        text = pc.replace_substring_regex(text, " +", " ")
-    trimmed = pc.utf8_rtrim(text, spelling.STOPS)
-    return pc.if_else(pc.equal(trimmed, ""), text, trimmed)
+    """As `spelling.folded`, which only the unusual ones go through."""
+    text = pc.ascii_rtrim(pc.ascii_lower(values), spelling.STOPS)
+    unusual = pc.or_(pc.invert(pc.string_is_ascii(text)), pc.match_substring(text, "  "))
+    unusual = pc.or_(unusual, pc.equal(text, ""))
+    respelled = map(spelling.folded, values.filter(unusual).to_pylist())
+    return pc.replace_with_mask(text, unusual, pa.array(respelled, text.type))
 
 
 def lookalikes(values: Sequence[str]) -> list[str]:

@@ -22,12 +22,15 @@ NEEDS_ZONE = (
     "a moment with a time zone, whose hour and day depend on the clock that reads it. Name that "
     "clock, as in DatePart(..., timezone='UTC') or timezone='America/New_York'."
 )
+MONTHS = ("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%b-%Y")
 # One of these is taken where no other fits every cell. A time of day may follow each.
 _DAYS = (
     *(f"%d{mark}%m{mark}%Y" for mark in "/.-"),
     *(f"%m{mark}%d{mark}%Y" for mark in "/.-"),
     *(f"%Y{mark}%m{mark}%d" for mark in "/.-"),
-    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%Y-%m", "%b %Y"),
+    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d%b%Y", "%d/%b/%Y"),
+    *("%a, %d %b %Y", "%a %d %b %Y", "%a, %b %d, %Y"),
+    *MONTHS,
 )
 # These are only ever suggested: the century is unknown, or the cell may be any number.
 _DOUBTFUL_DAYS = ("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d-%b-%y", "%Y%m%d")
@@ -45,7 +48,7 @@ class AmbiguousError(common.BadCellError):
 def read(
     cells: pa.Array, table: Table, date_format: str | None, zone: str | None
 ) -> tuple[np.ndarray, str | None]:
-    """datetime64[s], with NaT where there is no value, and the format that was needed, if any.
+    """datetime64[us], with NaT where there is no value, and the format that was needed, if any.
 
     Times that have a zone move to `zone`.
     """
@@ -58,10 +61,10 @@ def read(
         return _parse_distinct(cells, table, date_format, zone)
     if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
         raise common.wrong_type(cells, "not a date.")
-    times = _seconds(cells)
+    times = _moments(cells)
     if table.missing:
         marks = pa.array([parse(mark, None) for mark in table.missing], pa.timestamp("us"))
-        times[np.isin(times, _seconds(marks))] = np.datetime64("NaT", "s")
+        times[np.isin(_seconds(times), _seconds(_moments(marks)))] = np.datetime64("NaT", "us")
     if not getattr(cells.type, "tz", None):
         return times, None
     if zone is None:
@@ -69,8 +72,12 @@ def read(
     return _on_clock(times, zone or "UTC"), None
 
 
-def _seconds(times: pa.Array) -> np.ndarray:
-    return times.to_numpy(zero_copy_only=False).astype("datetime64[s]")
+def _moments(times: pa.Array) -> np.ndarray:
+    return times.to_numpy(zero_copy_only=False).astype("datetime64[us]")
+
+
+def _seconds(times: np.ndarray) -> np.ndarray:
+    return times.view(np.int64) // 10**6
 
 
 def _cast_if_iso(text: pa.Array) -> pa.Array:
@@ -85,8 +92,8 @@ def _on_clock(moments: np.ndarray, zone: str) -> np.ndarray:
 
     Clocks change on a quarter of an hour, so once for each of those is enough.
     """
-    seconds = np.where(np.isnat(moments), 0, moments.astype(np.int64)).clip(*_CLOCK_RANGE)
-    quarters = pc.dictionary_encode(pa.array(seconds // 900))
+    known = np.where(np.isnat(moments), 0, _seconds(moments)).clip(*_CLOCK_RANGE)
+    quarters = pc.dictionary_encode(pa.array(known // 900))
     clock = zoneinfo.ZoneInfo(zone)
     offsets = [
         dt.datetime.fromtimestamp(900 * quarter, clock).utcoffset()
@@ -122,7 +129,7 @@ def _parse_distinct(
                 raise common.BadCellError(int(np.argmax(codes == code)), NEEDS_ZONE)
             time = time.astimezone(zoneinfo.ZoneInfo(zone)).replace(tzinfo=None)
         times.append(time)
-    return _seconds(pa.array(times, pa.timestamp("us")))[codes], date_format
+    return _moments(pa.array(times, pa.timestamp("us")))[codes], date_format
 
 
 def parse(text: str, date_format: str | None) -> dt.datetime | None:
@@ -153,15 +160,15 @@ def _day_and_clock(text: str, day_format: str) -> dt.datetime | None:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _day(text: str, day_format: str) -> dt.datetime | None:
-    for spelled in dict.fromkeys([day_format, day_format.replace("%b", "%B")]):
+    for spelled in dict.fromkeys([day_format, day_format.replace("%b", "%B").replace("%a", "%A")]):
         with contextlib.suppress(ValueError):
             return dt.datetime.strptime(text, spelled)
     return None
 
 
 def reading_advice(formats: Sequence[str]) -> str:
-    options = " or ".join(f"date_format={candidate!r}" for candidate in formats)
-    return f"Read it with jaxdl.data.Table(..., {options})."
+    calls = " or ".join(f"jaxdl.data.Table(..., date_format={each!r})" for each in formats)
+    return f"Read it with {calls}."
 
 
 def _advice(text: str, column: list[str], date_format: str | None) -> str:

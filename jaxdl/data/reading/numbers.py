@@ -8,13 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdl.data.reading import cells as common
-from jaxdl.data.spelling import NO, YES
+from jaxdl.data.spelling import FLAG_LETTERS, NO, YES
 from jaxdl.data.tables import Table
 
 # 1.234 is a little over one, or a little over a thousand.
 DOUBTFUL = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
+LIKE_A_DATE = r"^[0-9]{1,4}[-/.]([0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}\b"
 
 _SYMBOLS = re.compile(r"[-+]?\s*([^-+\d\s.,()]{1,4})?\s*[-+]?[\d.,' ]*\d\s*([^-+\d\s.,()]{1,4})?")
+_MAGNITUDES = ("k", "K", "M", "B", "bn", "mn")  # dropping these would change the number
 _SPACES = "[ \u00a0\u202f]"
 _CONVENTIONS = ((",", None), (".", ","), (",", "."), (",", " "), (".", " "), (".", "'"))
 
@@ -58,10 +60,7 @@ def _from_text(cells: pa.Array, table: Table) -> pa.Array:
     text = common.without_blanks(cells, tuple(table.missing))
     if is_plain and (parsed := common.cast_if_clean(text, pa.float64())) is not None:
         return parsed
-    lower = pc.ascii_lower(text)
-    text = pc.if_else(common.among(lower, YES), "1", text)
-    text = pc.if_else(common.among(lower, NO), "0", text)
-    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring(_flags_as_digits(text), "\N{MINUS SIGN}", "-")
     percent = pc.ends_with(text, "%")
     for symbol in sorted(table.symbols, key=len, reverse=True):
         own = re.escape(symbol)
@@ -75,6 +74,17 @@ def _from_text(cells: pa.Array, table: Table) -> pa.Array:
         text = pc.replace_substring_regex(text, _mark(thousands), "")
     found = pc.replace_substring(text, decimal, ".").cast(pa.float64())
     return pc.if_else(percent, pc.divide(found, 100), found) if table.symbols else found
+
+
+def _flags_as_digits(text: pa.Array) -> pa.Array:
+    """A lone letter is a flag only among flags: in 0.3, T, 1.2 it is a trace of rain."""
+    lower, yes, no = pc.ascii_lower(text), YES, NO
+    for true, false in FLAG_LETTERS:
+        flags = common.among(lower, (*YES, *NO, true, false, "1", "0"))
+        if flags.true_count + lower.null_count == len(lower):
+            yes, no = (*YES, true), (*NO, false)
+            break
+    return pc.if_else(common.among(lower, yes), "1", pc.if_else(common.among(lower, no), "0", text))
 
 
 def _mark(mark: str) -> str:
@@ -97,13 +107,16 @@ def _advice(text: str, only_words: bool, table: Table) -> str:
     if options:
         calls = " or ".join(f"jaxdl.data.Table(..., {option})" for option in options)
         return f"which has a decimal or thousands mark that was not expected. Read it with {calls}."
-    if (around := _SYMBOLS.fullmatch(text)) and (symbols := list(filter(None, around.groups()))):
+    around = _SYMBOLS.fullmatch(text)
+    if around and around[2] not in _MAGNITUDES and (symbols := list(filter(None, around.groups()))):
         percent = " and takes 12% as 0.12" * ("%" in symbols)
         other = " If the column holds categories, use OneHot." * any(map(str.isalpha, symbols))
         return (
             "which is not a plain number. Read it with jaxdl.data.Table(..., "
             f"symbols={[*table.symbols, *symbols]}), which drops these{percent}.{other}"
         )
+    if re.match(LIKE_A_DATE, text):
+        return "which is not a number. For a date, use DatePart."
     if re.search(r"\d", text) and not text.startswith("#"):  # as in #DIV/0!
         return (
             "which is not a plain number. Write it like -1234.5: digits 0 to 9, the sign in front, "

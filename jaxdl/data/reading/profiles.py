@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from jaxdl.data.reading import cells, dates
 from jaxdl.data.reading.chunks import CellError, Chunk
 from jaxdl.data.reading.hashing import fingerprints, mix
+from jaxdl.data.reading.numbers import LIKE_A_DATE
 
 _KEPT = 4_096  # the least fingerprints, whose spacing gives the number of all within about 2%
-_NEARLY_NUMBER = r"^[^\w\s]{0,2} ?[0-9][0-9.,' ]*[^\w\s]{0,2}$"
-_NEARLY_DATE = r"^[0-9]{1,4}[-/.]([0-9]{1,2}|[A-Za-z]{3})[-/.][0-9]{2,4}\b"
+_NEARLY_NUMBER = r"^[^\w\s]{0,2} ?[0-9]([.,' ]?[0-9])*\.? ?[^\w\s]{0,2}$"
 _PARTS = {"year": pc.year, "month": pc.month, "day": pc.day, "weekday": pc.day_of_week}
 _PARTS["hour"] = pc.hour
 _CODE = r"^\s*0[0-9]+\s*$"
@@ -55,6 +55,8 @@ class Profile:
         seen: dict[str, set[int]] = {part: set() for part in _PARTS}
         for (date_format, part), values in self.parts.items():
             seen[part] |= set() if date_format in self.unfit else values
+        if seen["day"] == {1}:  # months, whose first day may be any weekday
+            del seen["weekday"]
         return [part for part, values in seen.items() if len(values) > 1]
 
     def merge(self, other: "Profile") -> None:
@@ -96,7 +98,7 @@ class Profile:
             except CellError as error:
                 errors[read] = str(error)
         if is_text and own.kind in ("category", "other"):
-            for read, pattern in ((own._dates, _NEARLY_DATE), (own._numbers, _NEARLY_NUMBER)):
+            for read, pattern in ((own._dates, LIKE_A_DATE), (own._numbers, _NEARLY_NUMBER)):
                 if read in errors and not own.doubt and _share(text, pattern) > 0.9:
                     own.doubt = errors[read]
         self.merge(own)

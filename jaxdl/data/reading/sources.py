@@ -28,7 +28,7 @@ _TEXT = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_lines),
 }
 _FORMATS = "CSV, Parquet, Feather, JSON Lines or .xlsx"
-_NOT_READ = (".xls", ".ods", ".orc", ".7z")
+_NOT_READ = (".xls", ".xlsb", ".ods", ".orc", ".avro", ".arrows", ".pkl", ".7z")
 _TABLE_LOGS = ("_delta_log", ".hoodie")
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _WILDCARD = re.compile(r"[*?[]")

@@ -17,16 +17,21 @@ _LOGICAL_TYPES = {"UUID": pa.uuid(), "ENUM": pa.string(), "JSON": pa.string()}
 
 
 @contextlib.contextmanager
-def _blaming(start: str) -> Iterator[None]:
+def _blaming(path: Path, problem: str) -> Iterator[None]:
     try:
         yield
+    except pa.ArrowNotImplementedError as error:
+        raise ValueError(
+            f"Arrow does not know a type in {str(path)!r}: {error}. Load it with the library that "
+            "wrote it, as in polars.scan_parquet(path), and pass that."
+        ) from error
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{start}: {error}") from error
+        raise ValueError(f"{problem.format(repr(str(path)))}: {error}") from error
 
 
 class Parquet:
     def __init__(self, path: Path) -> None:
-        with _blaming(f"{str(path)!r} is not a whole Parquet file"), path.open("rb") as file:
+        with _blaming(path, "{} is not a whole Parquet file"), path.open("rb") as file:
             self._path, self._metadata = path, pq.read_metadata(file)
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         self.names = self._metadata.schema.to_arrow_schema().names
@@ -60,7 +65,7 @@ class Parquet:
 class Feather:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _blaming(f"{str(path)!r} is not a whole Feather file"), self._open([0]) as first:
+        with _blaming(path, "{} is not a whole Feather file"), self._open([0]) as first:
             self.group_rows = [len(first.get_batch(i)) for i in range(first.num_record_batches)]
         with self._open([]) as whole:
             self.names = whole.schema.names
@@ -86,7 +91,7 @@ def blocks(
     origin = chunks.Origin(table, chunks.counted_from_zero(owner))
 
     def read(groups: range, start: int) -> Iterator[chunks.Chunk]:
-        with _blaming(f"Cannot read {owner}"):
+        with _blaming(path, "Cannot read {}"):
             yield from chunks.numbered(file.read(groups, positions), wanted, origin, start)
 
     found, first, start, stop, total = [], 0, 0, 0, sum(file.group_rows)

@@ -122,10 +122,10 @@ class Bucketize(Encoder):
 
     def feature_names(self, learnt: Edges) -> list[str]:
         if self.smooth:
-            rises = (f"from {a:g} to {b:g}" for a, b in itertools.pairwise(learnt.knots))
+            rises = (f"from {a:.12g} to {b:.12g}" for a, b in itertools.pairwise(learnt.knots))
             return [f"{self.column} {text}" for text in ("is present", *rises)]
         ends = itertools.pairwise((-math.inf, *learnt.starts[1:], math.inf))
-        return [f"{self.column} in [{a:g}, {b:g})" for a, b in ends]
+        return [f"{self.column} in [{a:.12g}, {b:.12g})" for a, b in ends]
 
     def write(self, learnt: Edges, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         values = self.read(learnt, chunk)

@@ -57,11 +57,12 @@ class Numeric(Encoder):
     def _values(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
         values = self.read(learnt, chunk)
         if self.missing == "error":
+            mean = f", or Standardize({self.column!r}, missing='mean')" * (values.ndim == 1)
             chunk.refuse(
                 self.column,
                 _any_in_row(np.isnan(values)),
                 f"which is no value. Say what stands in for it: {type(self).__name__}("
-                f"{self.column!r}, missing=0), or Standardize({self.column!r}, missing='mean').",
+                f"{self.column!r}, missing=0){mean}.",
             )
         if isinstance(self.missing, str):
             return values
@@ -148,7 +149,10 @@ class PassThrough(Numeric):
         if learnt is None:
             out[0] = self._value(cell)
         elif isinstance(cell, list | tuple | np.ndarray) and len(cell) == learnt.size:
-            out[:] = list(map(self._value, cell.tolist() if isinstance(cell, np.ndarray) else cell))
+            entries = cell.tolist() if isinstance(cell, np.ndarray) else cell
+            if str in map(type, entries):
+                raise UnusualCellError
+            out[:] = list(map(self._value, entries))
         else:
             raise UnusualCellError
 

@@ -17,7 +17,11 @@ from jaxdl.data.vectorizing.encoder import UnusualCellError
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _LIKE_A_FLOAT = re.compile(r"-?[0-9]+[.,eE][-+.0-9eE]+")
-_FLAGS = dict.fromkeys(spelling.YES, 1.0) | dict.fromkeys(spelling.NO, 0.0)
+_FLAGS = {
+    word: value
+    for pair in (*zip(spelling.YES, spelling.NO, strict=True), *spelling.FLAG_LETTERS)
+    for word, value in zip(pair, (1.0, 0.0), strict=True)
+}
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -32,12 +36,7 @@ def category(cell: object, fold: bool | None = None) -> str:
         return str(int(cell))
     else:
         raise UnusualCellError
-    if not fold:
-        return text
-    if not text.isascii():
-        raise UnusualCellError
-    text = " ".join(text.lower().split())
-    return text.rstrip(spelling.STOPS) or text
+    return spelling.folded(text) if fold else text
 
 
 def number(cell: object) -> float:

@@ -34,8 +34,14 @@ class Requests:
 
     def table_in(self, given: Any, input_names: Sequence[str]) -> Any | None:
         """`given` as a table, or None if it is to reach the network, of those inputs, as it is."""
+        if isinstance(given, list) and not given:
+            return {column: [] for column in self._columns}
+        if type(given) in (list, tuple) and given and (first := _named(given[0])) is not None:
+            return list(map(_named, given)) if self._is_row(first) else None
         if are_rows(given):
             return given if self._is_row(given[0]) else None
+        if (row := _named(given)) is not None:
+            return [row] if self._is_row(row) else None
         if isinstance(given, Mapping):
             return [given] if self._is_row(given) else self._columns_in(given, input_names)
         if is_table(given):
@@ -99,6 +105,14 @@ class Requests:
                 if len(lengths) == 1 and max(lengths) <= _FEW_ROWS:
                     cells = zip(*columns, strict=True)
         return [dict(zip(self._columns, row, strict=True)) for row in cells]
+
+
+def _named(row: object) -> Mapping[str, object] | None:
+    """A named tuple, or a Row of Spark's, as a dict."""
+    if not isinstance(row, tuple):
+        return None
+    names = getattr(row, "__fields__", None) or getattr(row, "_fields", None)
+    return dict(zip(names, row, strict=True)) if names else None
 
 
 def _rank(cells: Any) -> int:

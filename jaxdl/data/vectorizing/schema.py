@@ -125,7 +125,8 @@ class Schema:
             if set(error.columns) & set(self.inputs_only().columns):
                 raise
             raise ValueError(
-                f"{error} For rows that have no labels or weights yet, pass labels=False."
+                f"{error} Training and evaluating need the labels and weights. To encode rows "
+                "that have none yet, pass labels=False to transform or stream."
             ) from None
 
     def encode(

@@ -19,7 +19,8 @@ from jaxdl.data.vectorizing.unseen import UnseenCounter
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
 
-_PARTS: dict[str, Sequence[Any]] = {
+HOUR = 3_600 * 10**6  # times are read in microseconds
+_PARTS: dict[str, Sequence[object]] = {
     "weekday": ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"),
     "hour": range(24),
     "month": range(1, 13),
@@ -73,7 +74,7 @@ class DateTally:
             times, _ = chunk.times(column, zone, error.reason.formats[0])
         times = times[~np.isnat(times)]
         own.years.add(_years(times))
-        own.has_clock = bool((times.view(np.int64) % 86_400).any())
+        own.has_clock = bool((times.view(np.int64) % (24 * HOUR)).any())
         self.merge(own)
 
 
@@ -162,7 +163,14 @@ class DatePart(Dated):
             raise self._complain("holidays only bear on the part 'working_day'.")
 
     def learn(self, tally: DateTally) -> Calendar | None:
+        from jaxdl.data.reading.dates import MONTHS
+
         calendar = super().learn(tally)
+        if calendar and calendar.date_format in MONTHS and "day" in self.part:
+            warn(
+                f"Column {self.column!r} has only months, so its {self.part} is that of the 1st in "
+                "every row. Leave that DatePart out."
+            )
         if self.part == "hour" and tally.years.count and not tally.has_clock:
             warn(
                 f"Column {self.column!r} has only dates, so its hour is midnight in every row. "
@@ -186,7 +194,7 @@ class DatePart(Dated):
             advice = "which is no date. DatePart(..., missing='zeros') accepts that."
             chunk.refuse(self.column, absent, advice)
         rows = np.flatnonzero(~absent)
-        hours = self.read(learnt, chunk).view(np.int64)[rows] // 3600
+        hours = self.read(learnt, chunk).view(np.int64)[rows] // HOUR
         days = hours // 24  # since 1 January 1970, which was a Thursday
         dates = days.view("datetime64[D]")
         if self.part == "working_day":

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 LONGEST = 100_000
 _SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _STEP = re.compile(r"([1-9][0-9]*) ?(s|min|h|d|w|mo)")
+_MONDAY = np.datetime64("1969-12-29", "us")  # steps count from here, so that weeks are ISO 8601's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +108,12 @@ class Window:
 
 
 def _checked_step(step: object) -> str | float | None:
-    if isinstance(step, dt.timedelta) and step.total_seconds().is_integer():
-        step = f"{int(step.total_seconds())}s"
+    if isinstance(step, dt.timedelta | np.timedelta64):
+        step = f"{np.timedelta64(step) / np.timedelta64(1, 's'):.15g}s"
     if isinstance(step, numbers.Real) and 0 < float(step) < math.inf:
         return float(step)
-    if step is None or (isinstance(step, str) and _STEP.fullmatch(step)):
-        return step
+    if step is None or (isinstance(step, str) and _STEP.fullmatch(step.lower())):
+        return step and step.lower()
     raise ValueError(
         "Window: step must be like '30s', '15min', '1h', '1d', '1w' or '1mo', a positive number, "
         f"or None; got {step!r}."
@@ -177,7 +178,9 @@ class Clock(Dated):
         if times.dtype.kind == "f":
             # A little more, or 0.3 / 0.1 would fall in step 2.
             return np.floor(times / self.step + 1e-6) if isinstance(self.step, float) else times
+        if self.step is None:
+            return times.view(np.int64)
         count, unit = self._step()
         if unit == "mo":
             return times.astype("datetime64[M]").view(np.int64) // count
-        return times.view(np.int64) // (count * _SECONDS[unit])
+        return (times - _MONDAY) // np.timedelta64(count * _SECONDS[unit], "s")
