@@ -4,8 +4,9 @@
 
 The folder holds adult.data and adult.test (see experiments.adult), flights.csv.zip (see
 experiments.flight_delays) and bike_hour.csv (see experiments.bike_rentals). The other tables ship
-with scikit-learn. Every fifth row is for the test, but Adult has its own. `--validation` leaves the
-test rows alone and scores a fifth of the others, as was done to choose the defaults.
+with scikit-learn, or are made by it: in `noisy`, 52 of 60 columns say nothing. Every fifth row is
+for the test, but Adult has its own. `--validation` leaves the test rows alone and scores a fifth of
+the others, for choosing defaults.
 
 Boosting takes at most 255 categories in a column, so it gets the most frequent.
 """
@@ -28,7 +29,7 @@ FLIGHT_COLUMNS = [
     *("month", "day", "sched_dep_time", "sched_arr_time", "carrier", "flight", "tailnum"),
     *("origin", "dest", "distance"),
 ]
-TABLES = ("adult", "flights", "bike", "breast_cancer", "digits", "diabetes")
+TABLES = ("adult", "flights", "bike", "breast_cancer", "digits", "diabetes", "noisy")
 QUANTITIES = ("bike", "diabetes")
 
 Rows = tuple[pd.DataFrame, pd.Series]
@@ -54,6 +55,9 @@ def load(name: str, folder: Path) -> tuple[Rows, Rows]:
             columns=["dteday", "casual", "registered"]
         )
         return every_fifth(hours.drop(columns="cnt"), hours["cnt"])
+    if name == "noisy":
+        x, y = datasets.make_classification(5_000, 60, n_informative=6, random_state=3)
+        return every_fifth(pd.DataFrame(x), pd.Series(y))
     return every_fifth(*getattr(datasets, f"load_{name}")(return_X_y=True, as_frame=True))
 
 

@@ -85,6 +85,13 @@ def test_in_a_pipeline_with_calibration_and_class_weights():
     assert balanced.predict_proba(x)[:, 1].mean() > y.mean() + 0.1
 
 
+def test_columns_that_say_nothing_are_dropped():
+    x = np.random.default_rng(0).normal(size=(600, 20))
+    y = 2 * x[:, 0] + np.random.default_rng(1).normal(size=600) / 4
+    regressor = Regressor(**SMALL).fit(x[:300], y[:300])
+    assert regressor.score(x[300:], y[300:]) > 0.97  # 0.985 at best
+
+
 def test_it_stops_early_on_noise(people):
     noise = np.random.default_rng(1).integers(2, size=600)
     stopped = Classifier(**SMALL | {"max_epochs": 500}, patience=2).fit(people[0], noise)

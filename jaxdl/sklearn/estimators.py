@@ -149,6 +149,7 @@ class _Estimator(BaseEstimator):
             data,
             rows,
             held_out,
+            selector=networks.first_kernel(net) if self.net is None else None,
             learning_rate=float(self.learning_rate),
             weight_decay=float(self.weight_decay),
             batch_size=int(self.batch_size),

@@ -80,9 +80,13 @@ def padded(vec: Vectorizer, rows: MultiDataSet) -> MultiDataSet:
     return rows.replace(features=features, feature_masks=masks or None)
 
 
+def first_kernel(net: Graph) -> str:
+    """The path of the weights that read all features."""
+    merge = next(step.path for step in net.plan.steps if isinstance(step.layer, L.Merge))
+    return next(f"{step.path}/kernel" for step in net.plan.steps if step.inputs == (merge,))
+
+
 def unpadded(vec: Vectorizer, net: Graph, params: Params) -> Params:
     """Without the weights of the features that `padded` adds."""
-    merge = next(step.path for step in net.plan.steps if isinstance(step.layer, L.Merge))
-    reader = next(step.path for step in net.plan.steps if step.inputs == (merge,))
-    kernel = params[reader]["kernel"]
-    return paths.put(params, f"{reader}/kernel", kernel[: len(kernel) - _spare(vec)])
+    kernel = paths.get(params, path := first_kernel(net))
+    return paths.put(params, path, kernel[: len(kernel) - _spare(vec)])

@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdl._util import paths
 from jaxdl.data import MultiDataSet
 from jaxdl.inference.evaluation import evaluate
 from jaxdl.layers.base import Params, State
@@ -21,6 +23,7 @@ from jaxdl.training.trainer import Trainer
 _STEPS_PER_CALL = 16
 _MOST_CALLS_PER_ROUND = 32
 _AVERAGING = 0.99  # in place of a falling learning rate, which would need the number of steps
+_L1 = 2.0  # over the number of rows, as a prior's weight falls with the evidence
 _MIN_GAIN = 5e-4  # of the loss
 
 
@@ -34,16 +37,33 @@ class Trained:
 
 
 class _Programs:
-    def __init__(self, net: Graph, learning_rate: float, weight_decay: float) -> None:
-        optimizer = optax.adamw(learning_rate, weight_decay=weight_decay)
-        self.trainer = trainer = Trainer(net, optimizer, ema=_AVERAGING)
+    def __init__(
+        self, net: Graph, learning_rate: float, weight_decay: float, selector: str | None
+    ) -> None:
+        adamw = optax.adamw(learning_rate, weight_decay=weight_decay)
 
-        def step(ts: TrainState, batch: MultiDataSet) -> tuple[TrainState, jax.Array]:
-            ts, info = trainer.pure_step(ts, batch)
-            return ts, info.loss
+        def trainer(l1: jax.Array | float) -> Trainer:
+            """The penalty is no part of the network, which would tie it to the number of rows."""
 
-        self.init = jax.jit(trainer.pure_init)
-        self.steps = jax.jit(functools.partial(jax.lax.scan, step), donate_argnums=0)
+            def penalized(gradients: Params, params: Params) -> Params:
+                if selector is None:
+                    return gradients
+                push = l1 * jnp.sign(paths.get(params, selector))
+                return paths.put(gradients, selector, paths.get(gradients, selector) + push)
+
+            optimizer = optax.chain(optax.stateless(penalized), adamw)
+            return Trainer(net, optimizer, sparse_optimizer=sparse, ema=_AVERAGING)
+
+        def steps(
+            ts: TrainState, stack: MultiDataSet, l1: jax.Array
+        ) -> tuple[TrainState, jax.Array]:
+            ts, infos = jax.lax.scan(trainer(l1).pure_step, ts, stack)
+            return ts, infos.loss
+
+        sparse = adamw if any(getattr(s.layer, "sparse", False) for s in net.plan.steps) else None
+        self.trainer = trainer(0.0)
+        self.init = jax.jit(self.trainer.pure_init)
+        self.steps = jax.jit(steps, donate_argnums=0)
 
 
 _programs = functools.lru_cache(maxsize=16)(_Programs)
@@ -55,6 +75,7 @@ def train(
     rows: np.ndarray,
     held_out: np.ndarray,
     *,
+    selector: str | None,
     learning_rate: float,
     weight_decay: float,
     batch_size: int,
@@ -64,10 +85,11 @@ def train(
 ) -> Trained:
     """On `rows` of `data`. The result is that of the round with the least loss on `held_out`.
 
-    A round is an epoch, but 16 steps at least and 512 at most.
+    A round is an epoch, but 16 steps at least and 512 at most. `selector` is the path of a kernel
+    that gets an L1 penalty, with which it drops features that say nothing.
     """
     programs = (_Programs if has_user_code(net.plan) else _programs)(
-        net, learning_rate, weight_decay
+        net, learning_rate, weight_decay, selector
     )
     net = programs.trainer.net  # an equal one, whose programs for inference are compiled too
     check_values(net.plan, data, labels=True)
@@ -80,7 +102,7 @@ def train(
     while waited < patience and len(losses) * per_round < max_epochs * per_epoch:
         for _ in range(per_round):
             stack = next(stacks)  # while the device works, but never further ahead
-            ts, each = programs.steps(jax.block_until_ready(ts), stack)
+            ts, each = programs.steps(jax.block_until_ready(ts), stack, _L1 / len(rows))
         variables, loss = programs.trainer.variables(ts), float(np.mean(np.asarray(each)))
         if len(validation):
             loss = evaluate(net, *variables, validation, batch_size=1024, metrics=[])["loss"]
