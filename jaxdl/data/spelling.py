@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxdl._util.text import did_you_mean, listing
 
-YES, NO = ("true", "yes"), ("false", "no")
+YES: tuple[str, ...] = ("true", "yes")
+NO: tuple[str, ...] = ("false", "no")
 FLAG_LETTERS = (("y", "n"), ("t", "f"))
 STOPS = " .,;:!"  # at the end of a category, these are slips of the pen
 _WHOLE_WITH_POINT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")

@@ -129,7 +129,7 @@ class _Estimator(BaseEstimator):
             raise ValueError(
                 f"X has {count} sample(s) and y has {len(labels)}; both need the same, 2 or more."
             )
-        self.left_out_: dict[str, str] = {}
+        self.left_out_ = {}
         self.vectorizer_, self._is_padded = self._fit_vectorizer(table), self.net is None
         if self.net is None:
             net = networks.default(

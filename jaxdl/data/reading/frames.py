@@ -119,7 +119,7 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
 def _as_text(value: Any) -> str | None:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
-    if hasattr(value, "toArray") or getattr(value, "ndim", 0):  # the first is a vector of Spark's
+    if hasattr(value, "toArray") or getattr(value, "ndim", 0) > 0:  # the first is Spark's vector
         value = np.asarray(value.toArray() if hasattr(value, "toArray") else value).tolist()
     return None if isinstance(value, float | np.floating) and np.isnan(value) else str(value)
 

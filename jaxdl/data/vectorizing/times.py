@@ -45,20 +45,21 @@ class DateTally:
 
     Attributes:
       doubt: the error for the first chunk that could be read in two ways.
+      values: of the years or the times of day, for the `DatePart` that needs them.
     """
 
     formats: frozenset[str] | None = None
     doubt: str = ""
-    years: Moments = dataclasses.field(default_factory=Moments)
-    has_clock: bool = False
+    values: Moments = dataclasses.field(default_factory=Moments)
 
     def merge(self, other: "DateTally") -> None:
         if other.formats is not None:
             self.formats = other.formats if self.formats is None else self.formats & other.formats
-        self.doubt, self.has_clock = self.doubt or other.doubt, self.has_clock or other.has_clock
-        self.years.merge(other.years)
+        self.doubt = self.doubt or other.doubt
+        self.values.merge(other.values)
 
-    def observe(self, chunk: "Chunk", column: str, zone: str | None) -> None:
+    def observe(self, chunk: "Chunk", column: str, zone: str | None) -> np.ndarray:
+        """Notes the format, and gives the times."""
         from jaxdl.data.reading.chunks import CellError
         from jaxdl.data.reading.dates import AmbiguousError
 
@@ -72,10 +73,8 @@ class DateTally:
             # Other chunks may settle it. Years and clocks are the same either way.
             own.formats, own.doubt = frozenset(error.reason.formats), str(error)
             times, _ = chunk.times(column, zone, error.reason.formats[0])
-        times = times[~np.isnat(times)]
-        own.years.add(_years(times))
-        own.has_clock = bool((times.view(np.int64) % (24 * HOUR)).any())
         self.merge(own)
+        return times
 
 
 def _years(times: np.ndarray) -> np.ndarray:
@@ -119,7 +118,7 @@ class Dated(Encoder):
             )
         if len(tally.formats) > 1:
             raise ValueError(tally.doubt)
-        return Calendar(*tally.formats)
+        return Calendar(min(tally.formats))
 
     def restore(self, facts: dict[str, Any] | None) -> Calendar | None:
         if facts is None:
@@ -162,6 +161,13 @@ class DatePart(Dated):
         if days and self.part != "working_day":
             raise self._complain("holidays only bear on the part 'working_day'.")
 
+    def observe(self, tally: DateTally, chunk: "Chunk") -> None:
+        times = tally.observe(chunk, self.column, self.zone)
+        if self.part == "year":
+            tally.values.add(_years(times[~np.isnat(times)]))
+        elif self.part == "hour":
+            tally.values.add(times[~np.isnat(times)].view(np.int64) % (24 * HOUR) / HOUR)
+
     def learn(self, tally: DateTally) -> Calendar | None:
         from jaxdl.data.reading.dates import MONTHS
 
@@ -171,16 +177,16 @@ class DatePart(Dated):
                 f"Column {self.column!r} has only months, so its {self.part} is that of the 1st in "
                 "every row. Leave that DatePart out."
             )
-        if self.part == "hour" and tally.years.count and not tally.has_clock:
+        if self.part == "hour" and tally.values.count and not tally.values.mean:
             warn(
                 f"Column {self.column!r} has only dates, so its hour is midnight in every row. "
                 "Leave that DatePart out, or if another column has the hour, use OneHot on it."
             )
         if self.part != "year":
             return calendar
-        if not tally.years.count:
+        if not tally.values.count:
             raise self._complain("the column has no dates, so no mean year. Leave it out.")
-        return dataclasses.replace(calendar or Calendar(), **vars(Standardization.of(tally.years)))
+        return dataclasses.replace(calendar or Calendar(), **vars(Standardization.of(tally.values)))
 
     def size(self, learnt: Calendar | None) -> int:
         return len(_PARTS[self.part])
