@@ -1,8 +1,8 @@
 """Estimators for scikit-learn, which take a frame as it is."""
 
-from jaxdl._util.extras import require
+from jaxdl._util import extras
 
-require("sklearn", "sklearn")
+extras.require("sklearn", "sklearn")
 
 from jaxdl.sklearn.estimators import Classifier, Regressor  # noqa: E402
 
