@@ -1,8 +1,8 @@
 """Estimators for scikit-learn, which take a frame as it is."""
 
-from jaxdl._util import extras as _extras
+from jaxdl._util import extras
 
-_extras.require("sklearn", "sklearn")
+extras.require("sklearn", "sklearn")
 
 from jaxdl.sklearn.estimators import Classifier, Regressor  # noqa: E402
 
