@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxdl.kernels.conv import direct, patches, unrolled, vendor, winograd
+from jaxdl.kernels.conv import direct, grouped, patches, unrolled, vendor, winograd
 from jaxdl.kernels.conv.vendor import Conv
 
 Algorithm = Callable[[Conv, jax.Array, jax.Array], jax.Array]
@@ -19,6 +19,7 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "direct": vendor.forward,
         "pointwise": direct.pointwise,
         "depthwise": unrolled.depthwise,
+        "grouped": grouped.forward,
         "few_channels": unrolled.few_channels,
         "winograd": winograd.forward,
         "patches": patches.forward,
@@ -28,6 +29,7 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "subpixel": direct.subpixel_data,
         "pointwise": direct.pointwise_data,
         "depthwise": unrolled.depthwise_data,
+        "grouped": grouped.backward_data,
         "winograd": winograd.backward_data,
         "patches": patches.backward_data,
     },
@@ -35,6 +37,7 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "blocked": direct.blocked_filter,
         "pointwise": direct.pointwise_filter,
         "depthwise": unrolled.depthwise_filter,
+        "grouped": grouped.backward_filter,
         "winograd": winograd.backward_filter,
         "patches": patches.backward_filter,
     },
@@ -57,6 +60,10 @@ def choose(op: str, conv: Conv, images: int) -> str:
     window, ungrouped = conv.window, conv.groups == 1
     if 1 < conv.groups == conv.channels and window.taps <= _MAX_UNROLLED_TERMS:
         return "depthwise"
+    per_group = max(conv.channels, conv.filters) // conv.groups
+    narrow = per_group <= _FEW_CHANNELS and window.taps * per_group <= _MAX_UNROLLED_TERMS
+    if narrow and not ungrouped:
+        return "grouped"
     if ungrouped and window.taps == 1:
         return "pointwise"
     if _suits_winograd(conv, images):
