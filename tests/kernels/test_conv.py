@@ -29,14 +29,15 @@ def pairs(low, high):
 
 
 PATHS = [
-    "general", "vendor", "depthwise", "pointwise", "few_channels", "patches", "subpixel", "winograd"
+    "general", "vendor", "depthwise", "grouped", "pointwise", "few_channels", "patches", "subpixel",
+    "winograd",
 ]  # fmt: skip
 
 
 @st.composite
 def convolutions(draw, path):
     size = {"pointwise": (1, 1), "winograd": (3, 3)}.get(path) or draw(pairs(1, 4))
-    grouped = path in ("general", "vendor", "depthwise", "patches")
+    grouped = path in ("general", "vendor", "depthwise", "grouped", "patches")
     groups = draw(st.integers(1, 3)) if grouped else 1
     per_group = 1 if path == "depthwise" else draw(st.integers(1, 3))
     options = {
@@ -76,6 +77,7 @@ def test_every_path_agrees_with_lax_autodiff(path, data, force_conv, x64):
 TUNED = {
     "general": (3, 2, 2),
     "depthwise": (3, 4, 2),
+    "grouped": (2, 2, 2),
     "pointwise": (1, 1, 2),
     "few_channels": (3, 1, 1),
     "patches": (3, 2, 2),
@@ -122,7 +124,7 @@ def test_every_path_passes_the_gradient_checker(path, force_conv):
     assert report.checked == x.size + w.size
 
 
-@pytest.mark.parametrize("path", ["depthwise", "few_channels", "patches", "subpixel", "winograd"])
+@pytest.mark.parametrize("path", ["grouped", "few_channels", "patches", "subpixel", "winograd"])
 def test_every_path_under_transformations(path, force_conv, small_blocks, x64):
     force_conv(path)
     x, w, options = tuned_case(path, 24, np.float64)
@@ -173,7 +175,8 @@ def test_a_nan_stays_within_its_image(path, force_conv):
     ("x", "w", "options", "expected"),
     [
         ((32, 56, 56, 64), (3, 3, 64, 64), {}, "winograd winograd winograd"),
-        ((32, 56, 56, 16), (3, 3, 16, 16), {}, "direct direct blocked"),
+        ((32, 56, 56, 16), (3, 3, 16, 16), {}, "direct direct patches"),
+        ((4, 56, 56, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
         ((32, 64, 64, 3), (3, 3, 3, 24), {"stride": 2}, "few_channels subpixel blocked"),
         ((128, 2, 2, 256), (3, 3, 256, 256), {}, "patches patches patches"),
         ((8, 28, 28, 64), (3, 3, 16, 64), {"groups": 4}, "patches patches patches"),

@@ -138,12 +138,12 @@ class TestLargeSteps:
             gc.enable()
 
 
-def test_a_transformers_activations_are_kept_too():
+def test_a_transformers_temporaries_go_into_spare_buffers():
     layers = [L.LayerNorm(), L.SelfAttention(2), L.Dense(512, activation="gelu"), L.Output(2)]
     trainer = jaxdl.Trainer(jaxdl.Sequential(layers), optax.sgd(0.1))
     batch = jaxdl.MultiDataSet(normal(64, 32, 32), np.zeros((64, 32), int))
     ts = trainer.init(jax.random.key(0), batch)
     expected = jax.jit(trainer.pure_step)(trainer.pure_init(jax.random.key(0), batch), batch)[0]
     ts, _ = trainer.step(ts, batch)
-    assert [b.shape for b in trainer.placement.workspace.buffers].count((64, 32, 512)) == 2
+    assert kept_shapes(trainer).count((64 * 32 * 512,)) == 2
     assert_close(trainer.variables(ts), trainer.variables(expected), floor=1)
