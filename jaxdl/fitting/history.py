@@ -92,7 +92,7 @@ class History(Mapping[str, list[float]]):
         return {
             "loss": float(loss),
             "examples": float(examples.sum()),
-            **{name: float(v.mean()) for name, v in recent.items()},
+            **{name: _mean_of_known(values) for name, values in recent.items()},
         }
 
     @classmethod
@@ -107,3 +107,8 @@ class History(Mapping[str, list[float]]):
         history.epoch_rows = list(epochs)
         history._steps = {name: array.array("d", values) for name, values in steps.items()}
         return history
+
+
+def _mean_of_known(values: np.ndarray) -> float:
+    """A step that lacks a figure has NaN for it."""
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))

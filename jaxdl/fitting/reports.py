@@ -35,6 +35,8 @@ class Reports:
         self._read_until = run.step
         self._skips = run.trainer.placement.pure.skips_non_finite
         self._most_skips = _MANY_SKIPPED + HALVINGS * uses_float16(run.net.plan)
+        others = run.trainer.placement.pure.strategy.other_causes
+        self._advice = _ADVICE + "".join(f" Or {cause}." for cause in others)
         self._show_recent_loss()
 
     def add(self) -> None:
@@ -62,7 +64,7 @@ class Reports:
         for path, is_finite in self._run.trainer.placement.finite(self._run.train_state).items():
             if not is_finite:
                 raise NonFiniteError(
-                    f"After step {self._run.step}, {path!r} is not finite. {_ADVICE}",
+                    f"After step {self._run.step}, {path!r} is not finite. {self._advice}",
                     self._run.step,
                 )
 
@@ -106,11 +108,13 @@ class Reports:
         figures = {name: _number(value) for name, value in _figures(info).items()}
         self._check(step, figures, call, 0)
         if info.sharing is not None:
-            figures |= {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
-            if count := figures.pop("non_finite"):
+            shared = {name: _number(v) for name, v in vars(info.sharing).items() if v is not None}
+            if count := shared.pop("non_finite"):
                 raise NonFiniteError(
-                    f"{count:.0f} updates are not finite at step {step}. {_ADVICE}", step
+                    f"{count:.0f} updates are not finite at step {step}. {self._advice}", step
                 )
+            # Before the first exchange there are no figures, and zeros would spoil the means.
+            figures |= shared if any(shared.values()) else dict.fromkeys(shared, math.nan)
         if self._run.trainer.strategy is not None and info.bytes_sent is not None:
             figures["bytes_sent"] = _number(info.bytes_sent)
         if self._run.is_chief:
@@ -135,7 +139,7 @@ class Reports:
             )
         if uses_float16(trainer.net.plan):
             return f"{_ADVICE} Activations overflow float16 at 65,504; bfloat16 has far more range."
-        return _ADVICE
+        return self._advice
 
 
 _MANY_SKIPPED = 20

@@ -67,7 +67,11 @@ class ParameterAveraging(Strategy):
     def update_rule(self) -> str:
         return super().update_rule + " with outer_optimizer=" * (self.outer_optimizer is not None)
 
-    def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Round:
+    @property
+    def other_causes(self) -> tuple[str, ...]:
+        return () if self.outer_optimizer is None else ("the outer_optimizer's rate is too high",)
+
+    def init(self, params: optax.Params, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Round:
         outer, dense = self.outer_optimizer, sparse_rows.without(params, touched)
         return Round.first(self.frequency, touched, outer and _first_outer(outer, dense))
 
@@ -91,15 +95,16 @@ class ParameterAveraging(Strategy):
         with_opt_state: bool,
         axis_name: Hashable | None,
     ) -> Averaged:
-        met, outer = rounds.average(replica, due, with_opt_state, axis_name), self.outer_optimizer
+        memory, outer = replica.memory, self.outer_optimizer
         if outer is None:
-            return met
-        memory = replica.memory
-        mean, tables = sparse_rows.split(met.replica.params, memory.touched)
+            return rounds.average(replica, due, with_opt_state, axis_name)
+        met = rounds.average(replica, due, with_opt_state, axis_name, memory.kept.start)
+        gradient, tables = sparse_rows.split(met.replica.params, memory.touched)
+        own = sparse_rows.without(replica.params, memory.touched)
         dense, kept = lax.cond(
             met.happened,
-            lambda: vary_like(_outer_step(outer, mean, memory.kept), memory.worked),
-            lambda: vary_like((mean, memory.kept), memory.worked),
+            lambda: vary_like(_outer_step(outer, gradient, memory.kept), memory.worked),
+            lambda: vary_like((own, memory.kept), memory.worked),
         )
         replica = dataclasses.replace(
             met.replica,
@@ -133,18 +138,18 @@ def _first_outer(optimizer: optax.GradientTransformation, dense: optax.Params) -
     first = _Outer(dense, optimizer.init(jax.tree.map(at_least_float32, dense)))
     try:
         jax.eval_shape(lambda: _outer_step(optimizer, dense, first))
-    except TypeError as error:
+    except (TypeError, AttributeError) as error:
         raise ValueError(
-            "The outer_optimizer gets a gradient and the params, and no loss. Use one that needs "
-            f"no more, such as optax.sgd or optax.adam. It said: {error}"
+            "The outer_optimizer gets a gradient and the params as they are, and no loss. Use one "
+            f"that needs no more, such as optax.sgd or optax.adam. It said: {error}"
         ) from error
     return first
 
 
 def _outer_step(
-    optimizer: optax.GradientTransformation, mean: optax.Params, before: _Outer
+    optimizer: optax.GradientTransformation, gradient: optax.Updates, before: _Outer
 ) -> tuple[optax.Params, _Outer]:
-    start, end = jax.tree.map(at_least_float32, (before.start, mean))
-    updates, opt_state = optimizer.update(optax.tree.sub(start, end), before.opt_state, start)
+    start, gradient = jax.tree.map(at_least_float32, (before.start, gradient))
+    updates, opt_state = optimizer.update(gradient, before.opt_state, start)
     params = optax.apply_updates(before.start, updates)
     return params, _Outer(params, opt_state)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from jax import lax
 
@@ -75,9 +76,17 @@ class Averaged:
 
 
 def average(
-    replica: Replica, due: jax.Array | bool, with_opt_state: bool, axis_name: Hashable | None
+    replica: Replica,
+    due: jax.Array | bool,
+    with_opt_state: bool,
+    axis_name: Hashable | None,
+    origin: optax.Params | None = None,
 ) -> Averaged:
-    """If `due`, the mean over the devices that had rows. Of a table only touched rows travel."""
+    """If `due`, the mean over the devices that had rows. Of a table only touched rows travel.
+
+    With `origin`, the dense params become the mean of `origin - params`. That is exactly 0 where
+    no device has moved, whereas a mean of equal values can round.
+    """
     touched, opt_state = replica.memory.touched, replica.opt_state
     dense, tables = sparse_rows.split(replica.params, touched)
     moments = opt_state if isinstance(opt_state, SplitState) else SplitState(opt_state, {})
@@ -96,8 +105,9 @@ def average(
 
     def meet() -> Any:
         ids = {path: union(path, lax.all_gather(own, axis_name)) for path, own in touched.items()}
+        sent = whole if origin is None else (optax.tree.sub(origin, whole[0]), *whole[1:])
         ((dense, state, moments), rows), any_worked = _mean_over_workers(
-            (whole, rows_at(ids)), replica.memory.worked, axis_name
+            (sent, rows_at(ids)), replica.memory.worked, axis_name
         )
         state = jax.tree.map(unless_agreed, state, replica.state)
         return ids, ((dense, state, moments), rows), any_worked

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.thresholds import Threshold, ThresholdAlgorithm, ThresholdContext
 
+Params = TypeVar("Params")
 PostProcessor = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
@@ -27,6 +28,8 @@ class SharingState(NamedTuple):
     """One worker's. `residual` is flat; `share` is the part of it that would reach the params.
 
     With `every`, `recent` is the sum of the updates of the `waiting` steps since the last exchange.
+    Inside `optax.partition` or `optax.masked`, `part` is the params' tree with no arrays: None for
+    each that is shared here, and a `MaskedNode` for the others.
     """
 
     residual: jax.Array
@@ -37,6 +40,7 @@ class SharingState(NamedTuple):
     figures: SharingFigures
     recent: jax.Array | None = None
     waiting: jax.Array | None = None
+    part: optax.Params | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,23 +136,47 @@ def threshold_sharing(
     return optax.GradientTransformationExtraArgs(functools.partial(init, options), update_fn)
 
 
-def lookahead(params: Any, opt_state: optax.OptState) -> Any:
+def lookahead(params: Params, opt_state: optax.OptState) -> Params:
     """`params` plus this worker's share of its unsent update: the place to take the gradient.
 
     Without it a worker keeps pushing for what is already waiting, and Adam loses accuracy. With
     `every` it also has the whole of the worker's updates since the last exchange.
-    For a `threshold_sharing` inside `optax.partition`, give that part's params and state.
+    Each `threshold_sharing` inside `optax.partition` or `optax.masked` moves its own part.
     """
-    return ahead(params, _find(opt_state), with_residual=True)
+    states = _find_all(opt_state)
+    if not states or any(state.part is None for state in states):
+        states = [_find(opt_state)]
+    return functools.reduce(_ahead_in_part, states, params)
 
 
-def ahead(params: Any, state: SharingState, *, with_residual: bool) -> Any:
+def _ahead_in_part(params: Params, state: SharingState) -> Params:
+    if state.part is None or state.residual.shape == (_size(params),):
+        return ahead(params, state, with_residual=True)
+
+    def pick(shared: Params, others: optax.Params) -> Params:
+        return jax.tree.map(
+            lambda mark, a, b: a if mark is None else b,
+            state.part,
+            shared,
+            others,
+            is_leaf=lambda node: node is None or _is_masked(node),
+        )
+
+    return pick(ahead(pick(params, state.part), state, with_residual=True), params)
+
+
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def ahead(params: Params, state: SharingState, *, with_residual: bool) -> Params:
     _check_fits(state, params, "params")
     pending = [state.residual * state.share] if with_residual else []
     pending += [] if state.recent is None else [state.recent]
     if not pending:
         return params
-    return optax.apply_updates(params, _unravel(params, functools.reduce(jnp.add, pending)))
+    moved = optax.apply_updates(params, _unravel(params, functools.reduce(jnp.add, pending)))
+    return cast(Params, moved)
 
 
 def sharing_figures(opt_state: optax.OptState) -> SharingFigures:
@@ -156,9 +184,13 @@ def sharing_figures(opt_state: optax.OptState) -> SharingFigures:
     return _find(opt_state).figures
 
 
-def _find(opt_state: optax.OptState) -> SharingState:
+def _find_all(opt_state: optax.OptState) -> list[SharingState]:
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, SharingState))
-    found = [node for node in nodes if isinstance(node, SharingState)]
+    return [node for node in nodes if isinstance(node, SharingState)]
+
+
+def _find(opt_state: optax.OptState) -> SharingState:
+    found = _find_all(opt_state)
     if len(found) != 1:
         raise ValueError(
             f"Expected one threshold_sharing in the optimiser state, found {len(found)}."
@@ -183,10 +215,11 @@ def _check_fits(state: SharingState, tree: Any, name: str) -> None:
         )
 
 
-def init(options: SharingOptions, params: Any) -> SharingState:
+def init(options: SharingOptions, params: optax.Params) -> SharingState:
     messages.check_size(_size(params))
     dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
     messages.check_real(dtype)
+    is_part = any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked)))
     return SharingState(
         residual=jnp.zeros(_size(params), dtype),
         threshold=jnp.zeros((), jnp.float32),
@@ -196,6 +229,7 @@ def init(options: SharingOptions, params: Any) -> SharingState:
         figures=figures.zeros(thresholded=options.codec is None, debug=options.debug),
         recent=jnp.zeros(_size(params), dtype) if options.every > 1 else None,
         waiting=jnp.zeros((), jnp.int32) if options.every > 1 else None,
+        part=jax.tree.map(lambda leaf: None, params) if is_part else None,
     )
 
 

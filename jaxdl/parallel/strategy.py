@@ -123,6 +123,11 @@ class Strategy:
         """Strategies with the same rule can resume each other's checkpoints."""
         return type(self).__name__
 
+    @property
+    def other_causes(self) -> tuple[str, ...]:
+        """What among its options could have made a run's numbers not finite."""
+        return ()
+
     def partitioning(self, *, all_processes: bool = False) -> Partitioning:
         """How inference is spread: over this process's devices, unless the params span more."""
         group = DeviceGroup(self.devices)

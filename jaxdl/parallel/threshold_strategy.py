@@ -14,7 +14,7 @@ import optax
 from jax import lax
 
 from jaxdl._util import paths, sparse_rows
-from jaxdl.parallel import messages, rounds, sharing
+from jaxdl.parallel import messages, rounds, sharing, thresholds
 from jaxdl.parallel.rounds import Round
 from jaxdl.parallel.sharing import SharingState
 from jaxdl.parallel.strategy import (
@@ -27,7 +27,7 @@ from jaxdl.parallel.strategy import (
     mean_of,
     spread,
 )
-from jaxdl.parallel.thresholds import Quantile
+from jaxdl.parallel.thresholds import Clipping, Quantile
 
 _MAX_RESCALING = 4  # so Adam's step is at most twice as long where the workers agree
 _MAX_RESCALING_IN_ROUNDS = 16
@@ -79,7 +79,18 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
     def update_rule(self) -> str:
         return super().update_rule + " with every=" * (not self.synchronous)
 
-    def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
+    @property
+    def other_causes(self) -> tuple[str, ...]:
+        own = {
+            "threshold= gave NaN or a negative number": thresholds.is_own(self.threshold),
+            "residual= gave NaN": not isinstance(self.residual, Clipping | None),
+            "codec= gave NaN": self.codec is not None,
+        }
+        return tuple(cause for cause, is_possible in own.items() if is_possible)
+
+    def init(
+        self, params: optax.Params, touched: Mapping[str, jax.ShapeDtypeStruct]
+    ) -> SharingState | Round:
         dense = sparse_rows.without(params, touched)
         if not dense:
             raise ValueError("Only sparse embeddings are trained, so use AllReduce: it sends rows.")

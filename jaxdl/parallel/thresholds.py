@@ -56,25 +56,36 @@ class ThresholdAlgorithm(Protocol):
 
 
 Schedule = Callable[[jax.Array], ArrayLike]
-Threshold = float | Schedule | ThresholdAlgorithm
+Threshold = float | jax.Array | Schedule | ThresholdAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scheduled:
     schedule: Schedule
 
+    def __repr__(self) -> str:
+        return repr(self.schedule)
+
     def choose(self, context: ThresholdContext) -> ArrayLike:
-        return self.schedule(context.step)
+        try:
+            return self.schedule(context.step)
+        except (AttributeError, TypeError) as error:
+            error.add_note(
+                "A function given as threshold= is a schedule. It gets the step as a traced int, "
+                "so branch with jnp.where. To see more, give an object with choose(context)."
+            )
+            raise
 
 
 def as_algorithm(threshold: Threshold | None) -> ThresholdAlgorithm:
     if threshold is None:
         return Quantile()
-    if isinstance(threshold, int | float | np.integer | np.floating):
-        value = float(threshold)
-        _check_range("The threshold", value, math.inf)
-        return _Scheduled(lambda step: value)
-    if isinstance(threshold, ThresholdAlgorithm):
+    if isinstance(threshold, numbers.Real | jax.Array | np.ndarray):  # arrays have a `choose` too
+        if not np.shape(threshold):
+            value = float(threshold)
+            _check_range("The threshold", value, math.inf)
+            return _Scheduled(lambda step: value)
+    elif isinstance(threshold, ThresholdAlgorithm):
         if not isinstance(threshold, type) and takes(threshold.choose, 1):
             return threshold
     elif takes(threshold, 1):
@@ -83,6 +94,12 @@ def as_algorithm(threshold: Threshold | None) -> ThresholdAlgorithm:
         "threshold must be a number, a schedule (a function of the step), or an object with "
         f"choose(context) such as Adaptive(); got {threshold!r}."
     )
+
+
+def is_own(threshold: Threshold | None) -> bool:
+    """Whether the user's code chooses it."""
+    built_in = isinstance(threshold, Quantile | _Controller | jax.Array | np.ndarray)
+    return not built_in and (callable(threshold) or isinstance(threshold, ThresholdAlgorithm))
 
 
 def takes(f: object, count: int) -> bool:
@@ -98,17 +115,25 @@ def takes(f: object, count: int) -> bool:
     return True
 
 
-def chosen_by(algorithm: ThresholdAlgorithm, context: ThresholdContext) -> ArrayLike:
+def chosen_by(algorithm: ThresholdAlgorithm, context: ThresholdContext) -> jax.Array:
+    """NaN for a negative one, which would otherwise stop the training in silence."""
     threshold = algorithm.choose(context)
     if threshold is None or jnp.shape(threshold):
         got = "None" if threshold is None else f"the shape {jnp.shape(threshold)}"
         raise ValueError(f"The threshold must be one number, but {algorithm!r} gave {got}.")
-    return threshold
+    return jnp.where(jnp.less(threshold, 0), jnp.nan, threshold)
 
 
 def capacity_of(algorithm: ThresholdAlgorithm, size: int) -> int | None:
     """The entries of every message, if the algorithm aims at a number."""
-    capacity = algorithm.capacity(size) if hasattr(algorithm, "capacity") else None
+    if not hasattr(algorithm, "capacity"):
+        return None
+    if not takes(algorithm.capacity, 1):
+        raise TypeError(
+            f"capacity of {algorithm!r} must be a method capacity(size) that gives a message's "
+            f"entries; got {algorithm.capacity!r}."
+        )
+    capacity = algorithm.capacity(size)
     if capacity is not None and (not isinstance(capacity, numbers.Integral) or capacity < 1):
         raise ValueError(
             f"capacity({size}) of {algorithm!r} must be a positive int, since it is a message's "

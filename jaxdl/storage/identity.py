@@ -28,6 +28,7 @@ _BATCHING = ("batch_size", "the number of processes")
 def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, Any]:
     """As that version of the checkpoint's format has it. `replica` has one device's shapes."""
     pure = trainer.placement.pure
+    outer = getattr(pure.strategy, "outer_optimizer", None)
     return {
         "network": config.describe(trainer.net),
         "modules": {
@@ -38,7 +39,7 @@ def of_trainer(trainer: Trainer, replica: Replica, version: int) -> dict[str, An
         "strategy": pure.strategy.update_rule,
         "truncate": pure.truncation and pure.truncation.size,
         "ema": pure.ema is not None,
-        **optimizer_identity.describe(pure.updater, replica, version),
+        **optimizer_identity.describe(pure.updater, replica, version, outer),
     }
 
 

@@ -20,19 +20,28 @@ _PROBE_STEPS = 3
 _VALUES_PER_PARAM = 4
 _TOLERANCE = 1e-3
 _PARAM_ROUNDING = 5e-7
-_STATE = "replica/opt_state"
+_STATE, _OUTER_STATE = "replica/opt_state", "replica/memory/kept/opt_state"
 _UNFIT = (ValueError, TypeError, NameError, LookupError)  # it needs the real shapes, or devices
 
 
-def describe(updater: Updater, replica: Replica, version: int) -> dict[str, Any]:
+def describe(
+    updater: Updater,
+    replica: Replica,
+    version: int,
+    outer: optax.GradientTransformation | None = None,
+) -> dict[str, Any]:
     """As that version of the checkpoint's format has it. `replica` holds shapes."""
     dense, tables = updater.split(replica.params)
     tiny = _at_most_two if version == 1 else _several
+    start = _starting_values(updater.init, replica.params, replica.opt_state, _STATE)
+    if outer is not None:
+        start |= _starting_values(outer.init, dense, replica.memory.kept.opt_state, _OUTER_STATE)
     return {
         "optimizer_states": _state_classes(replica.opt_state),
         "optimizer_probe": _probe(updater.dense, dense, tiny),
         "sparse_probe": _probe(updater.sparse, tables, tiny),
-        "optimizer_start": _starting_values(updater, replica),
+        "outer_probe": outer and _probe(optax.with_extra_args_support(outer), dense, tiny),
+        "optimizer_start": start,
     }
 
 
@@ -46,6 +55,7 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     probes = {
         "optimiser": (stored["optimizer_probe"], current["optimizer_probe"]),
         "sparse tables' optimiser": (stored.get("sparse_probe"), current["sparse_probe"]),
+        "outer optimiser": (stored.get("outer_probe"), current.get("outer_probe")),
     }
     return [
         f"the {name} follows another rule, or has another momentum or weight decay"
@@ -166,20 +176,22 @@ def _same_direction(a: np.ndarray, b: np.ndarray, rounding: float) -> bool:
     return apart < _TOLERANCE + rounding / min(lengths)
 
 
-def _starting_values(updater: Updater, replica: Replica) -> dict[str, Any]:
+def _starting_values(
+    init: Callable[[Params], optax.OptState], shapes: Params, opt_state: optax.OptState, place: str
+) -> dict[str, Any]:
     """Of what may be a hyperparameter in the optimiser's state, by path; as text, for infinity."""
-    params = paths.flatten(replica.params)
+    params = paths.flatten(shapes)
     wanted = [
         path
-        for path, leaf in paths.flatten(replica.opt_state).items()
+        for path, leaf in paths.flatten(opt_state).items()
         if _is_injected(path) or (not leaf.shape and jnp.issubdtype(leaf.dtype, jnp.floating))
         if not any(ending in params for ending in paths.endings(path))
     ]
 
     def start() -> dict[str, jax.Array]:
-        tiny = jax.tree.map(lambda a: jnp.ones(_at_most_two(a.shape), a.dtype), replica.params)
-        state = paths.flatten(updater.init(tiny))
-        return {f"{_STATE}/{path}": state[path] for path in wanted}
+        tiny = jax.tree.map(lambda a: jnp.ones(_at_most_two(a.shape), a.dtype), shapes)
+        state = paths.flatten(init(tiny))
+        return {f"{place}/{path}": state[path] for path in wanted}
 
     try:
         found = jax.jit(start)() if wanted else {}

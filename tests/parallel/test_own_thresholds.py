@@ -8,7 +8,9 @@ import numpy as np
 import optax
 import pytest
 
+import jaxdl
 from jaxdl import parallel
+from tests.fitting.test_fit import fit
 from tests.helpers import assert_close, normal
 from tests.parallel.test_sharing import SIZE, share
 
@@ -63,10 +65,40 @@ def test_a_capacity_and_the_mean_magnitude():
     assert figures.bytes_sent == 4 * (4 + 2)
 
 
-def test_a_threshold_of_nan_is_a_failure_and_not_a_silence():
-    (result,), (figures,), _ = share(np.ones((1, 2, 4)), threshold=lambda step: jnp.nan)
+@pytest.mark.parametrize("value", [np.nan, -1])
+def test_a_threshold_that_is_nan_or_negative_is_a_failure_and_not_a_silence(value):
+    (result,), (figures,), _ = share(np.ones((1, 2, 4)), threshold=lambda step: value)
     assert np.isnan(result).all()
     assert figures.non_finite == 2
+
+
+def test_a_schedule_may_pass_through_zero_and_infinity():
+    values = jnp.array([0, jnp.inf, 3])
+    results, _, _ = share(np.ones((3, 1, 1)), threshold=lambda step: values[step])
+    assert_close(results[:, 0], np.float32([0, 0, 3]), floor=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"threshold": lambda step: -1}, "Or threshold= gave NaN or a negative number.$"),
+        ({"residual": lambda r, t, step: r * jnp.nan}, r"global_norm\. Or residual= gave NaN.$"),
+    ],
+)
+def test_a_failure_names_the_users_function(options, cause):
+    with pytest.raises(jaxdl.NonFiniteError, match=cause):
+        fit(steps=2, strategy=parallel.ThresholdSharing(devices=2, **options))
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_an_array_of_one_number_is_a_threshold(array):
+    tx, updates = parallel.threshold_sharing("d", threshold=array(0.5)), jnp.array([[0.7, -0.2]])
+    result, _ = jax.vmap(lambda u: tx.update(u, tx.init(u)), axis_name="d")(updates)
+    assert result.tolist() == [[0.5, 0]]
+
+
+class Fixed(Steering):
+    capacity = 10
 
 
 def test_the_residuals_function_counts_exchanges():
@@ -86,6 +118,10 @@ def test_the_residuals_function_counts_exchanges():
         ({"residual": lambda r, t, step: r[:1]}, r"of shape \(4,\); got \(1,\)"),
         ({"residual": lambda r, t, step: None}, "got NoneType"),
         ({"threshold": parallel.Clipping()}, r"choose\(context\)"),
+        ({"threshold": np.ones(2)}, "must be a number"),
+        ({"threshold": Fixed()}, r"must be a method capacity\(size\)"),
+        ({"threshold": lambda context: context.residual}, r"object with choose\(context\)"),
+        ({"threshold": lambda step: 1 if step else 2}, "branch with jnp.where"),
         ({"threshold": Steering}, r"choose\(context\)"),
         ({"residual": lambda residual: residual}, r"\(residual, threshold, step\)"),
     ],
@@ -95,5 +131,5 @@ def test_mistakes_are_named(options, message):
         tx = parallel.threshold_sharing("d", **options)
         return tx.update(updates, tx.init(updates))
 
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         jax.eval_shape(jax.vmap(step, axis_name="d"), jnp.ones((2, 4)))

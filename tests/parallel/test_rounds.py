@@ -1,5 +1,6 @@
 """Workers that meet only every few steps: `every=` and `outer_optimizer=`."""
 
+import dataclasses
 import functools
 import logging
 import re
@@ -83,6 +84,27 @@ def test_a_loop_of_ones_own_in_a_default_shard_map_ends_its_last_round():
     assert_close(state.residual, np.array([[0.5, 0.075], [-0.075, -1.25]]))
 
 
+def test_the_lookahead_moves_each_part_of_a_partition():
+    parts = {
+        "a": parallel.threshold_sharing("d", every=4),
+        "b": optax.set_to_zero(),
+        "c": optax.chain(optax.scale(10), parallel.threshold_sharing("d", every=2)),
+    }
+    params = {"a": jnp.ones(2), "b": jnp.ones(2), "c": {"w": jnp.ones(3), "absent": None}}
+    tx = optax.partition(parts, {name: name for name in parts})
+
+    @jax.jit
+    @functools.partial(jax.vmap, axis_name="d")
+    def ahead(update):
+        _, state = tx.update(jax.tree.map(lambda p: update * p, params), tx.init(params))
+        alone = parallel.lookahead(params["a"], state.inner_states["a"])
+        return parallel.lookahead(params, state), alone
+
+    found, alone = jax.tree.map(lambda stack: stack[1].tolist(), ahead(jnp.array([1.0, 2.0])))
+    assert found == {"a": [3, 3], "b": [1, 1], "c": {"w": [21, 21, 21], "absent": None}}
+    assert alone == [3, 3]
+
+
 def in_numpy(steps, meet, ahead=lambda: 0):
     """Two workers with momentum, in rounds of 3. `meet` makes a step of what they have moved."""
     w, moved, velocity = np.zeros((3, 1)), np.zeros((2, 3, 1)), 0
@@ -116,6 +138,9 @@ def test_sharing_against_numpy(steps, lookahead, caplog):
     assert_close(result.params["w"]["kernel"], expected)
     assert np.flatnonzero(result.history.steps["bytes_sent"]).tolist() == [2, 5]
     assert [line.split(":")[0] for line in caplog.messages] == ["step 3", "step 6"]
+    # The steps before the first exchange have no figures, and stay out of the epoch's mean.
+    assert np.isnan(result.history.steps["threshold"][:2]).all()
+    assert result.history["threshold"] == pytest.approx([0.05] * len(result.history["loss"]))
     # Thresholds hide small differences, which the loss at the workers' own params does not.
     own = in_numpy(2, lambda moved: moved)
     x, y = (a[16:].reshape(2, 4, -1) for a in (X, Y))
@@ -133,6 +158,30 @@ def test_diloco_against_numpy(steps):
     result = linear_fit(DILOCO(devices=2, average_optimizer_state=False), steps)
     assert_close(result.params["w"]["kernel"], in_numpy(steps, meet))
     assert result.history.steps["bytes_sent"].tolist() == [0, 0, 12, 0, 0, 12, 0, 0][:steps]
+
+
+def test_the_outer_optimiser_leaves_params_that_no_worker_moved():
+    """A mean of three equal values rounds, and Adam would make a whole step of that."""
+    net = jaxdl.Sequential([L.Output(1, loss="mse", use_bias=False, name="w")])
+    params, strategy = {"w": {"kernel": normal(64, 1)}}, DILOCO(outer_optimizer=optax.adam(0.1))
+    options = {"params": params, "steps": 3, "strategy": dataclasses.replace(strategy, devices=3)}
+    result = fit(net, (normal(24, 64), Y), optax.set_to_zero(), **options)
+    assert np.array_equal(result.params["w"]["kernel"], params["w"]["kernel"])
+
+
+def test_on_resuming_the_outer_rate_may_change_and_its_momentum_may_not(tmp_path):
+    def trainer(rate, momentum):
+        outer = optax.inject_hyperparams(optax.sgd, "momentum")(rate, momentum)
+        strategy = parallel.ParameterAveraging(1, devices=2, outer_optimizer=outer)
+        return jaxdl.Trainer(LINEAR, optax.sgd(1.0), strategy=strategy)
+
+    old, slower, other = trainer(1.0, 0.9), trainer(0.25, 0.9), trainer(1.0, 0.5)
+    checkpoints = jaxdl.Checkpoints(tmp_path)
+    checkpoints.save(old, old.init(KEY, (X, Y)))
+    ts, _ = slower.step(checkpoints.restore(slower, slower.init(KEY, (X, Y)))[0], (X, Y))
+    assert_close(slower.variables(ts)[0]["w"]["kernel"][:, 0], 0.25 * 2 * (X * Y).mean(0))
+    with pytest.raises(ValueError, match="the outer optimiser follows another rule"):
+        checkpoints.restore(other, other.init(KEY, (X, Y)))
 
 
 @pytest.mark.slow
@@ -284,7 +333,8 @@ def test_an_update_that_is_not_finite_on_one_device_stops_the_run_at_its_step():
 
 
 def test_an_outer_optimiser_that_cannot_work_is_refused():
-    with pytest.raises(ValueError, match="outer_optimizer gets a gradient and the params"):
-        DILOCO(outer_optimizer=optax.lbfgs()).init({"w": jnp.ones(2)}, {})
+    for outer in (optax.lbfgs(), optax.lookahead(NESTEROV, 2, 0.5)):
+        with pytest.raises(ValueError, match="outer_optimizer gets a gradient and the params"):
+            DILOCO(outer_optimizer=outer).init({"w": jnp.ones(2)}, {})
     with pytest.raises(ValueError, match="Only sparse embeddings"):
         DILOCO().init({"table": jnp.ones((2, 2))}, {"table": jax.ShapeDtypeStruct((2,), "i4")})
