@@ -1,7 +1,8 @@
 """The loss of a small GPT on the King James Bible's characters, against the bytes sent.
 
-All runs have the same optimiser, seed and global batch. Choose settings by the validation loss; the
-test loss is printed only with --test. It needs Debian's packages bible-kjv and bible-kjv-text.
+All runs have the same optimiser, seed and global batch, and are set against the dense run with the
+best validation loss. Choose settings by that loss; the test loss is printed only with --test. It
+needs Debian's packages bible-kjv and bible-kjv-text.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from experiments.compression import mean_bytes
 from jaxdl import parallel
 
 WIDTH, LENGTH, BATCH_SIZE = 48, 32, 16
+RUNS = "dense@0.005", "4,4,0.0135@0.003", "16,2,0.0059@0.003"
 
 
 def strategy(name: str) -> parallel.ThresholdSharing | None:
@@ -34,9 +36,10 @@ def strategy(name: str) -> parallel.ThresholdSharing | None:
     )
 
 
-def measure(name: str, data, alphabet: int, args: argparse.Namespace) -> dict[str, float]:
+def measure(run: str, data, alphabet: int, args: argparse.Namespace) -> dict[str, float]:
     net, (train, validation, test) = characters.gpt(alphabet, WIDTH), data
-    schedule = optax.warmup_cosine_decay_schedule(0, args.rate, args.steps // 30, args.steps)
+    name, rate = run.split("@")
+    schedule = optax.warmup_cosine_decay_schedule(0, float(rate), args.steps // 30, args.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     options = {"steps": args.steps, "batch_size": BATCH_SIZE, "seed": args.seed, "progress": False}
     result = jaxdl.fit(net, optimizer, train, strategy=strategy(name), **options)
@@ -53,28 +56,32 @@ def measure(name: str, data, alphabet: int, args: argparse.Namespace) -> dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", default=["4,8,0.03", "16,8,0.03"], help=strategy.__doc__)
+    parser.add_argument("runs", nargs="*", default=RUNS, help=f"name@rate. {strategy.__doc__}")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--rate", type=float, default=5e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--test", action="store_true")
     parser.add_argument("--results", type=Path, help="a JSON file to add to, for running in parts")
     args = parser.parse_args()
-    workers = [int(name.split(",")[0]) for name in args.runs if name != "dense"]
+    workers = [int(name.split(",")[0]) for name in args.runs if not name.startswith("dense")]
     jax.config.update("jax_num_cpu_devices", max(workers, default=1))
 
     alphabet, ids = np.unique(list("\n".join(kjv.verses()).encode()), return_inverse=True)
     train, held_out = kjv.rows(ids, LENGTH).split(0.97, seed=0)
     data = train, *held_out.split(0.5)
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
-    found = results.setdefault(f"{args.steps} steps, rate {args.rate}, seed {args.seed}", {})
-    for name in ("dense", *args.runs):
+    found = results.setdefault(f"{args.steps} steps, seed {args.seed}", {})
+    for name in (RUNS[0], *args.runs):
         found[name] = found.get(name) or measure(name, data, len(alphabet), args)
         if args.results:
             args.results.write_text(json.dumps(results))
 
+    dense = min(
+        (run for name, run in found.items() if name.startswith("dense")),
+        key=lambda run: run["validation"],
+    )
+
     def loss(run: dict[str, float], part: str) -> str:
-        return f"{run[part]:.4f} ({run[part] / found['dense'][part] - 1:+.1%})"
+        return f"{run[part]:.4f} ({run[part] / dense[part] - 1:+.1%})"
 
     parts = ["validation", "test"][: 1 + args.test]
     print(machine())

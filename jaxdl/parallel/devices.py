@@ -35,3 +35,7 @@ class DeviceGroup:
                 f"the {len(self.devices)} are this one's, of {jax.process_count()} processes."
             )
         self.process = jax.process_index() if self.processes > 1 else 0
+        if self.processes > 1 and self.local[0].platform == "cpu":
+            # JAX 0.12 matches gloo's collectives by a hash of the program, source lines included.
+            # So processes that reach a step from different lines would wait for ever.
+            jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -5,12 +5,13 @@ import pickle
 import signal
 import time
 
+import jax
 import optax
 import pytest
 
 import jaxdl
 from jaxdl import listeners, parallel
-from tests.fitting.test_fit import NOISY, fit
+from tests.fitting.test_fit import KEY, LINEAR, NOISY, fit
 from tests.helpers import assert_close, assert_identical, normal
 from tests.parallel import launcher
 from tests.storage.test_checkpoints import At, fail
@@ -66,6 +67,21 @@ def test_the_same_call_on_every_process(tmp_path):
     assert (found["empty"][-1], found["stopped"][-1]) == (6, 4)
     assert ["epoch 1" in log for log in logs] == [True, False]
     assert [path.name for path in tmp_path.glob("*.csv")] == ["log.csv"]
+
+
+def from_different_lines(rank, folder):
+    trainer = jaxdl.Trainer(LINEAR, optax.sgd(0.1), strategy=parallel.AllReduce())
+    if rank == 0:
+        LINEAR.summary(DATA)
+        ts, _ = trainer.step(trainer.init(KEY, DATA), DATA)
+    else:
+        ts, _ = trainer.step(trainer.init(KEY, DATA), DATA)
+    keep(rank, folder, jax.device_get(trainer.variables(ts)[0]))
+
+
+def test_processes_may_reach_a_step_from_different_lines(tmp_path):
+    found, _ = results(from_different_lines, tmp_path, timeout=120)
+    assert_close(found, fit(LINEAR, DATA, steps=1).params)
 
 
 def resumable(rank, folder, action=None):
