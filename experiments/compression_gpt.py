@@ -20,7 +20,7 @@ from experiments.compression import mean_bytes
 from jaxdl import parallel
 
 WIDTH, LENGTH, BATCH_SIZE = 48, 32, 16
-RUNS = "dense@0.005", "4,4,0.0135@0.003", "16,2,0.0059@0.003"
+RUNS = "dense@0.005", "4,4,0.0135@0.003", "16,2,0.0059@0.005"
 
 
 def strategy(name: str) -> parallel.ThresholdSharing | None:
