@@ -60,7 +60,7 @@ def concatenate(arrays: Sequence[HostArray]) -> HostArray:
 def checksum(array: "HostArray | jax.Array") -> int:
     """That of a sparse array depends on its values, and not on how they are stored."""
     if isinstance(array, np.ndarray | jax.Array):
-        return trees.checksum(array)
+        return trees.checksum(np.asarray(array))
     sums = list(array.shape)
     for first in range(0, array.shape[0], _ROWS_AT_ONCE):
         part = array[first : first + _ROWS_AT_ONCE].copy()
