@@ -24,16 +24,12 @@ _STATE, _OUTER_STATE = "replica/opt_state", "replica/memory/kept/opt_state"
 _UNFIT = (ValueError, TypeError, NameError, LookupError)  # it needs the real shapes, or devices
 
 
-<<<<<<< HEAD
-def describe(updater: Updater, replica: Replica, version: int) -> JsonObject:
-=======
 def describe(
     updater: Updater,
     replica: Replica,
     version: int,
     outer: optax.GradientTransformation | None = None,
-) -> dict[str, Any]:
->>>>>>> sharing
+) -> JsonObject:
     """As that version of the checkpoint's format has it. `replica` holds shapes."""
     dense, tables = updater.split(replica.params)
     tiny = _at_most_two if version == 1 else _several
@@ -180,13 +176,9 @@ def _same_direction(a: np.ndarray, b: np.ndarray, rounding: float) -> bool:
     return apart < _TOLERANCE + rounding / min(lengths)
 
 
-<<<<<<< HEAD
-def _starting_values(updater: Updater, replica: Replica) -> dict[str, Json]:
-=======
 def _starting_values(
     init: Callable[[Params], optax.OptState], shapes: Params, opt_state: optax.OptState, place: str
-) -> dict[str, Any]:
->>>>>>> sharing
+) -> dict[str, Json]:
     """Of what may be a hyperparameter in the optimiser's state, by path; as text, for infinity."""
     params = paths.flatten(shapes)
     wanted = [

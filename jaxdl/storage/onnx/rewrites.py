@@ -85,7 +85,7 @@ def _gather(
     # As (*batch, *slice_sizes), with the batch's axes numbered below zero.
     axes = [*range(first), *range(-len(batch), 0), *indexed, *after]
     y = y.transpose([axes.index(axis) for axis in sorted(axes)])
-    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+    if mode == lax.GatherScatterMode.FILL_OR_DROP and fill_value is not None:
         y = masking.fill(y, in_bounds, fill_value)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     y = lax.squeeze(y, [len(batch) + axis for axis in dropped])
