@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxdl._util.types import Array
 from jaxdl.data import kinds, sparse
-from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.dataset import MultiDataSet, Seed
 from jaxdl.data.kinds import Stream
 from jaxdl.data.matching import RowsError
 from jaxdl.data.naming import Naming
@@ -107,7 +108,7 @@ class Batches:
         known = self.is_iterable and not self.single_pass
         return (operator.length_hint(self._data) or None) if known else None
 
-    def epoch(self, seed: Any = None, start: int = 0) -> Iterator[MultiDataSet]:
+    def epoch(self, seed: Seed = None, start: int = 0) -> Iterator[MultiDataSet]:
         """One pass, shuffled by `seed` where the data allows it, less the first `start` batches."""
         self._passes += 1
         if self.single_pass and self._passes > 1:
@@ -124,7 +125,7 @@ class Batches:
         """The first batch of an unshuffled pass."""
         return next(self.epoch(), None)
 
-    def stacks(self, length: int, seed: Any, start: int) -> Iterator[tuple[MultiDataSet, int]]:
+    def stacks(self, length: int, seed: Seed, start: int) -> Iterator[tuple[MultiDataSet, int]]:
         """The batches of `epoch` as arrays of (length, batch_size, ...), for one device.
 
         With each stack comes its number of batches. Any further ones only fill it up.
@@ -148,7 +149,7 @@ class Batches:
             )
             yield stack, min(length, -(-(count - first) // size))
 
-    def _gathered(self, dataset: MultiDataSet, seed: Any, start: int) -> Iterator[MultiDataSet]:
+    def _gathered(self, dataset: MultiDataSet, seed: Seed, start: int) -> Iterator[MultiDataSet]:
         """Batches the rows' numbers, so that only this process's rows are copied, and only once."""
         numbers = MultiDataSet(np.arange(len(dataset)), row_mask=dataset.row_mask)
         arrays, plain = jax.tree.flatten(dataset.replace(row_mask=None))
@@ -167,7 +168,7 @@ class Batches:
         rows = len(batch) // count
         return batch if count == 1 else batch[index * rows : (index + 1) * rows]
 
-    def _evened(self, batches: Iterable[Any], start: int) -> Iterator[MultiDataSet]:
+    def _evened(self, batches: Iterable[object], start: int) -> Iterator[MultiDataSet]:
         """Pads each batch to the largest so far, so that a short one is not compiled anew."""
         for number, batch in enumerate(filter(len, map(self._named, batches))):
             self._rows = round_up(max(self._rows, len(batch)), self._devices)
@@ -188,7 +189,7 @@ class Batches:
     def _owned(self, batch: MultiDataSet) -> MultiDataSet:
         """NumPy's arrays are copied, since the source may fill them again. JAX's cannot change."""
 
-        def owned(path: jax.tree_util.KeyPath, array: Any) -> Any:
+        def owned(path: jax.tree_util.KeyPath, array: Array) -> Array:
             is_data = self._keep_on_device and not path[0].name.endswith(("mask", "masks"))
             return array if is_data and isinstance(array, jax.Array) else np.array(array)
 
@@ -203,7 +204,7 @@ def is_on_device(batch: MultiDataSet) -> bool:
 def padded(batch: MultiDataSet, rows: int) -> MultiDataSet:
     """`batch.pad(rows)`. Rows that lie on several devices are regrouped by way of the host."""
 
-    def whole(array: Any) -> Any:
+    def whole(array: Array) -> Array:
         is_spread = isinstance(array, jax.Array) and len(array.devices()) > 1
         return np.asarray(array) if is_spread else array
 

@@ -2,17 +2,23 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdl._util.types import Array, ArrayLike
 from jaxdl.data import positions, sequences, sparse
-from jaxdl.data.matching import Group, RowsError, as_group, members
+from jaxdl.data.matching import Group, GroupLike, RowsError, as_group, members
 
 _FIELDS = ("features", "labels", "feature_masks", "label_masks", "weights", "row_mask")
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, _FIELDS))
+Seed: TypeAlias = (
+    int | np.integer | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
+)
+# An array of (time, ...) for each row, or a dict of such lists by name.
+Sequences: TypeAlias = Iterable[ArrayLike] | Mapping[str, Iterable[ArrayLike] | ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +37,13 @@ class MultiDataSet:
         that reaches its output.
       weights: in the shapes of label masks. A single array serves every output.
       row_mask: boolean, (batch,); False marks rows that are only padding.
+
+    Example:
+      >>> data = MultiDataSet({"x": np.ones((5, 3), "float32")}, np.arange(5, dtype="int32"))
+      >>> data[:2]
+      MultiDataSet(features['x']=float32[2, 3], labels=int32[2])
+      >>> [batch.row_mask.tolist() for batch in data.batches(3)]
+      [[True, True, True], [True, True, False]]
     """
 
     features: Group
@@ -39,7 +52,7 @@ class MultiDataSet:
     feature_masks: Group = None
     label_masks: Group = None
     weights: Group = None
-    row_mask: Any = None
+    row_mask: Group = None
 
     def __post_init__(self) -> None:
         positions.check_rows(vars(self))
@@ -63,7 +76,7 @@ class MultiDataSet:
                 shapes = "(batch,)" if limit == 1 else "(batch,) or (batch, time)"
                 raise ValueError(f"{name} must have shape {shapes}, got {array.shape}.")
 
-    def _arrays(self) -> dict[str, Any]:
+    def _arrays(self) -> dict[str, Array]:
         return {
             name: array
             for field in _FIELDS
@@ -80,7 +93,7 @@ class MultiDataSet:
         )
         return f"MultiDataSet({', '.join(parts)})"
 
-    def __getitem__(self, rows: Any) -> "MultiDataSet":
+    def __getitem__(self, rows: int | slice | ArrayLike) -> "MultiDataSet":
         """The rows that an int, a slice, indices or a boolean array selects."""
         if not isinstance(rows, slice | jax.core.Tracer):
             rows = np.atleast_1d(rows)
@@ -90,7 +103,7 @@ class MultiDataSet:
     def __iter__(self) -> Iterator["MultiDataSet"]:
         raise TypeError("A MultiDataSet is not iterable; loop over its .batches(batch_size).")
 
-    def replace(self, **fields: Any) -> "MultiDataSet":
+    def replace(self, **fields: Group) -> "MultiDataSet":
         """A copy with some fields changed, as an `augment` function returns."""
         return dataclasses.replace(self, **fields)
 
@@ -121,7 +134,7 @@ class MultiDataSet:
         return _unchecked(None, (*_fields(padded)[0][:-1], mask))
 
     def batches(
-        self, batch_size: int, *, seed: Any = None, start: int = 0
+        self, batch_size: int, *, seed: Seed = None, start: int = 0
     ) -> Iterator["MultiDataSet"]:
         """Batches of one shape, the last padded and masked; shuffled if `seed` is given.
 
@@ -167,10 +180,10 @@ class MultiDataSet:
     @classmethod
     def from_sequences(
         cls,
-        features: Sequence[Any] | Mapping[str, Any],
-        labels: Sequence[Any] | Mapping[str, Any] | None = None,
+        features: Sequences,
+        labels: Sequences | None = None,
         *,
-        weights: Any = None,
+        weights: GroupLike = None,
         length: int | None = None,
     ) -> "MultiDataSet":
         """Pads sequences at the end to the longest, or to `length`, and masks the padding.
@@ -186,7 +199,7 @@ class MultiDataSet:
         )
 
 
-def _as_mask(mask: Any, what: str) -> Any:
+def _as_mask(mask: Array, what: str) -> Array:
     if mask.dtype == bool:
         return mask
     if isinstance(mask, jax.core.Tracer):
@@ -200,12 +213,12 @@ def _as_mask(mask: Any, what: str) -> Any:
     return values.astype(bool)
 
 
-def _fields(data: MultiDataSet) -> tuple[tuple[Any, ...], None]:
+def _fields(data: MultiDataSet) -> tuple[tuple[Group, ...], None]:
     fields = vars(data)
     return tuple(fields[name] for name in _FIELDS), None
 
 
-def _unchecked(_: None, children: Iterable[Any]) -> MultiDataSet:
+def _unchecked(_: None, children: Iterable[Group]) -> MultiDataSet:
     """JAX rebuilds pytrees around all kinds of leaves, so this must not validate them."""
     data = object.__new__(MultiDataSet)
     vars(data).update(zip(_FIELDS, children, strict=True))
@@ -220,7 +233,7 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def as_dataset(data: Any) -> MultiDataSet:
+def as_dataset(data: object) -> MultiDataSet:
     """A MultiDataSet from itself or from `(features, labels)`."""
     if isinstance(data, MultiDataSet):
         return data

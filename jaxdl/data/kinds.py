@@ -1,9 +1,10 @@
 """Tells apart what users pass as data: rows in memory, streams, iterables and functions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
-from jaxdl.data.dataset import MultiDataSet, as_dataset
+from jaxdl._util.types import PyTree
+from jaxdl.data.dataset import MultiDataSet, Seed, as_dataset
 from jaxdl.data.naming import Naming
 
 HOW_TO_BATCH = (
@@ -17,7 +18,7 @@ class Stream(Protocol):
     """Data that is read batch by batch, and can shuffle, resume and be shared out by itself."""
 
     def read_batches(
-        self, batch_size: int, *, seed: Any = None, start: int = 0, share: tuple[int, int] = (0, 1)
+        self, batch_size: int, *, seed: Seed = None, start: int = 0, share: tuple[int, int] = (0, 1)
     ) -> Iterator[MultiDataSet]:
         """One pass, in batches of at most `batch_size` rows.
 
@@ -88,7 +89,7 @@ def in_memory(data: object, naming: Naming) -> MultiDataSet | None:
     )
 
 
-def _lists_batches(data: tuple[Any, ...] | list[Any], naming: Naming) -> bool:
+def _lists_batches(data: Sequence[PyTree], naming: Naming) -> bool:
     if all(isinstance(part, Mapping) and not is_array(part) for part in data):
         return naming.are_batches(data)
     nested = isinstance(data, list) and all(isinstance(part, tuple | list) for part in data)

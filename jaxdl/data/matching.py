@@ -1,23 +1,28 @@
 """Arrays given alone, by position or by name, and how they meet declared names."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import Array, ArrayLike, Shaped
 from jaxdl.data import positions, sparse
 
-# An array, a tuple of them (by position), a dict of them (by name), or None.
-Group = Any
+# An array, a tuple of them (by position), a dict of them (by name), or None. It is left unchecked,
+# since whoever reads a field knows its form, and a union would make them test for it.
+Group: TypeAlias = Any
+_Member: TypeAlias = ArrayLike | Shaped | None
+# What can be made a `Group`.
+GroupLike: TypeAlias = _Member | Sequence[_Member] | Mapping[str, _Member]
 
 
 class RowsError(ValueError):
     """The arrays have no rows in common, as when a single row is taken for a batch."""
 
 
-def as_group(value: Any, what: str) -> Group:
+def as_group(value: object, what: str) -> Group:
     """Converts what a user gave. A list of plain numbers, however nested, is one array."""
     if isinstance(value, Mapping) and not sparse.is_sparse(value):  # the format DOK is a dict
         return {name: _as_array(item, f"{what}[{name!r}]") for name, item in value.items()}
@@ -53,7 +58,7 @@ def _as_array(value: Any, what: str) -> Any:
     return value
 
 
-def members(group: Group, what: str) -> dict[str, Any]:
+def members(group: Group, what: str) -> dict[str, Array]:
     """The arrays of a group, keyed by how a message names them."""
     if isinstance(group, dict):
         named = {f"{what}[{name!r}]": item for name, item in group.items()}

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Naming:
         batch = self.if_dict(batch)
         return sparse.dense(as_dataset(batch)) if sparse.holds_sparse(batch) else batch
 
-    def are_batches(self, dicts: Sequence[Mapping[str, Any]]) -> bool:
+    def are_batches(self, dicts: Sequence[Mapping[str, object]]) -> bool:
         """Two dicts may instead be `(features, labels)`, and are if they can be."""
         if len(dicts) != 2:
             return True
@@ -89,7 +89,7 @@ class Naming:
             )
         return batch
 
-    def _of_dict(self, batch: Mapping[str, Any]) -> MultiDataSet:
+    def _of_dict(self, batch: Mapping[str, object]) -> MultiDataSet:
         if (keys := tuple(batch)) not in self._layouts:
             self._layouts[keys] = self._layout({key: _axes(batch[key]) for key in keys})
         fields = {
@@ -187,7 +187,7 @@ def _quoted(keys: Sequence[str]) -> str:
     return listing(map(repr, keys))
 
 
-def _is_list(value: object) -> bool:
+def _is_list(value: object) -> TypeGuard[Sequence[object] | np.ndarray]:
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
@@ -204,7 +204,7 @@ def _axes(value: Any) -> int | None:
     return len(value.shape) if hasattr(value, "shape") and not is_text else None
 
 
-def _array(batch: Mapping[str, Any], key: str) -> Group:
+def _array(batch: Mapping[str, object], key: str) -> Group:
     value = batch[key]
     if _is_list(value):
         value = list(value)

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 from jaxdl._util.text import listing
+from jaxdl._util.types import PyTree
 from jaxdl._util.warning import warn
 
 
@@ -20,7 +20,7 @@ def check_columns(value: object, what: str) -> None:
         )
 
 
-def check_rows(groups: Mapping[str, Any]) -> None:
+def check_rows(groups: Mapping[str, PyTree]) -> None:
     """Warns of pandas objects whose indexes hold the same rows in different orders."""
     indexes = []
     for what, group in groups.items():

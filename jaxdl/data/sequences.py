@@ -1,17 +1,23 @@
 """Padding sequences of different lengths into one array and a mask."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from jaxdl._util.masking import along, combine
+from jaxdl._util.types import DTypeLike
 from jaxdl.data import positions, sparse
 from jaxdl.data.matching import Group
 
+_Key: TypeAlias = str | int | None  # of a member in a dict, in a tuple, or alone
+_Part: TypeAlias = np.ndarray | None
 
-def pad_group(group: Any, length: int | None, what: str, like: Group = None) -> tuple[Group, Group]:
+
+def pad_group(
+    group: Group, length: int | None, what: str, like: Group = None
+) -> tuple[Group, Group]:
     """Pads a list of sequences, or each such list in a dict. Returns the arrays and their masks.
 
     With `like`, the features' masks, a list counts as sequences only if its lengths are unequal
@@ -79,12 +85,12 @@ def join(
     return joined
 
 
-def join_optional(groups: Sequence[Group], counts: Sequence[int], dtype: Any) -> Group:
+def join_optional(groups: Sequence[Group], counts: Sequence[int], dtype: DTypeLike) -> Group:
     """Concatenates weights or row masks, with ones for the parts that have none."""
     if all(group is None for group in groups):
         return None
 
-    def join_member(arrays: Sequence[Any], _: Any) -> np.ndarray:
+    def join_member(arrays: Sequence[_Part], _: _Key) -> np.ndarray:
         steps = max((a.shape[1:] for a in arrays if a is not None), default=())
         parts = [
             _spread(np.ones(count, dtype) if array is None else array, steps)
@@ -95,7 +101,7 @@ def join_optional(groups: Sequence[Group], counts: Sequence[int], dtype: Any) ->
     return _each(groups, join_member)
 
 
-def _each(groups: Sequence[Group], f: Callable[[list[Any], Any], Any]) -> Any:
+def _each(groups: Sequence[Group], f: Callable[[list[Group], _Key], object]) -> Group:
     """`f(the parts' arrays, key)` for each member, in the form of the groups."""
     given = [group for group in groups if group is not None]
     if isinstance(given[0], dict):
@@ -106,7 +112,7 @@ def _each(groups: Sequence[Group], f: Callable[[list[Any], Any], Any]) -> Any:
     return f([_at(group, None) for group in groups], None)
 
 
-def _at(group: Group, key: Any) -> Any:
+def _at(group: Group, key: _Key) -> Group:
     form = {str: dict, int: tuple}.get(type(key))
     if group is not None and form != (type(group) if isinstance(group, dict | tuple) else None):
         raise ValueError(
@@ -119,8 +125,8 @@ def _at(group: Group, key: Any) -> Any:
 
 
 def _join(
-    arrays: Sequence[Any], masks: Sequence[Any], what: str, inherited: Sequence[Group]
-) -> tuple[np.ndarray, Any]:
+    arrays: Sequence[np.ndarray], masks: Sequence[_Part], what: str, inherited: Sequence[Group]
+) -> tuple[np.ndarray, _Part]:
     shapes = sorted({array.shape[1:] for array in arrays})
     timed = any(mask is not None and mask.ndim >= 2 for mask in masks)
     ragged = len(shapes) > 1
@@ -146,7 +152,7 @@ def _join(
     return joined, np.concatenate([_pad_time(mask, steps) for mask in own])
 
 
-def _completed(mask: Any, inherited: Sequence[Any], entries: tuple[int, ...]) -> Any:
+def _completed(mask: _Part, inherited: Sequence[np.ndarray], entries: tuple[int, ...]) -> _Part:
     rank = 0 if mask is None else mask.ndim
     fitting = [m for m in inherited if m.ndim > rank and m.shape == entries[: m.ndim]]
     if any(not np.array_equal(other, fitting[0]) for other in fitting):
@@ -157,12 +163,12 @@ def _completed(mask: Any, inherited: Sequence[Any], entries: tuple[int, ...]) ->
     return combine(mask, *fitting[:1])
 
 
-def _spread(array: Any, entries: tuple[int, ...]) -> np.ndarray:
+def _spread(array: np.ndarray, entries: tuple[int, ...]) -> np.ndarray:
     padded = _pad_time(array, entries[:1] if array.ndim > 1 else ())
     return np.broadcast_to(along(padded, 1 + len(entries)), (len(array), *entries))
 
 
-def _pad_time(array: Any, steps: tuple[int, ...]) -> np.ndarray:
+def _pad_time(array: np.ndarray, steps: tuple[int, ...]) -> np.ndarray:
     if not steps:
         return sparse.on_host(array)
     array = sparse.dense(array)

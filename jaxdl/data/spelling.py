@@ -3,10 +3,12 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jaxdl._util.text import did_you_mean, listing
+
+Record: TypeAlias = Mapping[Any, object]  # cells or columns, by names that need not be text
 
 YES: tuple[str, ...] = ("true", "yes")
 NO: tuple[str, ...] = ("false", "no")
@@ -76,7 +78,7 @@ def find_columns(
     return positions
 
 
-def cells_of(rows: Sequence[Mapping[Any, Any]], wanted: tuple[str, ...]) -> Iterator[list[Any]]:
+def cells_of(rows: Sequence[Record], wanted: tuple[str, ...]) -> Iterator[list[object]]:
     """The wanted cells of each dict."""
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
@@ -89,5 +91,5 @@ def cells_of(rows: Sequence[Mapping[Any, Any]], wanted: tuple[str, ...]) -> Iter
 
 
 @functools.lru_cache(maxsize=256)
-def keys_for(wanted: tuple[str, ...], keys: tuple[Any, ...]) -> list[Any]:
+def keys_for(wanted: tuple[str, ...], keys: tuple[Hashable, ...]) -> list[Hashable]:
     return [keys[position] for position in find_columns(wanted, keys, "The dict")]

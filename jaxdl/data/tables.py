@@ -6,9 +6,29 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
+
+from jaxdl.data.spelling import Record
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 _CSV_ONLY = ("sep", "names", "skip", "skip_after_header", "skip_footer", "encoding", "sheet")
+
+
+class Frame(Protocol):
+    """A table of pandas, Polars, Arrow, Spark or the like, none of which need be installed."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self) -> object: ...
+
+
+_Path: TypeAlias = str | os.PathLike[str]
+TableSource: TypeAlias = Frame | ArrowStream | Record | Sequence[Record] | _Path | Sequence[_Path]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +53,7 @@ class Table:
       sheet: the name of a workbook's sheet. None is the first.
     """
 
-    source: Any = dataclasses.field(repr=False)
+    source: TableSource = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
     missing: Sequence[Any] = ()
     decimal: str | None = None
@@ -98,7 +118,10 @@ class Table:
             ) from None
 
 
-def is_table(value: Any) -> bool:
+TableLike: TypeAlias = Table | TableSource
+
+
+def is_table(value: object) -> TypeGuard[TableLike]:
     """Whether `value` can only be meant as a table. A dict may be a network's inputs, so is not."""
     if isinstance(value, Table) or paths_of(value) or is_spark(value):
         return True
@@ -109,7 +132,7 @@ def is_table(value: Any) -> bool:
     return has_columns and hasattr(kind, "__arrow_c_stream__")
 
 
-def are_rows(value: object) -> bool:
+def are_rows(value: object) -> TypeGuard[Sequence[Record]]:
     """Whether it is a list of dicts."""
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
@@ -119,22 +142,22 @@ def is_one_value(value: object) -> bool:
     return isinstance(value, str | bytes) or not getattr(value, "ndim", hasattr(value, "__len__"))
 
 
-def as_table(value: Any) -> Table:
+def as_table(value: TableLike) -> Table:
     return value if isinstance(value, Table) else Table(value)
 
 
-def paths_of(source: Any) -> list[str]:
+def paths_of(source: object) -> list[str]:
     """The paths that `source` names; empty if it is something else."""
-    items = source if isinstance(source, list | tuple) else [source]
+    items: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if all(isinstance(item, str | os.PathLike) for item in items):
         return [os.fspath(item) for item in items]
     return []
 
 
-def is_spark(value: Any) -> bool:
+def is_spark(value: object) -> TypeGuard["DataFrame"]:
     return is_instance(value, "pyspark.sql", "DataFrame")
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` without the import: a library that is not loaded has made no objects."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

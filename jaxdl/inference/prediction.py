@@ -10,9 +10,10 @@ import numpy as np
 from jaxdl import losses
 from jaxdl._util import masking
 from jaxdl._util.text import listing
-from jaxdl._util.types import ArrayLike, PyTree
+from jaxdl._util.types import ArrayLike
 from jaxdl.data import kinds
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.matching import GroupLike
 from jaxdl.data.types import Data
 from jaxdl.inference import requests
 from jaxdl.inference.padding import bucket
@@ -32,7 +33,7 @@ def predict(
     state: State,
     inputs: Data | ArrayLike,
     *,
-    masks: PyTree = None,
+    masks: GroupLike = None,
     batch_size: int = 128,
     strategy: Strategy | None = None,
 ) -> Any:  # an array or a dict, by the network; a union would make every caller check
@@ -122,7 +123,7 @@ def _features(batch: MultiDataSet) -> MultiDataSet:
     return MultiDataSet(batch.features, feature_masks=batch.feature_masks, row_mask=batch.row_mask)
 
 
-def _data(plan: Plan, inputs: object, masks: object) -> object:
+def _data(plan: Plan, inputs: Any, masks: GroupLike) -> object:
     """A MultiDataSet, or a source of batches."""
     if isinstance(inputs, list | tuple):
         if inputs and _is_batch(inputs[0]):

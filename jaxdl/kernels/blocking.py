@@ -3,14 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdl._util.types import PyTree
 
-def stored(f: Callable[..., Any], *arrays: Any) -> Any:
+T = TypeVar("T")
+
+Results = TypeVar("Results", bound=tuple[PyTree, PyTree])  # one for each image, and a sum
+
+
+def stored(f: Callable[..., T], *arrays: PyTree) -> T:
     """`f(*arrays)`, written to memory once instead of being recomputed wherever it is read.
 
     XLA does not fuse across a branch, and compiles equal loops once. JAX 0.10 does fuse across an
@@ -43,7 +49,7 @@ def sum_blocks(f: Callable[..., jax.Array], size: int, *arrays: jax.Array) -> ja
     return map_and_sum_blocks(lambda *blocks: (None, f(*blocks)), size, *arrays)[1]
 
 
-def map_and_sum_blocks(f: Callable[..., Any], size: int, *arrays: jax.Array) -> tuple[Any, Any]:
+def map_and_sum_blocks(f: Callable[..., Results], size: int, *arrays: jax.Array) -> Results:
     """Both in one loop, for an `f` that gives a result per image and a sum. Either may be None."""
     first = arrays[0]
     size = _even_size(len(first), size)
@@ -52,20 +58,22 @@ def map_and_sum_blocks(f: Callable[..., Any], size: int, *arrays: jax.Array) -> 
     blocks, rest = divmod(len(first), size)
     f = jax.jit(f)  # traced once for both uses
 
-    def add_block(index: jax.Array, so_far: tuple[Any, Any]) -> tuple[Any, Any]:
+    def add_block(index: jax.Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         start = index * size
         images, total = f(*(lax.dynamic_slice_in_dim(array, start, size) for array in arrays))
         return place(so_far[0], images, start), jax.tree.map(jnp.add, so_far[1], total)
 
-    def place(whole: Any, images: Any, start: Any) -> Any:
+    def place(
+        whole: jax.Array, images: jax.Array | None, start: jax.Array | int
+    ) -> jax.Array | None:
         return None if images is None else lax.dynamic_update_slice_in_dim(whole, images, start, 0)
 
     def blank(images: jax.Array) -> jax.Array:
-        # Any filling will do. Zeros depend on nothing, so XLA would make them long before use.
+        # The values do not matter. XLA would allocate zeros long before they are needed.
         shape = (len(first), *images.shape[1:])
         return first if first.shape == shape else jnp.broadcast_to(first[0, 0, 0, 0], shape)
 
-    # The images left over. If there are none, this only tells the results' shapes and mesh types.
+    # The images that fill no block. If there are none, this only gives the results' types.
     images, total = f(*(lax.slice_in_dim(array, -(rest or size), None) for array in arrays))
     whole = jax.tree.map(blank, images)
     if rest:

@@ -23,7 +23,10 @@ def bias_add(
     layout: str = "NHWC",
     forward_mode: bool = False,
 ) -> jax.Array:
-    """`x + multiplier * bias`, with one bias per channel. Forward mode always works."""
+    """`x + multiplier * bias`, with one bias per channel. Forward mode always works.
+
+    `x` is (batch, ..., channels), or with "NCHW" (batch, channels, ...); `bias` is (channels,).
+    """
     x, bias = operands.as_floats(x, bias)
     axis = operands.channel_axis("bias_add", x, layout, bias=bias)
     if jnp.ndim(multiplier):
@@ -34,14 +37,14 @@ def bias_add(
 def bias_multiply(
     x: ArrayLike, bias: ArrayLike, *, layout: str = "NHWC", forward_mode: bool = False
 ) -> jax.Array:
-    """`x * bias`, with one factor per channel. Forward mode always works."""
+    """`x * bias`, with the shapes of `bias_add`. Forward mode always works."""
     x, bias = operands.as_floats(x, bias)
     axis = operands.channel_axis("bias_multiply", x, layout, bias=bias)
     return program(_multiply, "bias_multiply", "elementwise", 1)(axis, x, bias)
 
 
 def channel_sums(x: ArrayLike, *, layout: str = "NHWC", forward_mode: bool = False) -> jax.Array:
-    """The sum over every axis but the channels'. Forward mode always works."""
+    """The sum over every axis but the channels', as (channels,). Forward mode always works."""
     (x,) = operands.as_floats(x)
     axis = operands.channel_axis("channel_sums", x, layout)
     terms = math.prod(n for a, n in enumerate(x.shape) if a != axis)
@@ -49,7 +52,7 @@ def channel_sums(x: ArrayLike, *, layout: str = "NHWC", forward_mode: bool = Fal
 
 
 def relu_backward(x: ArrayLike, dout: ArrayLike, *, layout: str = "NHWC") -> jax.Array:
-    """`dout` where `x > 0`, and 0 elsewhere: at 0 and at NaN too."""
+    """`dout` where `x > 0`, and 0 elsewhere: at 0 and at NaN too. All have one shape."""
     x, dout = operands.as_floats(x, dout)
     operands.check_layout("relu_backward", layout)
     operands.check_same_shape("relu_backward", x, dout)

@@ -149,9 +149,8 @@ def pool(
     window = place_pool(op, x.shape[1:-1], size, stride, padding)
     if x.ndim == 3:
         edges = ((0, 0), *window.padding)
-        return kernel(x[:, None], (1, *window.size), stride=(1, *window.stride), padding=edges)[
-            :, 0
-        ]
+        y = kernel(x[:, None], (1, *window.size), stride=(1, *window.stride), padding=edges)
+        return y[:, 0]
     images = x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
     y = kernel(images, window.size[-2:], stride=window.stride[-2:], padding=window.padding[-2:])
     if x.ndim == 4:

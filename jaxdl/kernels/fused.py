@@ -1,11 +1,11 @@
 """Batch norm and max pooling in one, so that the normalised image is never written."""
 
 import dataclasses
-from collections.abc import Hashable
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdl._util.types import AxisName
 from jaxdl.kernels import normalization, operands
 from jaxdl.kernels.geometry import Padding, Size
 from jaxdl.kernels.normalization import BatchNormResult
@@ -26,7 +26,7 @@ def batch_norm_max_pool(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     mask: ArrayLike | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
     layout: str = "NHWC",
     forward_mode: bool = False,
 ) -> BatchNormResult:
@@ -34,6 +34,8 @@ def batch_norm_max_pool(
 
     Normalising keeps or reverses the order within a channel, so this pools first and normalises a
     fraction of the data. A ReLU between the two can be applied to the result.
+
+    `x` is (batch, height, width, channels), or NCHW, and `out` is smaller as by `max_pool`.
     """
     if mask is not None and jnp.ndim(mask) != 1:
         raise ValueError(f"batch_norm_max_pool: the mask must be (batch,), got {jnp.shape(mask)}.")

@@ -4,34 +4,37 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax.extend import core
 from rich.table import Table
 
+from jaxdl._util.jaxprs import Atom, dtype_of, shape_of
 from jaxdl._util.text import render
+
+T = TypeVar("T")
 
 _PREFIX = "jaxdl:"
 
 
 def program(
-    function: Callable[..., Any], op: str, algorithm: str, flops_per_output: float
-) -> Callable[..., Any]:
+    function: Callable[..., T], op: str, algorithm: str, flops_per_output: float
+) -> Callable[..., T]:
     """`function(static, *arrays)` jitted under a name that `explain` and profiles show."""
     return joint_program(function, [(op, algorithm, flops_per_output)])
 
 
 def joint_program(
-    function: Callable[..., Any], kernels: Sequence[tuple[str, str, float]]
-) -> Callable[..., Any]:
+    function: Callable[..., T], kernels: Sequence[tuple[str, str, float]]
+) -> Callable[..., T]:
     """A `program` for several kernels, each with a result and an equal share of the arrays."""
     return _jit_named(function, _PREFIX + ",".join(":".join(map(str, k)) for k in kernels))
 
 
 @functools.cache
-def _jit_named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def named(*args: Any) -> Any:
+def _jit_named(function: Callable[..., T], name: str) -> Callable[..., T]:
+    def named(*args: object) -> T:
         return function(*args)
 
     named.__name__ = named.__qualname__ = name
@@ -89,7 +92,7 @@ class Explanation:
         return render(table, f"{self.flops:,} FLOPs in all")
 
 
-def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
+def explain(f: Callable[..., object], *args: object, platform: str | None = None) -> Explanation:
     """Lists the kernel calls in `f(*args)`, with shapes, algorithms and FLOPs. Nothing is run.
 
     Pass `jax.grad(f)` to see the backward pass too. `platform` ("cpu", "gpu" or "tpu") defaults
@@ -105,11 +108,11 @@ class Traced(NamedTuple):
     op: str
     algorithm: str
     flops_per_output: float
-    inputs: Sequence[Any]
-    output: Any
+    inputs: Sequence[Atom]
+    output: Atom
 
 
-def kernels_of(eqn: Any) -> list[Traced]:
+def kernels_of(eqn: core.JaxprEqn) -> list[Traced]:
     """The kernels that an equation of a jaxpr calls."""
     name = str(eqn.params.get("name", ""))
     if not name.startswith(_PREFIX):
@@ -131,17 +134,17 @@ def _algorithm_on(platform: str, op: str, algorithm: str) -> str:
     return "blocked" if algorithm == "cudnn" and platform != "gpu" else algorithm
 
 
-def _calls(jaxpr: Any, count: int, platform: str) -> Iterator[KernelCall]:
+def _calls(jaxpr: core.Jaxpr, count: int, platform: str) -> Iterator[KernelCall]:
     for eqn in jaxpr.eqns:
         kernels = kernels_of(eqn)
         for op, algorithm, flops_per_output, inputs, output in kernels:
             yield KernelCall(
                 op=op,
                 algorithm=_algorithm_on(platform, op, algorithm),
-                input_shapes=tuple(variable.aval.shape for variable in inputs),
-                output_shape=output.aval.shape,
-                dtype=str(output.aval.dtype),
-                flops=round(flops_per_output * math.prod(output.aval.shape)),
+                input_shapes=tuple(map(shape_of, inputs)),
+                output_shape=shape_of(output),
+                dtype=str(dtype_of(output)),
+                flops=round(flops_per_output * math.prod(shape_of(output))),
                 count=count,
             )
         if kernels:

@@ -151,9 +151,10 @@ def _total_and_tangent(
     flops = (1 + wanted.x + wanted.kernel) * _flops(head) / head.entries
     run = program(_losses_and_gradients, "head_with_gradients", "chunked", flops)
     losses, *gradients = run((loss, wanted), *primals)
+    assert losses is not None
     total = (weights * losses).sum()[None]
     pairs = zip((*gradients, losses), moves, strict=True)
-    terms = ((gradient * move).sum() for gradient, move in pairs if move is not None)
+    terms = ((g * move).sum() for g, move in pairs if g is not None and move is not None)
     return total, sum(terms, jnp.zeros_like(total)).astype(total.dtype)
 
 

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,9 @@ def _find_cell(window: Window, x: jax.Array) -> jax.Array:
     cells = math.prod(window.image)
     numbers = jnp.arange(cells, dtype=jnp.int32).reshape(1, *window.image, 1)
 
-    def better(left: Any, right: Any) -> Any:
+    def better(
+        left: tuple[jax.Array, jax.Array], right: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         (a, a_cell), (b, b_cell) = left, right
         tied = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
         keep = jnp.where(tied, a_cell < b_cell, (a > b) | jnp.isnan(a))

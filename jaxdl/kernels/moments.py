@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdl._util import masking, meshes
+from jaxdl._util.types import AxisName
 from jaxdl.kernels import operands
 
 _PART_SIZES = range(256, 8, -1)
@@ -79,7 +79,7 @@ class Channels:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def moments(
-    channels: Channels, axis_name: Hashable | None, x: jax.Array, mask: jax.Array | None
+    channels: Channels, axis_name: AxisName, x: jax.Array, mask: jax.Array | None
 ) -> Statistics:
     """The count, mean and biased variance. Over `axis_name` it takes one collective."""
     count = channels.count(x, mask)
@@ -95,7 +95,7 @@ def moments(
 @moments.defjvp
 def _moments_jvp(
     channels: Channels,
-    axis_name: Hashable | None,
+    axis_name: AxisName,
     primals: tuple[jax.Array, jax.Array | None],
     tangents: tuple[jax.Array, object],
 ) -> tuple[Statistics, Statistics]:
@@ -108,7 +108,7 @@ def _moments_jvp(
     return (count, mean, var), (jnp.zeros_like(count), sums[0] / divisor, 2 * sums[1] / divisor)
 
 
-def summed_over(axis_name: Hashable | None, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+def summed_over(axis_name: AxisName, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Vectors and scalars summed over the devices in one collective; a `psum` makes one each."""
     if axis_name is None:
         return arrays

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdl._util import masking
 from jaxdl._util.masking import at_least_float32
+from jaxdl._util.types import AxisName
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.moments import Channels, moments, summed_over
@@ -33,7 +32,7 @@ class BatchNormResult:
 @dataclasses.dataclass(frozen=True)
 class _Norm(Channels):
     train: bool
-    axis_name: Hashable | None
+    axis_name: AxisName
     own_statistics: bool  # whether mean and variance are those of the values being normalised
 
     @property
@@ -52,7 +51,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     mask: ArrayLike | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
     layout: str = "NHWC",
     forward_mode: bool = False,
 ) -> BatchNormResult:
@@ -104,7 +103,7 @@ def prepare(
     epsilon: float,
     momentum: float,
     mask: ArrayLike | None,
-    axis_name: Hashable | None,
+    axis_name: AxisName,
     layout: str,
 ) -> Prepared:
     (x,) = operands.as_floats(x)
@@ -132,12 +131,14 @@ def batch_norm_backward(
     *,
     train: bool,
     mask: ArrayLike | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
     layout: str = "NHWC",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients `(dx, dscale, dbias)` of `batch_norm(...).out`, given the same options.
 
     With `axis_name`, `dscale` and `dbias` are this device's share of the sum.
+
+    `dout` and `dx` have the shape of `x`. The others have one value per channel.
     """
     op = "batch_norm_backward"
     x, dout = operands.as_floats(x, dout)
@@ -158,7 +159,7 @@ def _describe(
     vectors: dict[str, jax.Array],
     train: bool,
     mask: ArrayLike | None,
-    axis_name: Hashable | None,
+    axis_name: AxisName,
     layout: str,
 ) -> tuple[_Norm, jax.Array | None]:
     axis = operands.channel_axis(op, x, layout, **vectors)
@@ -259,22 +260,24 @@ def _sums_in_parts(
     return first, second
 
 
-def _run_backward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _run_backward(norm: _Norm, *arrays: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
     flops = 9 if norm.own_statistics else 5
     return program(_gradients, "batch_norm_backward", norm.phase, flops)(norm, *arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalize(norm: _Norm, *arrays: Any) -> jax.Array:
+def _normalize(norm: _Norm, *arrays: jax.Array | None) -> jax.Array:
     return program(_affine, "batch_norm", norm.phase, 7 if norm.train else 3)(norm, *arrays)
 
 
-def _normalize_forward(norm: _Norm, *arrays: Any) -> tuple[jax.Array, Any]:
+def _normalize_forward(norm: _Norm, *arrays: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     mask, x, scale, _, mean, inv_std = arrays
     return _normalize.fun(norm, *arrays), (mask, x, scale, mean, inv_std)
 
 
-def _normalize_backward(norm: _Norm, kept: Any, dout: jax.Array) -> tuple[Any, ...]:
+def _normalize_backward(
+    norm: _Norm, kept: tuple[jax.Array, ...], dout: jax.Array
+) -> tuple[jax.Array | None, ...]:
     dx, dscale, dbias = _run_backward(norm, *kept, dout)
     if norm.own_statistics:  # dx already holds the paths through the batch's statistics
         return None, dx, dscale, dbias, None, None

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdl._util.masking import at_least_float32
+from jaxdl._util.types import DTypeLike
 from jaxdl.kernels import max_routing, operands
 from jaxdl.kernels.geometry import Padding, Size, Sizes, Window, pad_image, place_pool
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.max_routing import Winner
 from jaxdl.kernels.operands import from_nhwc, to_nhwc
 from jaxdl.kernels.reverse_mode import reverse_only
+
+T = TypeVar("T")
 
 _MAX_UNROLLED_TAPS = 16
 
@@ -29,10 +33,10 @@ class _Pool:
     algorithm: str
     count_padding: bool = True
 
-    def forward(self, op: str, function: Any, *arrays: Winner) -> Any:
+    def forward(self, op: str, function: Callable[..., T], *arrays: Winner) -> T:
         return program(function, op, self.algorithm, self.window.taps)(self, *arrays)
 
-    def backward(self, op: str, function: Any, *arrays: Winner) -> Any:
+    def backward(self, op: str, function: Callable[..., T], *arrays: Winner) -> T:
         per_cell = self.window.taps * math.prod(self.window.out) / math.prod(self.window.image)
         return program(function, op, self.algorithm, per_cell)(self, *arrays)
 
@@ -50,6 +54,8 @@ def max_pool(
 
     The first maximum in row-major order gets the whole gradient. A NaN wins its window, and
     padding never does. The other options are those of `conv2d`.
+
+    (batch, height, width, channels) -> (batch, new height, new width, channels), or NCHW.
     """
     (x,) = operands.as_floats(x)
     placed = _place("max_pool", x, window, stride, padding, layout)
@@ -67,7 +73,10 @@ def max_pool_backward(
     layout: str = "NHWC",
     relu: bool = False,
 ) -> jax.Array:
-    """The gradient of `max_pool(x)`, or with `relu=True` of `max_pool(relu(x))`."""
+    """The gradient of `max_pool(x)`, or with `relu=True` of `max_pool(relu(x))`.
+
+    `dout` has the shape of the pool's output, and the result that of `x`.
+    """
     x, dout = operands.vary_alike(*operands.as_floats(x, dout))
     placed = _place("max_pool_backward", x, window, stride, padding, layout, dout)
     pool = _Pool(placed, layout, max_routing.choose(placed))
@@ -88,6 +97,8 @@ def avg_pool(
     """The mean of each window; `stride` defaults to `window`.
 
     Padding counts as zeros, or with `count_padding=False` is left out of the mean.
+
+    (batch, height, width, channels) -> (batch, new height, new width, channels), or NCHW.
     """
     (x,) = operands.as_floats(x)
     placed = _place("avg_pool", x, window, stride, padding, layout)
@@ -105,7 +116,10 @@ def avg_pool_backward(
     count_padding: bool = True,
     layout: str = "NHWC",
 ) -> jax.Array:
-    """The gradient of `avg_pool(x)`. Only the shape and dtype of `x` matter."""
+    """The gradient of `avg_pool(x)`. Only the shape and dtype of `x` matter.
+
+    `dout` has the shape of the pool's output, and the result that of `x`.
+    """
     x, dout = operands.as_floats(x, dout)
     placed = _place("avg_pool_backward", x, window, stride, padding, layout, dout)
     return _avg_backward(_Pool(placed, layout, "window_sum", count_padding), None, dout)[0]
@@ -166,7 +180,7 @@ def _window_sums(x: jax.Array, size: Sizes, stride: Sizes) -> jax.Array:
     return functools.reduce(lax.add, window.views(lax.optimization_barrier(x)))
 
 
-def _divisor(pool: _Pool, dtype: Any) -> np.ndarray:
+def _divisor(pool: _Pool, dtype: DTypeLike) -> np.ndarray:
     """How many cells each window's mean is over."""
     window = pool.window
     if pool.count_padding:

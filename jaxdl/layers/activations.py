@@ -1,7 +1,6 @@
 """Activation functions, by name or a user's own."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -37,7 +36,7 @@ def is_users(activation: ActivationLike | None) -> bool:
     return callable(activation) and activation not in ACTIVATIONS.values()
 
 
-def has_users_activation(layer: Any) -> bool:
+def has_users_activation(layer: object) -> bool:
     return any(is_users(getattr(layer, field, None)) for field in ("activation", "function"))
 
 
@@ -49,7 +48,7 @@ def activate(
     if function in (jax.nn.softmax, jax.nn.log_softmax) and x.shape[-1] == 1:
         raise ValueError(ONE_UNIT_SOFTMAX)
     if function in _WITH_INTERMEDIATES:
-        return jax.checkpoint(function)(x)  # to redo it costs less than to store its steps
+        return jax.checkpoint(function)(x)  # recomputing is cheaper than storing intermediates
     if real is None or not is_users(activation) or real.shape != x.shape[:-1][: real.ndim]:
         return function(x)
     # On padding its value or slope may be NaN, which would reach the weights' gradients as 0 * NaN.

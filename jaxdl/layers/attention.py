@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 
 from jaxdl import kernels
 from jaxdl._util import masking
+from jaxdl._util.types import Shaped
 from jaxdl.layers import caches
 from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, refuse_where, store_tuples
@@ -53,7 +53,7 @@ class _Attention(Weighted):
         if self.scale is not None and not (_is_number(self.scale) and math.isfinite(self.scale)):
             raise ValueError(f"{kind}: scale must be a finite number, got {self.scale!r}.")
 
-    def _size(self, x: Any) -> int:
+    def _size(self, x: Shaped) -> int:
         features = expect_sequence(x)
         if self.head_size is None and features % self.heads:
             raise ValueError(
@@ -61,7 +61,7 @@ class _Attention(Weighted):
             )
         return self.head_size or features // self.heads
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         size, features = self._size(xs[0]), xs[0].shape[-1]
         shared = (expect_sequence(xs[-1]), (self.kv_heads or self.heads) * size)
         shapes = {
@@ -75,17 +75,37 @@ class _Attention(Weighted):
         return {n: self.new_affine(keys[n], shapes[n], n in biased) for n in shapes}, {}
 
     def _attend(
-        self, ctx: Context, q: jax.Array, k: jax.Array, v: jax.Array, **pattern: Any
+        self,
+        ctx: Context,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        *,
+        mask: jax.Array | None,
+        causal: bool = False,
+        window: int | None = None,
     ) -> jax.Array:
         dropout = self.dropout if ctx.train else 0.0
         keys = ctx.row_keys() if dropout else None
-        options = {"scale": self.scale, "dropout": dropout, **pattern}
-        return kernels.attention(q, k, v, keys=keys, forward_mode=ctx.forward_mode, **options)
+        return kernels.attention(
+            q,
+            k,
+            v,
+            mask=mask,
+            causal=causal,
+            window=window,
+            scale=self.scale,
+            dropout=dropout,
+            keys=keys,
+            forward_mode=ctx.forward_mode,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class SelfAttention(_Attention):
     """Scaled dot-product attention of a sequence to its own unmasked steps.
+
+    (batch, time, features) -> (batch, time, units), by `softmax(scale * q @ k.T) @ v` in each head.
 
     The parameters are the dense maps `query`, `key`, `value` and `out`. Windows and rotary
     positions count only unmasked steps.
@@ -103,6 +123,12 @@ class SelfAttention(_Attention):
       rope: rotary positions. Features `i` and `i + n` of each query and key turn by
         `position * frequency[i]`. Give the `n` frequencies, or a base such as 10_000 for
         `base ** (-i / n)` with `n = head_size / 2`.
+
+    Example:
+      >>> from jaxdl import Sequential
+      >>> net = Sequential([SelfAttention(4, causal=True, rope=10_000)])
+      >>> net.summary(np.zeros((2, 10, 32))).nodes[-1].shape
+      (2, 10, 32)
     """
 
     _: dataclasses.KW_ONLY
@@ -122,7 +148,7 @@ class SelfAttention(_Attention):
             )
         object.__setattr__(self, "rope", tuple(map(float, given)))
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         self._frequencies(self._size(xs[0]))
         return super().init(key, *xs)
 
@@ -140,7 +166,7 @@ class SelfAttention(_Attention):
             )
         return np.array(self.rope)
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         if not self.causal:
             raise ValueError("it cannot be stepped: it attends to later steps. Set causal=True.")
         (x,), bounds = xs, [n for n in (self.window, max_length) if n is not None]
@@ -149,11 +175,11 @@ class SelfAttention(_Attention):
         heads = self.kv_heads or self.heads
         return caches.empty(x.shape[0], heads, min(bounds), self._size(x), x.dtype)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = ctx.cast(xs[0])
         real = time_mask(ctx.masks[0], x)
         x, size = masking.fill(x, real), self._size(x)
-        # A window is a number of places, so masked steps must not lie between the real ones.
+        # The kernel's window counts masked steps too, so the real ones are moved to the front.
         order = None
         if self.window is not None and real is not None:
             order = jnp.argsort(~real, axis=1, stable=True)
@@ -167,12 +193,14 @@ class SelfAttention(_Attention):
         if cache is None:
             mixed = self._attend(ctx, q, k, v, mask=real, causal=self.causal, window=self.window)
         else:
-            mixed, cache = self._go_on(ctx, cache, (q, k, v), places, real_steps(real, x))
+            mixed, cache = self._attend_with_cache(
+                ctx, cache, (q, k, v), places, real_steps(real, x)
+            )
         y = masking.fill(_joined(params["out"], mixed), real)
         y = y if order is None else _reordered(y, jnp.argsort(order, axis=1))
         return Result(y, carry=cache)
 
-    def _go_on(
+    def _attend_with_cache(
         self,
         ctx: Context,
         cache: Carry,
@@ -202,12 +230,14 @@ class CrossAttention(_Attention):
 
     The two may differ in length and in features; the output has the mask of `x`. The parameters
     and the options are as for `SelfAttention`.
+
+    (batch, time, features), (batch, memory steps, memory features) -> (batch, time, units).
     """
 
     arity = (2, 2)
     whole_inputs = (1,)
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         """The memory's keys and values, so that only the first piece needs to bring it."""
         x, memory = xs
         rows, steps = memory.shape[:2]
@@ -215,7 +245,7 @@ class CrossAttention(_Attention):
         del cache["length"]
         return {**cache, "mask": jnp.zeros((rows, steps), bool), "filled": jnp.zeros(rows, bool)}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, cache = ctx.cast(xs[0]), ctx.carry
         real, size = time_mask(ctx.masks[0], x), self._size(x)
         q = _split(params["query"], masking.fill(x, real), size)

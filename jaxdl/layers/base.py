@@ -2,25 +2,29 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Final, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxdl._util import masking
+from jaxdl._util.types import AxisName, DTypeLike, Key, PyTree
 
-Params = dict[str, Any]
-State = dict[str, Any]
-Carry = dict[str, Any]
+T = TypeVar("T")
+
+Params = dict[str, PyTree]
+State = dict[str, PyTree]
+Carry = dict[str, PyTree]
 
 
 class _Default(enum.Enum):
     KEEP = "keep"
 
 
-KEEP = _Default.KEEP
+KEEP: Final = _Default.KEEP  # a default that means "as it was", where None has another meaning
+Keep: TypeAlias = _Default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Result:
     y: jax.Array
     _: dataclasses.KW_ONLY
     state: State | None = None
-    mask: Any = KEEP
+    mask: jax.Array | Keep | None = KEEP
     loss: jax.Array | None = None
     carry: Carry | None = None
 
@@ -61,18 +65,18 @@ class Context:
     """
 
     train: bool = False
-    axis_name: Hashable | None = None
-    dtype: Any = jnp.float32
+    axis_name: AxisName = None
+    dtype: DTypeLike = jnp.float32
     forward_mode: bool = False
     path: str = ""
-    key: Any = None
-    masks: tuple[Any, ...] = (None,)
-    row_mask: Any = None
-    row_ids: Any = None
+    key: Key | None = None
+    masks: tuple[jax.Array | None, ...] = (None,)
+    row_mask: jax.Array | None = None
+    row_ids: jax.Array | None = None
     carry: Carry | None = None
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> jax.Array | None:
         """True for the entries that no input's mask and no row padding excludes; or None."""
         return masking.combine(*self.masks, self.row_mask)
 
@@ -83,9 +87,10 @@ class Context:
         """
         if self.key is None:
             raise ValueError("it draws random numbers, so it needs a key. Pass key=.")
-        return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.row_ids)
+        fold_in: Callable[..., Key] = jax.random.fold_in
+        return jax.vmap(fold_in, (None, 0))(self.key, self.row_ids)
 
-    def cast(self, tree: Any) -> Any:
+    def cast(self, tree: T) -> T:
         """Arrays, such as parameters, in the dtype to compute in."""
         return jax.tree.map(lambda array: jnp.asarray(array, self.dtype), tree)
 
@@ -103,15 +108,15 @@ class Layer:
 
     whole_inputs: ClassVar[tuple[int, ...]] = ()
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         """The parameters and state, as dicts, for inputs described by `ShapeDtypeStruct`s."""
         return {}, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         """The output for a batch of inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define apply().")
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry | None:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry | None:
         """What `ctx.carry` is before the first piece of a sequence: arrays that lead with the rows.
 
         Define it if the layer mixes time steps or counts them, and return the next one from `apply`
@@ -121,7 +126,7 @@ class Layer:
         """
         return None
 
-    def penalty(self, params: Params) -> Any:
+    def penalty(self, params: Params) -> jax.Array | float:
         """A scalar that is added to the loss."""
         return 0.0
 
@@ -170,7 +175,7 @@ def same_rows(*rows: Rows) -> Rows:
     return rows[0]
 
 
-def row_ids(count: int, axis_name: Hashable | None) -> jax.Array:
+def row_ids(count: int, axis_name: AxisName) -> jax.Array:
     """The places in the global batch of this device's `count` rows."""
     local = jnp.arange(count, dtype=jnp.int32)
     return local if axis_name is None else local + jax.lax.axis_index(axis_name) * count

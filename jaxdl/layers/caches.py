@@ -5,16 +5,15 @@ steps are left out, and step `n` lies in slot `n % slots`, so that a window need
 than it is wide.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxdl._util import masking
+from jaxdl._util.types import DTypeLike
 from jaxdl.layers.base import Carry
 
 
-def empty(rows: int, heads: int, slots: int, size: int, dtype: Any) -> Carry:
+def empty(rows: int, heads: int, slots: int, size: int, dtype: DTypeLike) -> Carry:
     arrays = {name: jnp.zeros((rows, heads, slots, size), dtype) for name in ("key", "value")}
     return {**arrays, "length": jnp.zeros(rows, jnp.int32)}
 
@@ -50,7 +49,7 @@ def before(
 
 
 def attend(q: jax.Array, cache: Carry, known: jax.Array, scale: float | None) -> jax.Array:
-    """Of one step to the `known` slots, (batch, slots), reading the cache where it lies."""
+    """One step's attention to the `known` slots, (batch, slots), without copying the cache."""
     k, v = (jnp.asarray(cache[name], q.dtype) for name in ("key", "value"))
     rows, heads, _, size = k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)

@@ -1,16 +1,20 @@
 """Checks of layers' options and of their inputs' shapes."""
 
 import numbers
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from jaxdl._util import masking
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import Shaped
+
+Function: TypeAlias = Callable[..., jax.Array]
 
 
-def look_up(value: Any, known: dict[str, Any], what: str) -> Any:
+def look_up(value: str | Function, known: Mapping[str, Function], what: str) -> Function:
     if callable(value):
         return value
     if not isinstance(value, str) or value not in known:
@@ -21,11 +25,11 @@ def look_up(value: Any, known: dict[str, Any], what: str) -> Any:
     return known[value]
 
 
-def is_size(value: Any) -> bool:
+def is_size(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-def check_sizes(layer: Any, *fields: str) -> None:
+def check_sizes(layer: object, *fields: str) -> None:
     """Raises unless these fields are positive ints, and stores them as plain ones."""
     for field in fields:
         value = getattr(layer, field)
@@ -36,7 +40,7 @@ def check_sizes(layer: Any, *fields: str) -> None:
         object.__setattr__(layer, field, int(value))
 
 
-def check_choice(layer: Any, field: str, choices: Any) -> None:
+def check_choice(layer: object, field: str, choices: Collection[str]) -> None:
     value = getattr(layer, field)
     if value not in choices:
         raise ValueError(
@@ -45,17 +49,17 @@ def check_choice(layer: Any, field: str, choices: Any) -> None:
         )
 
 
-def store_tuples(layer: Any, *fields: str) -> None:
+def store_tuples(layer: object, *fields: str) -> None:
     """Stores lists as tuples, so that the layer stays immutable and hashable."""
 
-    def frozen(value: Any) -> Any:
+    def frozen(value: object) -> object:
         return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
     for field in fields:
         object.__setattr__(layer, field, frozen(getattr(layer, field)))
 
 
-def expect_rank(x: Any, *axes: str) -> None:
+def expect_rank(x: Shaped, *axes: str) -> None:
     if len(x.shape) != len(axes):
         images = axes[-1] == "channels" and len(x.shape) == len(axes) - 1
         hint = " For one channel, add the axis: x[..., None]." if images else ""
@@ -71,7 +75,7 @@ def refuse_where(bad: jax.Array, y: jax.Array, problem: str) -> jax.Array:
     return y
 
 
-def feature_count(x: Any) -> int:
+def feature_count(x: Shaped) -> int:
     if len(x.shape) < 2:
         raise ValueError(
             f"it takes (batch, ..., features), got shape {x.shape}. "

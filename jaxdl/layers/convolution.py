@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -79,17 +79,27 @@ class _Grouped(_Convolution):
     _: dataclasses.KW_ONLY
     groups: int = 1
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         return self._new_filters(key, xs[0], self.filters, self.groups), {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         y = with_kernel(params, lambda k: self._convolve(ctx, xs[0], k, self.groups), self.groups)
         return Result(self._finish(params, y, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
 class Conv2D(_Grouped):
-    """A convolution over images, with an HWIO `kernel`. The options are `kernels.conv2d`'s."""
+    """A convolution over images, with a (height, width, channels / groups, filters) `kernel`.
+
+    (batch, height, width, channels) -> (batch, new height, new width, filters). The options are
+    `kernels.conv2d`'s. With "SAME" padding a new size is `ceil(size / stride)`.
+
+    Example:
+      >>> from jaxdl import Sequential
+      >>> net = Sequential([Conv2D(16, 3, stride=2, activation="relu")])
+      >>> net.summary(jnp.zeros((8, 28, 28, 1))).nodes[-1].shape
+      (8, 14, 14, 16)
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,31 +114,37 @@ class Conv3D(_Grouped):
 
 @dataclasses.dataclass(frozen=True)
 class DepthwiseConv2D(_Convolution):
-    """Convolves each channel alone, with `multiplier` filters of its own."""
+    """Convolves each channel alone, with `multiplier` filters of its own.
+
+    (batch, height, width, channels) -> (batch, new height, new width, channels * multiplier).
+    """
 
     kernel_size: Size
     _: dataclasses.KW_ONLY
     multiplier: int = 1
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         shape = (*self._sizes("kernel_size"), 1, channels_of(xs[0], 2) * self.multiplier)
         return self.new_affine(key, shape, self.use_bias), {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         y = self._convolve(ctx, xs[0], params["kernel"], xs[0].shape[-1])
         return Result(self._finish(params, y, ctx.mask))
 
 
 @dataclasses.dataclass(frozen=True)
 class SeparableConv2D(_Convolution):
-    """A depthwise convolution (`depthwise_kernel`), then a 1x1 one (`kernel`)."""
+    """A depthwise convolution (`depthwise_kernel`), then a 1x1 one (`kernel`).
+
+    (batch, height, width, channels) -> (batch, new height, new width, filters).
+    """
 
     filters: int
     kernel_size: Size
     _: dataclasses.KW_ONLY
     multiplier: int = 1
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         first, second = jax.random.split(key)
         between = channels_of(xs[0], 2) * self.multiplier
         return {
@@ -136,7 +152,7 @@ class SeparableConv2D(_Convolution):
             **self.new_affine(second, (1, 1, between, self.filters), self.use_bias),
         }, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         y = self._convolve(ctx, xs[0], params["depthwise_kernel"], xs[0].shape[-1])
         z = with_kernel(
             params,
@@ -165,10 +181,10 @@ class _Transposed(_Convolution):
                 "less padding."
             )
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         return self._new_filters(key, xs[0], self.filters), {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, mask, stride = as_input(ctx, xs[0], self._rank), ctx.masks[0], self._sizes("stride")
         crops = self._crops()
         # How much longer than `stride` times the input each axis of the output is.
@@ -220,6 +236,8 @@ class Conv2DTranspose(_Transposed):
     "SAME" gives `stride` times the size. Numbers crop the full result, like PyTorch's padding.
     Either way `output_padding` then gives that many more rows and columns, at the end.
     `kernel` is (height, width, input channels, filters), oriented as in PyTorch and Keras.
+
+    (batch, height, width, channels) -> (batch, new height, new width, filters).
     """
 
 
@@ -229,6 +247,8 @@ class Conv1DTranspose(_Transposed):
 
     The options are `Conv2DTranspose`'s; `padding` is "SAME", "VALID", an int or (before, after).
     `kernel` is (size, input features, filters).
+
+    (batch, time, features) -> (batch, new time, filters).
     """
 
     kernel_size: int
@@ -251,7 +271,7 @@ class Conv1DTranspose(_Transposed):
             )
         return (crop,)
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         raise ValueError(NOT_STEPPED)
 
 
@@ -261,6 +281,8 @@ class Conv1D(_Grouped):
 
     `padding` is "SAME", "CAUSAL", "VALID", an int or (before, after). "SAME" centres the window
     on every `stride`-th step, so that the result does not depend on how long the padding is.
+
+    (batch, time, features) -> (batch, new time, filters).
     """
 
     kernel_size: int
@@ -287,13 +309,13 @@ class Conv1D(_Grouped):
             )
         return edges
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         reach, (rows, _, features) = self._reach, xs[0].shape
         if self.stride != 1 or self._edges() != (reach, 0):
             raise ValueError("it can be stepped only with padding='CAUSAL' and stride=1.")
         return {"steps": jnp.zeros((rows, reach, features), xs[0].dtype)} if reach else {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, edges, carry = as_input(ctx, xs[0], 1), self._edges(), ctx.carry
         if carry is not None:  # the last steps take the place of the padding
             x = jnp.concatenate([ctx.cast(carry["steps"]), x], axis=1)
@@ -311,3 +333,9 @@ class Conv1D(_Grouped):
         mask = resized_mask(ctx.masks[0], sum(self._edges()) - self._reach, self.stride)
         y = self._finish(params, y, masking.combine(mask, ctx.row_mask))
         return Result(y, mask=mask, carry=carry)
+
+
+CONVOLUTIONS = (
+    *(Conv1D, Conv2D, Conv3D, DepthwiseConv2D, SeparableConv2D),
+    *(Conv1DTranspose, Conv2DTranspose),
+)

@@ -1,7 +1,6 @@
 """Learnt vectors for ids and for positions in a sequence."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jaxdl._util import masking
 from jaxdl._util.searching import searchsorted
 from jaxdl._util.sparse_rows import TouchedRows
+from jaxdl._util.types import DTypeLike
 from jaxdl.layers.base import Carry, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, refuse_where
 from jaxdl.layers.sequences import expect_sequence, positions, real_steps, time_mask
@@ -17,7 +17,7 @@ from jaxdl.layers.weighted import Weighted
 _SMALL_UNIFORM = 0.05
 
 
-def _small_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _small_uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     # Small, so that a rarely seen id adds little noise.
     return jax.random.uniform(key, shape, dtype, -_SMALL_UNIFORM, _SMALL_UNIFORM)
 
@@ -28,6 +28,8 @@ class Embedding(Weighted):
 
     An id outside the table gives NaN. With `sparse=True` a `Trainer` moves only the rows in the
     batch and their optimiser moments, and never makes a gradient the size of the table.
+
+    (batch, ...) -> (batch, ..., features); the table is (size, features).
     """
 
     size: int
@@ -45,17 +47,17 @@ class Embedding(Weighted):
                 "Embedding: l1 and l2 would move every row of a sparse table. Use an optimiser "
                 "with weight decay, such as optax.adamw, which decays only the rows in the batch."
             )
-        if self.sparse:  # so that the network's defaults pass it by
+        if self.sparse:  # zeros, so that the network's default penalties do not apply
             object.__setattr__(self, "l1", 0.0)
             object.__setattr__(self, "l2", 0.0)
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         shape = (self.size, self.features)
-        # Jitted, since op by op a large table would be held several times over.
+        # Jitted, since eager operations would make several copies of a large table.
         make = jax.jit(lambda key: self.new_kernel(key, shape, _small_uniform))
         return {"embedding": make(key)}, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         if not jnp.issubdtype(xs[0].dtype, jnp.integer):
             raise TypeError(
                 f"it takes integer ids, got {xs[0].dtype}. Floats cannot hold large ids exactly; "
@@ -76,7 +78,10 @@ class Embedding(Weighted):
 
 @dataclasses.dataclass(frozen=True)
 class PositionEmbedding(Weighted):
-    """Adds a learnt vector for each position. Masked steps are not counted."""
+    """Adds a learnt vector for each position to (batch, time, features).
+
+    The table `embedding` is (max_length, features). Masked steps are not counted.
+    """
 
     max_length: int
 
@@ -84,14 +89,14 @@ class PositionEmbedding(Weighted):
         super().__post_init__()
         check_sizes(self, "max_length")
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         shape = (self.max_length, expect_sequence(xs[0]))
         return {"embedding": self.new_kernel(key, shape, _small_uniform)}, {}
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         return {"length": jnp.zeros(xs[0].shape[0], jnp.int32)}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         table, x = jnp.asarray(params["embedding"]), masking.at_least_float32(xs[0])
         if ctx.carry is not None:
             counted, before = real_steps(ctx.masks[0], x), ctx.carry["length"]

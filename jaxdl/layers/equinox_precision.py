@@ -6,12 +6,14 @@ break modules that hold float32 constants. So only the products are narrowed.
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+T = TypeVar("T")
 
 PRODUCTS = (
     *(eqx.nn.Linear, eqx.nn.Conv, eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d),
@@ -37,8 +39,8 @@ def _narrow_subclass(kind: Any, dtype: DTypeLike) -> type:
     return Narrow
 
 
-def _copy_as(kind: type, layer: eqx.Module, **changes: object) -> Any:
-    copy: object = object.__new__(kind)
+def _copy_as(kind: type[T], layer: eqx.Module, **changes: object) -> T:
+    copy = object.__new__(kind)
     for field in dataclasses.fields(layer):
         object.__setattr__(copy, field.name, changes.get(field.name, getattr(layer, field.name)))
     return copy

@@ -3,9 +3,9 @@
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import flax
 import jax
@@ -15,11 +15,19 @@ from flax import linen
 from jaxdl import kernels
 from jaxdl._util import paths
 from jaxdl._util.text import listing
+from jaxdl._util.types import Key, PyTree
 from jaxdl._util.warning import warn
 from jaxdl.layers.base import Context, Layer, Params, State
 from jaxdl.layers.core import survivors
 from jaxdl.layers.normalization import ONE_FEATURE, ONE_ROW, sees_one_row
 from jaxdl.layers.wrapping import MODE_ARGUMENTS, Wrapper, nested
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+# The arguments of a call to a part of a module.
+Args: TypeAlias = Sequence[PyTree]
+Kwargs: TypeAlias = Mapping[str, PyTree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +47,7 @@ class Flax(Wrapper):
 
     module: Any
     _: dataclasses.KW_ONLY
-    variables: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    variables: Mapping[str, PyTree] | None = dataclasses.field(default=None, repr=False)
     keeps_time: bool = True
 
     def __post_init__(self) -> None:
@@ -58,11 +66,11 @@ class Flax(Wrapper):
 
     __hash__ = Layer.__hash__
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         if not isinstance(self.module, linen.Module):
             return _nnx_variables(self.module)
 
-        def fresh(key: jax.Array) -> Any:
+        def fresh(key: jax.Array) -> PyTree:
             zeros = (jnp.zeros(x.shape, x.dtype) for x in xs)
             return self.module.init(key, *zeros, **self._mode(train=False))
 
@@ -120,21 +128,31 @@ def _import_nnx(module: object) -> ModuleType:
         ) from error
 
 
-def _plain(tree: Any) -> Any:
+def _plain(tree: PyTree) -> PyTree:
     if isinstance(tree, Mapping):
         return {str(name): _plain(value) for name, value in tree.items()}
     return jax.tree.map(jnp.asarray, tree)
 
 
-def _linen_variables(variables: Mapping[str, Any]) -> tuple[Params, State]:
+def _linen_variables(variables: Mapping[str, PyTree]) -> tuple[Params, State]:
     state = _plain(variables)
     return state.pop("params", {}), state
 
 
 def _run_linen(
-    module: Any, params: Params, state: State, ctx: Context, xs: Any, mode: dict[str, bool]
-) -> tuple[Any, State]:
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    module: Any,
+    params: Params,
+    state: State,
+    ctx: Context,
+    xs: Sequence[jax.Array],
+    mode: dict[str, bool],
+) -> tuple[jax.Array, State]:
+    def intercept(
+        call: Callable[..., PyTree],
+        args: Args,
+        kwargs: Kwargs,
+        context: linen.module.InterceptorContext,
+    ) -> PyTree:
         inner = context.module
         if context.method_name != "__call__":
             return call(*args, **kwargs)
@@ -161,7 +179,7 @@ def _run_linen(
     return y, _plain(changed)
 
 
-def _nnx_leaves(module: Any) -> dict[str, Any]:
+def _nnx_leaves(module: "nnx.Module") -> dict[str, "nnx.Variable"]:
     """The module's variables by path, without its random streams."""
     from flax import nnx
 
@@ -169,7 +187,7 @@ def _nnx_leaves(module: Any) -> dict[str, Any]:
     return {"/".join(map(str, keys)): leaf for keys, leaf in flat if isinstance(leaf, nnx.Variable)}
 
 
-def _nnx_variables(module: Any) -> tuple[Params, State]:
+def _nnx_variables(module: "nnx.Module") -> tuple[Params, State]:
     from flax import nnx
 
     found: dict[bool, dict[str, jax.Array]] = {True: {}, False: {}}
@@ -179,7 +197,7 @@ def _nnx_variables(module: Any) -> tuple[Params, State]:
     return nested(found[True]), nested(found[False])
 
 
-def _nnx_with(original: Any, params: Params, state: State) -> Any:
+def _nnx_with(original: "nnx.Module", params: Params, state: State) -> "nnx.Module":
     """A copy of the module that holds these variables."""
     from flax import nnx
 
@@ -192,12 +210,17 @@ def _nnx_with(original: Any, params: Params, state: State) -> Any:
 
 
 def _run_nnx(
-    original: Any, params: Params, state: State, ctx: Context, xs: Any, mode: dict[str, bool]
-) -> tuple[Any, State]:
+    original: Any,
+    params: Params,
+    state: State,
+    ctx: Context,
+    xs: Sequence[jax.Array],
+    mode: dict[str, bool],
+) -> tuple[jax.Array, State]:
     from flax import nnx
 
     class BatchNorm(nnx.BatchNorm):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def __call__(self, *args: PyTree, **kwargs: PyTree) -> jax.Array:
             if not _is_ours(self, ctx, xs, args, kwargs):
                 return super().__call__(*args, **kwargs)
             held = {name: getattr(self, name) for name in ("scale", "bias", "mean", "var")}
@@ -207,12 +230,12 @@ def _run_nnx(
             return result.out
 
     class Dropout(nnx.Dropout):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def __call__(self, *args: PyTree, **kwargs: PyTree) -> jax.Array:
             if not _is_ours(self, ctx, xs, args, kwargs):
                 return super().__call__(*args, **kwargs)
             return _dropout(self, ctx, args[0], next(keys))
 
-    def fresh_keys() -> Any:
+    def fresh_keys() -> Iterator[Any]:
         key = ctx.key
         while key is not None:
             key, subkey = jax.random.split(key)
@@ -236,7 +259,7 @@ def _run_nnx(
     return y, new_state
 
 
-def _is_ours(inner: Any, ctx: Context, xs: Any, args: Any, kwargs: Any) -> bool:
+def _is_ours(inner: Any, ctx: Context, xs: Sequence[jax.Array], args: Args, kwargs: Kwargs) -> bool:
     """Whether this is an ordinary training call of a BatchNorm or Dropout, on the batch's rows."""
     off = "use_running_average" if hasattr(inner, "momentum") else "deterministic"
     given = args[1] if len(args) > 1 else kwargs.get(off)
@@ -250,13 +273,18 @@ def _is_ours(inner: Any, ctx: Context, xs: Any, args: Any, kwargs: Any) -> bool:
     return inner.axis in (-1, x.ndim - 1)
 
 
-def _check_layer_norm(inner: Any, ctx: Context, features: int) -> None:
+def _check_layer_norm(
+    inner: "linen.LayerNorm | nnx.LayerNorm", ctx: Context, features: int
+) -> None:
     if ctx.train and features == 1 and inner.reduction_axes == -1:
         warn(f"A LayerNorm in layer {ctx.path!r} {ONE_FEATURE}")
 
 
 def _batch_norm(
-    inner: Any, ctx: Context, x: jax.Array, vectors: Mapping[str, jax.Array]
+    inner: "linen.BatchNorm | nnx.BatchNorm",
+    ctx: Context,
+    x: jax.Array,
+    vectors: Mapping[str, jax.Array],
 ) -> kernels.BatchNormResult:
     if sees_one_row(ctx, x):
         warn(f"A BatchNorm in layer {ctx.path!r} {ONE_ROW}")
@@ -278,6 +306,8 @@ def _batch_norm(
     )
 
 
-def _dropout(inner: Any, ctx: Context, x: jax.Array, key: Any) -> jax.Array:
+def _dropout(
+    inner: "linen.Dropout | nnx.Dropout", ctx: Context, x: jax.Array, key: Key | None
+) -> jax.Array:
     kept = survivors(dataclasses.replace(ctx, key=key), x, inner.rate)
     return jnp.where(kept, x / (1 - inner.rate), 0)

@@ -1,7 +1,6 @@
 """Layers that resize images (NHWC)."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,10 @@ from jaxdl.layers.windows import as_input
 
 @dataclasses.dataclass(frozen=True)
 class Upsampling2D(BuiltIn):
-    """Enlarges images by whole factors, with `method` "nearest" or "bilinear"."""
+    """Enlarges images by whole factors, with `method` "nearest" or "bilinear".
+
+    (batch, height, width, channels) -> (batch, height * size, width * size, channels).
+    """
 
     size: Size = 2
     _: dataclasses.KW_ONLY
@@ -26,7 +28,7 @@ class Upsampling2D(BuiltIn):
         as_sizes(self.size, "Upsampling2D: size")
         check_choice(self, "method", ("nearest", "bilinear"))
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, (down, across) = as_input(ctx, xs[0], 2), as_sizes(self.size, "size")
         shape = (x.shape[0], x.shape[1] * down, x.shape[2] * across, x.shape[3])
         if self.method == "bilinear":
@@ -36,13 +38,16 @@ class Upsampling2D(BuiltIn):
             # The gradient of a stack adds up slices, which is faster than a reduction.
             return jnp.stack([jnp.stack([x] * across, 3)] * down, 2)
 
-        # Or XLA would compute the layer before this one again for each copy.
+        # Stored, or XLA would recompute the previous layer for each copy of a pixel.
         return Result(stored_on_cpu(repeat, x).reshape(shape))
 
 
 @dataclasses.dataclass(frozen=True)
 class ZeroPadding2D(BuiltIn):
-    """Adds zeros around images: an int, (height, width) or ((top, bottom), (left, right))."""
+    """Adds zeros around images: an int, (height, width) or ((top, bottom), (left, right)).
+
+    (batch, height, width, channels) grows by `top + bottom` rows and `left + right` columns.
+    """
 
     padding: Padding
 
@@ -50,13 +55,16 @@ class ZeroPadding2D(BuiltIn):
         store_tuples(self, "padding")
         as_edges(self.padding, "ZeroPadding2D: padding")
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(pad_image(as_input(ctx, xs[0], 2), as_edges(self.padding, "padding")))
 
 
 @dataclasses.dataclass(frozen=True)
 class Cropping2D(BuiltIn):
-    """Cuts the edges off images: an int, (height, width) or ((top, bottom), (left, right))."""
+    """Cuts the edges off images: an int, (height, width) or ((top, bottom), (left, right)).
+
+    (batch, height, width, channels) loses `top + bottom` rows and `left + right` columns.
+    """
 
     cropping: Padding
 
@@ -64,7 +72,7 @@ class Cropping2D(BuiltIn):
         store_tuples(self, "cropping")
         as_edges(self.cropping, "Cropping2D: cropping")
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = as_input(ctx, xs[0], 2)
         (top, bottom), (left, right) = as_edges(self.cropping, "cropping")
         height, width = x.shape[1:3]

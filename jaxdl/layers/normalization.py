@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ def sees_one_row(ctx: Context, x: jax.Array) -> bool:
 class _Norm(BuiltIn):
     epsilon: float = 1e-5
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         shape = feature_count(xs[0])
         return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
 
@@ -63,6 +62,8 @@ class _Norm(BuiltIn):
 class BatchNorm(_Norm):
     """Normalises each channel over the unmasked entries of the global batch.
 
+    `scale * (x - mean) / sqrt(var + epsilon) + bias`, for `x` of (batch, ..., channels).
+
     The state holds the running `mean` and `var`; `momentum` weights their old values.
 
     Attributes:
@@ -74,7 +75,7 @@ class BatchNorm(_Norm):
     momentum: float = 0.9
     synchronized: bool = True
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         params, _ = super().init(key, *xs)
         return params, {
             "mean": jnp.zeros_like(params["bias"]),
@@ -88,11 +89,16 @@ class BatchNorm(_Norm):
         alone = not self.synchronized and math.prod(x.shape[:-1]) == devices
         return ONE_ROW if ctx.train and (alone or sees_one_row(ctx, x)) else None
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return self._normalize(kernels.batch_norm, params, state, ctx, ctx.cast(xs[0]))
 
     def _normalize(
-        self, kernel: Callable[..., Any], params: Params, state: State, ctx: Context, x: jax.Array
+        self,
+        kernel: Callable[..., kernels.BatchNormResult],
+        params: Params,
+        state: State,
+        ctx: Context,
+        x: jax.Array,
     ) -> Result:
         result = kernel(
             x,
@@ -114,9 +120,9 @@ class BatchNorm(_Norm):
 
 
 def _mean_of_devices(ctx: Context, x: jax.Array, old: State, new: State) -> State:
-    """Of running statistics, by each device's entries. No layer waits for this collective."""
+    """The devices' running statistics, averaged with their numbers of entries as weights."""
     count = masking.entry_weights(x.shape[:-1], ctx.mask, None, jnp.float32).sum()
-    count = jnp.where(count > 1, count, 0)  # or its statistics have not moved
+    count = jnp.where(count > 1, count, 0)  # with fewer, its statistics did not change
     total, *moves = summed_over(ctx.axis_name, count, *(count * (new[n] - old[n]) for n in new))
     return {
         name: (old[name] + move / jnp.maximum(total, 1)).astype(new[name].dtype)
@@ -131,12 +137,12 @@ def _entries(ctx: Context, x: jax.Array) -> jax.Array | None:
 
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(_Norm):
-    """Normalises each entry over its last axis."""
+    """`scale * (x - mean) / sqrt(var + epsilon) + bias` over the last axis of (batch, ..., n)."""
 
     def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
         return ONE_FEATURE if ctx.train and xs[0].shape[-1] == 1 else None
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return self._over_features(params, ctx, xs[0], centre=True)
 
 
@@ -144,27 +150,30 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """`scale * x / sqrt(mean(x**2) + epsilon)` over the last axis, with no centring and no bias."""
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         return {"scale": jnp.ones(feature_count(xs[0]), jnp.float32)}, {}
 
     def caution(self, ctx: Context, *xs: jax.Array) -> str | None:
         one = ctx.train and xs[0].shape[-1] == 1
         return "keeps only the sign of its input's one feature. Remove it." if one else None
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return self._over_features(params, ctx, xs[0], centre=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupNorm(_Norm):
-    """Normalises each row over each of `groups` runs of channels and all unmasked positions."""
+    """Normalises each row over each of `groups` runs of channels and all unmasked positions.
+
+    It takes (batch, ..., channels) and keeps that shape; `scale` and `bias` are (channels,).
+    """
 
     groups: int
 
     def __post_init__(self) -> None:
         check_sizes(self, "groups")
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         if feature_count(xs[0]) % self.groups:
             raise ValueError(f"groups={self.groups} must divide its {xs[0].shape[-1]} channels.")
         return super().init(key, *xs)
@@ -174,12 +183,12 @@ class GroupNorm(_Norm):
             return _ONE_VALUE.format("since each group has one", "Use fewer groups, or BatchNorm")
         return None
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, (mask,) = masking.at_least_float32(xs[0]), ctx.masks
         places, width = tuple(range(1, x.ndim - 1)), x.shape[-1] // self.groups
 
         def group_sums(values: jax.Array) -> jax.Array:
-            """For each channel. XLA is slow to sum over the places and a few channels at once."""
+            """Each channel's group total, in two sums, since XLA is slow to do both at once."""
             sums = masking.fill(values, mask).sum(places, keepdims=True)
             by_group = sums.reshape(*sums.shape[:-1], self.groups, width).sum(-1)
             return jnp.repeat(by_group, width, axis=-1)

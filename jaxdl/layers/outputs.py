@@ -1,7 +1,6 @@
 """Layers that end a network and say how its output is scored."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +33,7 @@ class Scored(BuiltIn):
 class Output(Scored, Weighted):
     """A dense layer with no activation, and the loss of its logits.
 
+
     Attributes:
       tied_to: the path of an `Embedding` in the same network, whose table, transposed, is this
         layer's kernel. `apply` gets it as `params["embedding"]`; only the bias is the layer's own.
@@ -60,17 +60,18 @@ class Output(Scored, Weighted):
             return str(error)
         return None
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         features = feature_count(xs[0])
         if self.tied_to is None:
             return self.new_affine(key, (features, self.units), self.use_bias), {}
         return {"bias": jnp.zeros(self.units, jnp.float32)} if self.use_bias else {}, {}
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry | None:
-        # Its program depends on the number of entries, which would pass for reading the length.
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry | None:
+        # `_scores` branches on the number of entries, which `network/stepwise.py` would mistake for
+        # a dependence on the length.
         return {} if len(xs[0].shape) > 2 else None
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = ctx.cast(xs[0])
         if self.tied_to is None:
             return Result(affine(params, x))
@@ -95,10 +96,10 @@ def _scores(x: jax.Array, table: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Loss(Scored):
-    """Scores its input as it is, with no parameters."""
+    """Scores its input, (batch, ..., units), as it is, with no parameters."""
 
     loss: str | losses.LossFunction = "cross_entropy"
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         losses.resolve(self.loss).check_units(xs[0].shape[-1] if xs[0].ndim > 1 else 1)
         return Result(ctx.cast(xs[0]))

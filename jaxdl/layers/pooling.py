@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -46,44 +46,50 @@ class _Pool(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class _MaxPool(_Pool):
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(self._pool(kernels.max_pool, ctx, as_input(ctx, xs[0], self._rank)))
 
 
 @dataclasses.dataclass(frozen=True)
 class MaxPool2D(_MaxPool):
-    """The maximum of each window. The options are `kernels.max_pool`'s."""
+    """The maximum of each window of (batch, height, width, channels), as by `kernels.max_pool`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class MaxPool3D(_MaxPool):
-    """The maximum of each window of a volume. The options are `MaxPool2D`'s, for three axes."""
+    """The maximum of each window of a volume. The options are `MaxPool2D`'s, for three axes.
+
+    (batch, depth, height, width, channels) -> (batch, new depth, new height, new width, channels).
+    """
 
     _rank = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class AvgPool2D(_Pool):
-    """The mean of each window. The options are `kernels.avg_pool`'s."""
+    """The mean of each window of (batch, height, width, channels), as by `kernels.avg_pool`."""
 
     _: dataclasses.KW_ONLY
     count_padding: bool = True
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = as_input(ctx, xs[0], 2)
         return Result(self._pool(kernels.avg_pool, ctx, x, count_padding=self.count_padding))
 
 
 @dataclasses.dataclass(frozen=True)
 class AvgPool3D(_Pool):
-    """The mean of each window of a volume. The options are `AvgPool2D`'s, for three axes."""
+    """The mean of each window of a volume. The options are `AvgPool2D`'s, for three axes.
+
+    (batch, depth, height, width, channels) -> (batch, new depth, new height, new width, channels).
+    """
 
     _: dataclasses.KW_ONLY
     count_padding: bool = True
 
     _rank = 3
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = masking.at_least_float32(as_input(ctx, xs[0], 3))  # or it would be rounded twice
         y = self._pool(kernels.avg_pool, ctx, x, count_padding=self.count_padding)
         return Result(ctx.cast(y))
@@ -115,7 +121,7 @@ class _Pool1D(_Pool):
         change = sum(self._padding()[0]) + 1 - self.window
         return resized_mask(ctx.masks[0], change, self.stride or self.window)
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         raise ValueError(NOT_STEPPED)
 
 
@@ -124,9 +130,11 @@ class MaxPool1D(_Pool1D):
     """The maximum of each window of time steps. Masked steps count as padding, which never wins.
 
     `stride` defaults to `window`, and `padding` is as in `Conv1D`.
+
+    (batch, time, features) -> (batch, new time, features).
     """
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         y = self._pool(kernels.max_pool, ctx, as_input(ctx, xs[0], 1, -math.inf))
         mask = self._output_mask(ctx)
         return Result(masking.fill(y, mask), mask=mask)
@@ -138,12 +146,14 @@ class AvgPool1D(_Pool1D):
 
     That is as zeros, or with `count_padding=False` not at all. `stride` defaults to `window`, and
     `padding` is as in `Conv1D`.
+
+    (batch, time, features) -> (batch, new time, features).
     """
 
     _: dataclasses.KW_ONLY
     count_padding: bool = True
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, (real,) = masking.at_least_float32(as_input(ctx, xs[0], 1)), ctx.masks
         mean = functools.partial(
             self._pool, kernels.avg_pool, ctx, count_padding=self.count_padding
@@ -166,9 +176,12 @@ def _positions(ctx: Context, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class GlobalAvgPool(BuiltIn):
-    """Each channel's mean over an image or over a sequence's unmasked steps; 0 if it has none."""
+    """Each channel's mean over an image or over a sequence's unmasked steps; 0 if it has none.
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    (batch, ..., channels) -> (batch, channels).
+    """
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, real = _positions(ctx, xs[0])
         total = masking.at_least_float32(masking.fill(x, real)).sum(1)
         mean = total / jnp.maximum(real.sum(1, keepdims=True), 1)
@@ -180,10 +193,15 @@ class GlobalMaxPool(BuiltIn):
     """Each channel's maximum over an image or a sequence's unmasked steps; 0 if it has none.
 
     As in `MaxPool2D`, the first maximum gets the whole gradient.
+
+    (batch, ..., channels) -> (batch, channels).
     """
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, real = _positions(ctx, xs[0])
         winner = masking.fill(x, real, -math.inf).argmax(1, keepdims=True)
         best = masking.fill(jnp.take_along_axis(x, winner, axis=1)[:, 0], real.any(1))
         return Result(best, mask=without_time(ctx.masks[0]))
+
+
+POOLS = (MaxPool1D, MaxPool2D, MaxPool3D, AvgPool1D, AvgPool2D, AvgPool3D)

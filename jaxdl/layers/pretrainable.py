@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import optax
 
 from jaxdl import losses
 from jaxdl._util import masking
+from jaxdl._util.types import ArrayLike, AxisName
 from jaxdl.layers.activations import ActivationLike, activate
 from jaxdl.layers.base import Context, Params, Result, State, row_ids
 from jaxdl.layers.checks import check_choice, check_sizes, feature_count, is_size, store_tuples
@@ -23,15 +23,15 @@ class _Pretrainable(Weighted):
     def pretrain_loss(
         self,
         params: Params,
-        inputs: Any,
+        inputs: ArrayLike,
         key: jax.Array | None = None,
         *,
-        mask: Any = None,
-        weights: Any = None,
-        axis_name: Hashable | None = None,
+        mask: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        axis_name: AxisName = None,
     ) -> jax.Array:
         """The unsupervised loss, averaged over the unmasked entries, with this layer's penalty."""
-        x = jnp.asarray(inputs)
+        x, mask = jnp.asarray(inputs), None if mask is None else jnp.asarray(mask)
         dtype = jnp.result_type(jnp.float32, x, *jax.tree.leaves(params))
         ids = row_ids(x.shape[0], axis_name)
         ctx = Context(train=True, dtype=dtype, key=key, masks=(mask,), row_ids=ids)
@@ -46,6 +46,7 @@ class _Pretrainable(Weighted):
 @dataclasses.dataclass(frozen=True)
 class AutoEncoder(_Pretrainable):
     """A dense layer that pretrains as a denoising autoencoder with tied weights.
+
 
     Pretraining zeroes the share `corruption` of the input, encodes it, decodes it with the
     transposed kernel and `visible_bias`, and scores those logits against the clean input by `loss`.
@@ -65,15 +66,15 @@ class AutoEncoder(_Pretrainable):
         if not 0 <= self.corruption < 1:
             raise ValueError(f"AutoEncoder: corruption must be in [0, 1), got {self.corruption}.")
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         features = feature_count(xs[0])
         params = self.new_affine(key, (features, self.units))
         return {**params, "visible_bias": jnp.zeros(features, jnp.float32)}, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(self._encode(params, ctx.cast(xs[0]), ctx.mask))
 
-    def decode(self, params: Params, codes: Any) -> jax.Array:
+    def decode(self, params: Params, codes: ArrayLike) -> jax.Array:
         """The inputs that `codes` stand for."""
         return losses.resolve(self.loss).predict(
             self._logits(params, masking.at_least_float32(codes))
@@ -97,7 +98,7 @@ def _gaussian_nll(decoded: jax.Array, x: jax.Array) -> jax.Array:
 
 
 # Per distribution: decoder outputs per feature, negative log-likelihood, mean.
-_DISTRIBUTIONS: dict[str, tuple[int, Any, Any]] = {
+_DISTRIBUTIONS: dict[str, tuple[int, Callable[..., jax.Array], Callable[..., jax.Array]]] = {
     "gaussian": (2, _gaussian_nll, lambda decoded: jnp.split(decoded, 2, axis=-1)[0]),
     "bernoulli": (1, optax.losses.sigmoid_binary_cross_entropy, jax.nn.sigmoid),
     "exponential": (1, lambda log_rate, x: jnp.exp(log_rate) * x - log_rate, lambda r: jnp.exp(-r)),
@@ -107,6 +108,8 @@ _DISTRIBUTIONS: dict[str, tuple[int, Any, Any]] = {
 @dataclasses.dataclass(frozen=True)
 class VariationalAutoencoder(_Pretrainable):
     """Maps inputs to the mean of their latent code, and pretrains on the negative ELBO.
+
+    (batch, ..., features) -> (batch, ..., units).
 
     Attributes:
       units: the size of the code.
@@ -136,7 +139,7 @@ class VariationalAutoencoder(_Pretrainable):
                 )
         check_choice(self, "distribution", _DISTRIBUTIONS)
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         features = feature_count(xs[0])
         decoded = _DISTRIBUTIONS[self.distribution][0] * features
         sizes = {
@@ -153,10 +156,10 @@ class VariationalAutoencoder(_Pretrainable):
             for half, half_key in zip(sizes, jax.random.split(key), strict=True)
         }, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(self._encode(params, ctx.cast(xs[0]), ctx.mask)[0])
 
-    def decode(self, params: Params, codes: Any) -> jax.Array:
+    def decode(self, params: Params, codes: ArrayLike) -> jax.Array:
         """The mean of the inputs that `codes` stand for; standard normal codes generate data."""
         mean = _DISTRIBUTIONS[self.distribution][2]
         return mean(self._stack(params["decoder"], masking.at_least_float32(codes)))

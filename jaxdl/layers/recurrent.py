@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +22,10 @@ from jaxdl.layers.weighted import Weighted, affine
 Cells = tuple[jax.Array, ...]  # in the order of `Recurrent.carried`
 
 GateInputs = jax.Array | tuple[jax.Array, jax.Array]
+# On the CPU, large batches run faster with the cell's arrays as (features, batch), "by columns".
 
 _LEAST_ROWS_FOR_COLUMNS = 16
-_LEAST_STEPS_FOR_COLUMNS = 8  # fewer do not repay transposing the weights
+_LEAST_STEPS_FOR_COLUMNS = 8  # with fewer, transposing the weights costs more than it saves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,14 +61,14 @@ class Recurrent(Weighted):
         """The next carry, `h` first. The arrays have two axes, of which `axis` is the features'."""
         raise NotImplementedError
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         first, *others = jax.random.split(key, 1 + self.gates)
         params = self.new_affine(first, (expect_sequence(xs[0]), self.gates * self.units))
         square = (self.units, self.units)
         blocks = [INITIALIZERS["orthogonal"](k, square, jnp.float32) for k in others]
         return {**params, "recurrent_kernel": jnp.concatenate(blocks, axis=1)}, {}
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         if self.reverse:
             raise ValueError("it cannot be stepped: with reverse=True it starts at the last step.")
         if not self.return_sequences:
@@ -79,7 +81,7 @@ class Recurrent(Weighted):
         return carry | {"started": jnp.zeros(rows, bool)} if len(xs) == 2 else carry
 
     def _resumed(self, ctx: Context, start: Cells, has_initial: bool) -> Cells:
-        """Those of `ctx.carry`, but in a row's first piece the initial state, if it takes one."""
+        """The cells to go on from: those in `ctx.carry`, or for a first piece the initial state."""
         carry = ctx.carry or {}
         cells = [ctx.cast(carry[name]) for name in self.carried]
         if any(cell.shape != start[0].shape for cell in cells):
@@ -91,7 +93,7 @@ class Recurrent(Weighted):
             cells[0] = refuse_where(~carry["started"], cells[0], problem)
         return tuple(meshes.vary_like(cells, start[0]))
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, *initial = ctx.cast(xs)
         # A user's function may give NaN on padding, which must not get into the carry of any row.
         guarded = is_users(getattr(self, "nonlinearity", None))
@@ -166,7 +168,10 @@ def _plus(x: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class SimpleRNN(Recurrent):
-    """`h = nonlinearity(x @ kernel + bias + h @ recurrent_kernel)`."""
+    """`h = nonlinearity(x @ kernel + bias + h @ recurrent_kernel)`.
+
+    (batch, time, features) -> (batch, time, units), or without `return_sequences` (batch, units).
+    """
 
     _: dataclasses.KW_ONLY
     nonlinearity: ActivationLike = "tanh"
@@ -182,9 +187,19 @@ class SimpleRNN(Recurrent):
 
 @dataclasses.dataclass(frozen=True)
 class LSTM(Recurrent):
-    """Long short-term memory, with gates (input, forget, cell, output).
+    """Long short-term memory: (batch, time, features) -> (batch, time, units).
 
-    The forget gate's bias starts at `forget_bias`.
+        i, f, g, o = split(x @ kernel + bias + h @ recurrent_kernel, 4)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    The bias of `f` starts at `forget_bias`. Without `return_sequences` it gives the last `h`.
+
+    Example:
+      >>> from jaxdl import Sequential
+      >>> net = Sequential([LSTM(16, return_sequences=False)])
+      >>> net.summary(jnp.zeros((8, 20, 3))).nodes[-1].shape
+      (8, 16)
     """
 
     _: dataclasses.KW_ONLY
@@ -193,7 +208,7 @@ class LSTM(Recurrent):
     gates = 4
     carried = ("hidden", "cell")
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         params, state = super().init(key, *xs)
         bias = params["bias"].at[self.units : 2 * self.units].set(self.forget_bias)
         return {**params, "bias": bias}, state
@@ -206,14 +221,17 @@ class LSTM(Recurrent):
 
 @dataclasses.dataclass(frozen=True)
 class GRU(Recurrent):
-    """A gated recurrent unit, with gates (reset, update, new).
+    """A gated recurrent unit: (batch, time, features) -> (batch, time, units).
 
-    The reset gate scales the new gate's recurrent product after `recurrent_bias` is added to it.
+    x_r, x_z, x_n = split(x @ kernel + bias, 3)
+    h_r, h_z, h_n = split(h @ recurrent_kernel, 3)
+    r, z = sigmoid(x_r + h_r), sigmoid(x_z + h_z)
+    h = (1 - z) * tanh(x_n + r * (h_n + recurrent_bias)) + z * h
     """
 
     gates = 3
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         params, state = super().init(key, *xs)
         return {**params, "recurrent_bias": jnp.zeros(self.units, jnp.float32)}, state
 
@@ -229,7 +247,7 @@ class GRU(Recurrent):
         return ((1 - update) * new + update * hidden,)
 
 
-_MERGES: dict[str, Any] = {
+_MERGES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "concat": lambda a, b: jnp.concatenate([a, b], axis=-1),
     "add": jnp.add,
     "product": jnp.multiply,
@@ -243,6 +261,8 @@ class Bidirectional(BuiltIn):
 
     `merge` is "concat", "add", "product" or "average". For one vector per sequence give the layer
     `return_sequences=False`: at the last step the backward copy has seen only that step.
+
+    (batch, time, features) -> (batch, time, units), or `2 * units` with "concat".
     """
 
     layer: Recurrent
@@ -256,19 +276,19 @@ class Bidirectional(BuiltIn):
             )
         check_choice(self, "merge", _MERGES)
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         forward, backward = (self.layer.init(k, *xs)[0] for k in jax.random.split(key))
         return {"forward": forward, "backward": backward}, {}
 
-    def init_carry(self, max_length: int | None, *xs: Any) -> Carry:
+    def init_carry(self, max_length: int | None, *xs: jax.ShapeDtypeStruct) -> Carry:
         raise ValueError("it cannot be stepped: its backward copy starts at the last step.")
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         forward, backward = (
             dataclasses.replace(self.layer, reverse=reverse).apply(params[name], {}, ctx, *xs)
             for name, reverse in (("forward", False), ("backward", True))
         )
         return Result(_MERGES[self.merge](forward.y, backward.y), mask=forward.mask)
 
-    def penalty(self, params: Params) -> Any:
+    def penalty(self, params: Params) -> jax.Array | float:
         return self.layer.penalty(params)

@@ -1,12 +1,12 @@
 """Vertices that remove or add the time axis."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxdl._util import masking
+from jaxdl._util.types import Shaped
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, expect_rank
 
@@ -33,7 +33,7 @@ def real_steps(mask: jax.Array | None, x: jax.Array) -> jax.Array:
     return masking.combine(jnp.ones(x.shape[:2], bool), mask)
 
 
-def expect_sequence(x: Any) -> int:
+def expect_sequence(x: Shaped) -> int:
     expect_rank(x, "batch", "time", "features")
     return x.shape[-1]
 
@@ -43,6 +43,8 @@ class LastTimeStep(BuiltIn):
     """Each sequence's last unmasked step; zeros if it has none.
 
     With `skip` it also reads the sequence's ids, and passes over the steps that have this one.
+
+    (batch, time, features) -> (batch, features).
     """
 
     skip: int | None = None
@@ -51,7 +53,7 @@ class LastTimeStep(BuiltIn):
     def arity(self) -> tuple[int, int]:  # type: ignore[override]
         return (1, 1) if self.skip is None else (2, 2)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = xs[0]
         expect_sequence(x)
         real = time_mask(ctx.masks[0], x)
@@ -68,7 +70,10 @@ class LastTimeStep(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class RepeatOverTime(BuiltIn):
-    """Repeats each row `steps` times, or along a second input, whose length and mask it takes."""
+    """Repeats each row `steps` times, or along a second input, whose length and mask it takes.
+
+    (batch, features) -> (batch, time, features).
+    """
 
     steps: int | None = None
     arity = (1, 2)
@@ -78,7 +83,7 @@ class RepeatOverTime(BuiltIn):
         if self.steps is not None:
             check_sizes(self, "steps")
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = xs[0]
         expect_rank(x, "batch", "features")
         if (self.steps is None) != (len(xs) == 2) or (len(xs) == 2 and xs[1].ndim < 2):

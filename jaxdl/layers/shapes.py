@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxdl.layers.base import BuiltIn, Context, Params, Result, Rows, State
 from jaxdl.layers.checks import check_sizes, feature_count, is_size
 from jaxdl.layers.sequences import without_time
 
+T = TypeVar("T")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Rearrangement(BuiltIn):
@@ -21,9 +23,9 @@ class _Rearrangement(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class Flatten(_Rearrangement):
-    """Makes each row a vector. Masked time steps become zeros."""
+    """(batch, ...) -> (batch, values of a row). Masked time steps become zeros."""
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,), (mask,) = xs, ctx.masks
         y = masking.fill(x, mask).reshape(x.shape[0], math.prod(x.shape[1:]))
         return Result(y, mask=without_time(mask))
@@ -34,6 +36,8 @@ class Reshape(_Rearrangement):
     """Gives each row `shape`, in which one size may be -1.
 
     A time mask is kept if the time axis is; otherwise masked steps become zeros.
+
+    (batch, ...) -> (batch, *shape).
     """
 
     shape: Sequence[int]
@@ -46,7 +50,7 @@ class Reshape(_Rearrangement):
             )
         object.__setattr__(self, "shape", tuple(map(int, shape)))
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,), (mask,) = xs, ctx.masks
         size, known = math.prod(x.shape[1:]), math.prod(n for n in self.shape if n != -1)
         shape = [size // known if n == -1 else n for n in self.shape]
@@ -73,7 +77,7 @@ class Subset(_Rearrangement):
                 f"{self.stop}."
             )
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,), (mask,) = xs, ctx.masks
         if self.stop > feature_count(x):
             raise ValueError(f"stop={self.stop} is past the {x.shape[-1]} features of its input.")
@@ -83,11 +87,14 @@ class Subset(_Rearrangement):
 
 @dataclasses.dataclass(frozen=True)
 class Merge(_Rearrangement):
-    """Concatenates along the last axis. An entry is real where it is real in every input."""
+    """Concatenates along the last axis. An entry is real where it is real in every input.
+
+    (batch, ..., m), (batch, ..., n) -> (batch, ..., m + n).
+    """
 
     arity = (1, math.inf)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         if len({x.shape[:-1] for x in xs}) > 1 or xs[0].ndim < 2:
             raise ValueError(
                 "its inputs must be (batch, ..., features) and differ only in the last axis, but "
@@ -97,7 +104,7 @@ class Merge(_Rearrangement):
         return Result(jnp.concatenate(xs, axis=-1))
 
 
-def _stack_masks(masks: Sequence[Any], xs: Sequence[jax.Array]) -> jax.Array | None:
+def _stack_masks(masks: Sequence[jax.Array | None], xs: Sequence[jax.Array]) -> jax.Array | None:
     if all(mask is None for mask in masks):
         return None
     rank = max(mask.ndim for mask in masks if mask is not None)
@@ -109,7 +116,10 @@ def _stack_masks(masks: Sequence[Any], xs: Sequence[jax.Array]) -> jax.Array | N
 
 @dataclasses.dataclass(frozen=True)
 class Stack(_Rearrangement):
-    """Concatenates along the batch axis, so that the next layers serve all inputs at once."""
+    """Concatenates along the batch axis, so that the next layers serve all inputs at once.
+
+    `n` inputs of (batch, ...) -> (n * batch, ...).
+    """
 
     arity = (1, math.inf)
 
@@ -119,7 +129,7 @@ class Stack(_Rearrangement):
         ids = jnp.concatenate([part.ids * len(rows) + index for index, part in enumerate(rows)])
         return dataclasses.replace(joined, ids=ids)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         if len({x.shape for x in xs}) > 1:
             raise ValueError(f"its inputs must have one shape, but have {[x.shape for x in xs]}.")
         return Result(jnp.concatenate(xs), mask=_stack_masks(ctx.masks, xs))
@@ -127,7 +137,7 @@ class Stack(_Rearrangement):
 
 @dataclasses.dataclass(frozen=True)
 class Unstack(_Rearrangement):
-    """Part `index` of the `count` parts that a `Stack` joined."""
+    """Part `index` of the `count` that a `Stack` joined: (count * batch, ...) -> (batch, ...)."""
 
     index: int
     count: int
@@ -139,7 +149,7 @@ class Unstack(_Rearrangement):
                 f"Unstack: index must be from 0 to {self.count - 1}, got {self.index}."
             )
 
-    def _part(self, tree: Any) -> Any:
+    def _part(self, tree: T) -> T:
         return jax.tree.map(lambda array: jnp.split(array, self.count)[self.index], tree)
 
     def output_rows(self, *rows: Rows) -> Rows:
@@ -148,5 +158,5 @@ class Unstack(_Rearrangement):
         part = self._part(rows[0])
         return dataclasses.replace(part, ids=part.ids // self.count)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(self._part(xs[0]), mask=self._part(ctx.masks[0]))

@@ -1,7 +1,6 @@
 """A learnt token at the start of a sequence, and the step that is read from there."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,15 @@ from jaxdl.layers.sequences import expect_sequence, time_mask, without_time
 
 @dataclasses.dataclass(frozen=True)
 class ClassToken(BuiltIn):
-    """Puts the learnt vector `embedding`, at first zero, before each sequence."""
+    """Puts the learnt vector `embedding`, at first zero, before each sequence.
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    (batch, time, features) -> (batch, 1 + time, features).
+    """
+
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         return {"embedding": jnp.zeros(expect_sequence(xs[0]), jnp.float32)}, {}
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x, (mask,) = ctx.cast(xs[0]), ctx.masks
         # Repeated before it is cast, so that its gradient is summed in float32.
         token = ctx.cast(jnp.broadcast_to(params["embedding"], (len(x), 1, x.shape[-1])))
@@ -29,9 +31,12 @@ class ClassToken(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class FirstTimeStep(BuiltIn):
-    """Each sequence's first unmasked step; zeros if it has none."""
+    """Each sequence's first unmasked step; zeros if it has none.
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    (batch, time, features) -> (batch, features).
+    """
+
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,) = xs
         expect_sequence(x)
         real = time_mask(ctx.masks[0], x)

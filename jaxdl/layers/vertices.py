@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ class ElementWise(BuiltIn):
     def __post_init__(self) -> None:
         check_choice(self, "op", _COMBINATIONS)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         shapes = [x.shape for x in xs]
         if len({(len(shape), shape[-1]) for shape in shapes}) > 1 or any(
             len(set(sizes) - {1}) > 1 for sizes in zip(*shapes, strict=True)
@@ -50,21 +49,21 @@ class ElementWise(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class Scale(BuiltIn):
-    """Multiplies by a constant."""
+    """`x * factor`, for an input of any shape."""
 
     factor: float
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(ctx.cast(xs[0]) * float(self.factor))
 
 
 @dataclasses.dataclass(frozen=True)
 class Shift(BuiltIn):
-    """Adds a constant."""
+    """`x + offset`, for an input of any shape."""
 
     offset: float
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         return Result(ctx.cast(xs[0]) + float(self.offset))
 
 
@@ -75,12 +74,12 @@ def _norm(x: jax.Array, epsilon: float) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class L2Distance(BuiltIn):
-    """The Euclidean distance between two inputs along the last axis, which becomes size 1."""
+    """`max(|a - b|, epsilon)`, in the Euclidean norm: two of (batch, ..., n) -> (batch, ..., 1)."""
 
     epsilon: float = 1e-8
     arity = (2, 2)
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         a, b = map(masking.at_least_float32, xs)
         if a.shape != b.shape:
             raise ValueError(f"its inputs must have one shape, but have {a.shape} and {b.shape}.")
@@ -90,11 +89,11 @@ class L2Distance(BuiltIn):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class L2Normalize(BuiltIn):
-    """Scales to unit length along the last axis. Zeros stay zeros."""
+    """`x / max(|x|, epsilon)`: unit length along the last axis of (batch, ..., features)."""
 
     epsilon: float = 1e-8
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         x = masking.at_least_float32(xs[0])
         feature_count(x)
         return Result(ctx.cast(x / _norm(x, self.epsilon)))
@@ -111,7 +110,7 @@ class Lambda(Layer):
     _: dataclasses.KW_ONLY
     keeps_time: bool = True
 
-    def apply(self, params: Params, state: State, ctx: Context, *xs: Any) -> Result:
+    def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         y = self.function(*xs)
         if self.keeps_time:
             return Result(y)

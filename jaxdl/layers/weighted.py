@@ -2,18 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxdl._util import paths
 from jaxdl._util.masking import at_least_float32
-from jaxdl.layers.activations import activation_function
+from jaxdl.layers.activations import ActivationLike, activation_function
 from jaxdl.layers.base import BuiltIn, Params
 from jaxdl.layers.initializers import InitializerLike, initializer_function
 
-# Beside a "kernel" that has an adapter, the `(w, a, b)` for which it is `w + a @ b`.
+# The key, beside a "kernel" with a LoRA adapter, of `(w, a, b)` such that `kernel = w + a @ b`.
 FACTORS = "kernel_factors"
 
 
@@ -42,8 +41,8 @@ class Weighted(BuiltIn):
         bias = {"bias": jnp.zeros(shape[-1], jnp.float32)} if use_bias else {}
         return {"kernel": self.new_kernel(key, shape), **bias}
 
-    def penalty(self, params: Params) -> Any:
-        total: Any = 0.0
+    def penalty(self, params: Params) -> jax.Array | float:
+        total: jax.Array | float = 0.0
         for path, weights in paths.flatten(params).items():
             if self.l1 and not path.endswith("bias"):
                 # sign(0) = 0, so a weight at exactly 0 stays there.
@@ -53,7 +52,12 @@ class Weighted(BuiltIn):
         return total
 
 
-def check_defaults(activation: Any, kernel_init: Any, l1: Any, l2: Any) -> None:
+def check_defaults(
+    activation: ActivationLike | None,
+    kernel_init: InitializerLike | None,
+    l1: float | None,
+    l2: float | None,
+) -> None:
     activation_function(activation)
     if kernel_init is not None:
         initializer_function(kernel_init)

@@ -20,7 +20,7 @@ _AXES = {
 
 
 def channels_of(x: jax.Array | jax.ShapeDtypeStruct, rank: int) -> int:
-    """Of sequences, images or volumes, for a `rank` of 1, 2 or 3."""
+    """The size of the last axis of sequences (`rank` 1), images (2) or volumes (3)."""
     expect_rank(x, "batch", *_AXES[rank])
     return x.shape[-1]
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jaxdl._util import paths
 from jaxdl._util.options import check_counts
 from jaxdl._util.text import listing
+from jaxdl._util.types import AxisName, DTypeLike
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers import PositionEmbedding
 from jaxdl.layers.base import BuiltIn, Carry, Params, State
@@ -38,7 +38,7 @@ class Pieces:
     inputs: tuple[str, ...]
     carriers: Mapping[str, tuple[jax.ShapeDtypeStruct, ...]]
 
-    def start(self, max_length: int | None, dtype: Any) -> Carry:
+    def start(self, max_length: int | None, dtype: DTypeLike) -> Carry:
         """The carry before the first piece. `dtype` is for the layers that name none."""
         carry: Carry = {}
         for path, xs in self.carriers.items():
@@ -61,7 +61,9 @@ def pieces(plan: Plan, batch: MultiDataSet) -> Pieces:
 
 
 @functools.lru_cache(maxsize=64)
-def _pieces(plan: Plan, structure: Any, leaves: tuple[Any, ...]) -> Pieces:
+def _pieces(
+    plan: Plan, structure: jax.tree_util.PyTreeDef, leaves: tuple[jax.ShapeDtypeStruct, ...]
+) -> Pieces:
     found = shapes.infer(plan, jax.tree.unflatten(structure, leaves))
     inputs = _sequences(plan, found.values)
     timed, carriers = set(inputs), {}
@@ -116,7 +118,7 @@ def _sequences(plan: Plan, values: Mapping[str, Value]) -> tuple[str, ...]:
 
 
 def _start(
-    step: Step, xs: tuple[jax.ShapeDtypeStruct, ...], max_length: int | None, dtype: Any
+    step: Step, xs: tuple[jax.ShapeDtypeStruct, ...], max_length: int | None, dtype: DTypeLike
 ) -> Carry | None:
     def as_computed(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         floating = jnp.issubdtype(x.dtype, jnp.floating)
@@ -173,7 +175,7 @@ def step(
 
 
 def _without_others(plan: Plan, carry: Carry, inputs: tuple[str, ...]) -> Plan:
-    """For only these inputs. A carry stands in for what its layer had of the others."""
+    """The plan for only these inputs. The carries hold what layers need of the others."""
     known, steps = set(inputs), []
     for step in plan.steps:
         there = tuple(name for name in step.inputs if name in known)
@@ -200,7 +202,7 @@ def forward(
     *,
     train: bool = False,
     key: jax.Array | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
     forward_mode: bool = False,
     keep_all: bool = False,
     ids: jax.Array | None = None,
@@ -211,7 +213,7 @@ def forward(
     rows = values[plan.inputs[0]].rows
     carried = {s.path: own for s in plan.steps if (own := paths.get(carry, s.path))}
     values |= {path: Value(rows.ids, None, rows, own) for path, own in carried.items()}
-    # Rematerialising traces a layer, which could then not refuse a cache that is full.
+    # No remat in inference: it traces a layer, which then cannot raise for a full cache.
     steps = plan.steps if train else [dataclasses.replace(s, block=None) for s in plan.steps]
     wanted = [*plan.outputs.values(), *carried]
     run = executor.run(steps, mode, params, state, values, key, wanted, keep_all)

@@ -4,25 +4,30 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxdl import layers, losses
 from jaxdl._util.text import listing
+from jaxdl._util.types import Json, JsonObject
 from jaxdl.layers.activations import ACTIVATIONS
 from jaxdl.layers.initializers import INITIALIZERS
 from jaxdl.network.adapters import Adapters
 from jaxdl.network.graph import Graph, Sequential
 
-_BUILT_IN: dict[str, Any] = {
+# A user's classes and functions, by name or by their place in the network; or just listed.
+Custom: TypeAlias = Mapping[str, object] | Iterable[object] | None
+
+_BUILT_IN: dict[str, type] = {
     **{name: getattr(layers, name) for name in layers.__all__ if name not in ("Context", "Result")},
     **{f"losses.{name}": getattr(losses, name) for name in losses.__all__},
 }
+_NETWORKS: dict[str, type[Graph]] = {"Graph": Graph, "Sequential": Sequential}
 _FUNCTIONS = {**INITIALIZERS, **ACTIVATIONS}
 
 
-def describe(net: Graph) -> dict[str, Any]:
+def describe(net: Graph) -> JsonObject:
     """Every option is written, so a later change of a default cannot change a stored network."""
     writer = _Writer()
     described = writer.network(net, "")
@@ -34,10 +39,10 @@ def describe(net: Graph) -> dict[str, Any]:
 
 class _Writer:
     def __init__(self) -> None:
-        self.customs: list[dict[str, Any]] = []
+        self.customs: list[JsonObject] = []
         self.claims: dict[str | None, set[int]] = collections.defaultdict(set)
 
-    def network(self, net: Graph, prefix: str) -> dict[str, Any]:
+    def network(self, net: Graph, prefix: str) -> JsonObject:
         return {
             "network": "Sequential" if isinstance(net, Sequential) else "Graph",
             "name": net.name,
@@ -57,7 +62,7 @@ class _Writer:
             "defaults": {k: self.value(v, prefix + k) for k, v in net.defaults.items()},
         }
 
-    def value(self, value: Any, place: str) -> Any:
+    def value(self, value: Any, place: str) -> Json:
         value = value.item() if isinstance(value, np.number | np.bool_) else value
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
@@ -77,7 +82,7 @@ class _Writer:
         known = next((name for name, f in _FUNCTIONS.items() if f is value), None)
         return {"function": known} if known else self.custom(value, place)
 
-    def custom(self, value: Any, place: str) -> dict[str, Any]:
+    def custom(self, value: object, place: str) -> JsonObject:
         name = _name_of(value)
         record = {"custom": name if name.isidentifier() else None, "place": place}
         self.claims[record["custom"]].add(id(value))
@@ -85,11 +90,11 @@ class _Writer:
         return record
 
 
-def _name_of(value: Any) -> str:
+def _name_of(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def _fields(value: layers.Layer | losses.Loss) -> dict[str, object] | None:
     """What rebuilds a layer or a loss; None if it keeps more than its dataclass fields."""
     fields = {field.name: field for field in dataclasses.fields(value)}
     if set(vars(value)) - set(fields):
@@ -99,14 +104,12 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return {n: getattr(value, n) for n, field in fields.items() if field.init and n not in skipped}
 
 
-def build(described: Mapping[str, Any], custom: Mapping[str, Any] | Iterable[Any] | None) -> Graph:
+def build(described: JsonObject, custom: Custom) -> Graph:
     """The network that `describe` described. `custom` supplies users' classes and functions."""
     return _read(described, _by_name(custom))
 
 
-def unsupplied(
-    described: Mapping[str, Any], custom: Mapping[str, Any] | Iterable[Any] | None
-) -> list[str]:
+def unsupplied(described: JsonObject, custom: Custom) -> list[str]:
     """The keys that `custom` lacks for `build`."""
     given = _by_name(custom)
     missing = (
@@ -117,11 +120,11 @@ def unsupplied(
     return list(dict.fromkeys(missing))
 
 
-def _by_name(custom: Mapping[str, Any] | Iterable[Any] | None) -> dict[str, Any]:
+def _by_name(custom: Custom) -> dict[str, object]:
     return dict(custom) if isinstance(custom, Mapping) else {_name_of(c): c for c in custom or ()}
 
 
-def _customs(node: Any) -> Iterator[Mapping[str, Any]]:
+def _customs(node: Json) -> Iterator[JsonObject]:
     if (
         isinstance(node, dict)
         and isinstance(node.get("place"), str)
@@ -133,8 +136,8 @@ def _customs(node: Any) -> Iterator[Mapping[str, Any]]:
             yield from _customs(child)
 
 
-def _read(node: Any, given: Mapping[str, Any]) -> Any:
-    def read_all(items: Mapping[str, Any]) -> dict[str, Any]:
+def _read(node: Any, given: Mapping[str, object]) -> Any:
+    def read_all(items: JsonObject) -> JsonObject:
         return {name: _read(item, given) for name, item in items.items()}
 
     match node:
@@ -156,7 +159,7 @@ def _read(node: Any, given: Mapping[str, Any]) -> Any:
         case {"network": kind}:
             nodes = {n: (_read(v["layer"], given), *v["reads"]) for n, v in node["nodes"].items()}
             settings = {name: node[name] for name in ("compute_dtype", "remat", "name")}
-            cls: Any = {"Graph": Graph, "Sequential": Sequential}[kind]
+            cls = _NETWORKS[kind]
             return cls._assemble(
                 node["inputs"],
                 nodes,
@@ -189,15 +192,15 @@ def differences(stored: Any, current: Any, place: str = "") -> list[str]:
     return [] if stored == current else [f"{place} was {stored!r} and is now {current!r}"]
 
 
-def _defaults(kind: Any, added: Collection[str]) -> dict[str, Any]:
-    """Of options that a built-in class has gained: their defaults do what it did without them."""
+def _defaults(kind: str, added: Collection[str]) -> JsonObject:
+    """The defaults of options added since a network was stored, which keep its old behaviour."""
     known = isinstance(kind, str) and dataclasses.is_dataclass(_BUILT_IN.get(kind))
     fields = dataclasses.fields(_BUILT_IN[kind]) if known else ()
     return {f.name: _Writer().value(f.default, f.name) for f in fields if f.name in added}
 
 
 def _differences_in(
-    keys: Iterable[str], stored: Mapping[str, Any], current: Mapping[str, Any], place: str
+    keys: Iterable[str], stored: Mapping[str, Json], current: Mapping[str, Json], place: str
 ) -> list[str]:
     found = []
     for key in keys:

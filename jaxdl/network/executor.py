@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from flax import struct
 from jaxdl._util import masking, paths
 from jaxdl._util.sparse_rows import TouchedRows
 from jaxdl._util.text import listing
+from jaxdl._util.types import ArrayLike, AxisName, DTypeLike, Key, Shaped
 from jaxdl._util.warning import warn
 from jaxdl.layers import Activation, Context, Layer, Result
 from jaxdl.layers.activations import has_users_activation
@@ -47,9 +47,9 @@ class Mode:
     """What stays the same for all steps of a run. With no `Plan.warned`, nothing is warned of."""
 
     train: bool = False
-    axis_name: Hashable | None = None
+    axis_name: AxisName = None
     forward_mode: bool = False
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     warned: set[str] | None = None
 
 
@@ -63,7 +63,7 @@ class ForwardPass:
 
 
 @contextlib.contextmanager
-def blame(path: str, layer: Layer, *xs: Any) -> Iterator[None]:
+def blame(path: str, layer: Layer, *xs: Shaped) -> Iterator[None]:
     """Puts the layer's name and input shapes in front of an error raised within."""
     try:
         yield
@@ -144,7 +144,7 @@ def run(
 
 
 def _run_blocks(
-    steps: Sequence[Step], mode: Mode, params: Params, current: ForwardPass, key: Any
+    steps: Sequence[Step], mode: Mode, params: Params, current: ForwardPass, key: Key | None
 ) -> ForwardPass:
     for block, group in itertools.groupby(steps, lambda step: step.block):
         run_group = functools.partial(_run_steps, list(group), mode)
@@ -153,7 +153,7 @@ def _run_blocks(
 
 
 def _run_steps(
-    steps: Sequence[Step], mode: Mode, params: Params, start: ForwardPass, key: Any
+    steps: Sequence[Step], mode: Mode, params: Params, start: ForwardPass, key: Key | None
 ) -> ForwardPass:
     values, state, terms = dict(start.values), start.state, start.terms
     for step in steps:
@@ -178,7 +178,7 @@ def _apply(
     all_params: Params,
     state: State,
     inputs: Sequence[Value],
-    key: Any,
+    key: Key | None,
     carry: Carry | None,
 ) -> tuple[Value, Result]:
     layer = step.layer
@@ -222,9 +222,9 @@ def _apply(
     for problem in found.cautions:
         caution(mode.warned, f"Layer {step.owner!r} ({type(original).__name__}) {problem}", rows)
     if found.stepwise and params:
-        # It cannot tell the difference, and NaN from a step of zeros would spoil its gradients.
+        # Padding cannot change its result, but a step of zeros might give NaN and spoil gradients.
         xs = [_with_real_entry(x, value.real) for x, value in zip(xs, inputs, strict=True)]
-    # Eager code expects concrete arrays.
+    # The trace is replayed only under `jit` and the like, as eager code expects concrete arrays.
     result = ((_staged(rows) and found.replay) or apply)(ctx, xs)
     other_time = found.other_time.union(layer.whole_inputs)
     masks = [without_time(m) if n in other_time else m for n, m in enumerate(ctx.masks)]
@@ -305,12 +305,12 @@ def _key_for(key: jax.Array, path: str) -> jax.Array:
     return jax.random.fold_in(key, zlib.crc32(path.encode()) >> 1)
 
 
-def _for_init(x: Any) -> jax.ShapeDtypeStruct:
+def _for_init(x: Shaped) -> jax.ShapeDtypeStruct:
     floating = jnp.issubdtype(x.dtype, jnp.floating)
     return jax.ShapeDtypeStruct(x.shape, jnp.float32 if floating else x.dtype)
 
 
-def _check_variables(layer: Layer, params: Params, state: State, xs: Sequence[Any]) -> None:
+def _check_variables(layer: Layer, params: Params, state: State, xs: Sequence[jax.Array]) -> None:
     if type(layer).init is Layer.init:
         return
     expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), *map(_for_init, xs)))
@@ -338,7 +338,9 @@ def _checked_output(result: Result, rows: Rows) -> jax.Array:
     return jnp.asarray(result.y)
 
 
-def _output_mask(result: Result, xs: Sequence[Any], masks: Sequence[Any]) -> jax.Array | None:
+def _output_mask(
+    result: Result, xs: Sequence[jax.Array], masks: Sequence[jax.Array | None]
+) -> jax.Array | None:
     shape = result.y.shape
     if result.mask is not KEEP:
         mask = result.mask
@@ -368,7 +370,7 @@ def _checked_state(old: State, new: State) -> State:
     return jax.tree.map(lambda was, now: now.astype(jnp.result_type(was)), old, new)
 
 
-def _sums_of_term(term: Any, value: Value) -> masking.Sums:
+def _sums_of_term(term: ArrayLike, value: Value) -> masking.Sums:
     term = masking.at_least_float32(term)
     if term.shape not in (value.y.shape[:1], value.y.shape[:-1][:2]) or not term.shape:
         raise ValueError(

@@ -1,23 +1,25 @@
 """Turns a batch into the values that enter a network."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdl._util import masking
+from jaxdl._util.types import Array, AxisName, Mask, PyTree
 from jaxdl.data import sparse
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.data.matching import by_name
+from jaxdl.data.matching import GroupLike, by_name
 from jaxdl.data.naming import Labels, Naming
+from jaxdl.data.types import Inputs
 from jaxdl.layers.base import Rows, row_ids
 from jaxdl.network.executor import Value
 from jaxdl.network.plan import Plan
 
 
-def as_batch(inputs: Any, masks: Any = None) -> MultiDataSet:
+def as_batch(inputs: Inputs, masks: GroupLike = None) -> MultiDataSet:
     """`inputs` with their feature masks. A MultiDataSet brings its own."""
     if not isinstance(inputs, MultiDataSet):
         return MultiDataSet(inputs, feature_masks=masks)
@@ -30,7 +32,7 @@ def naming(plan: Plan, *, labels: bool | None) -> Naming:
     return Naming(plan.inputs, tuple(plan.scored), plan.any_key, use)
 
 
-def features(plan: Plan, batch: MultiDataSet) -> dict[str, tuple[Any, Any]]:
+def features(plan: Plan, batch: MultiDataSet) -> dict[str, tuple[Array, Mask]]:
     """Each input's array and mask."""
     arrays = by_name(batch.features, plan.inputs, "inputs", any_key=plan.any_key)
     masks = by_name(
@@ -47,7 +49,7 @@ def features(plan: Plan, batch: MultiDataSet) -> dict[str, tuple[Any, Any]]:
 
 
 def entry_values(
-    plan: Plan, batch: MultiDataSet, axis_name: Hashable | None, ids: jax.Array | None = None
+    plan: Plan, batch: MultiDataSet, axis_name: AxisName, ids: jax.Array | None = None
 ) -> dict[str, Value]:
     """The inputs with zeros in masked places, so that what was there reaches no layer.
 
@@ -70,14 +72,18 @@ def entry_values(
     return values
 
 
-def to_device(array: Any, what: str, real: Any = None) -> Any:
+@overload
+def to_device(array: Array, what: str, real: Mask = None) -> jax.Array: ...
+@overload
+def to_device(array: None, what: str, real: Mask = None) -> None: ...
+def to_device(array: Any, what: str, real: Mask = None) -> jax.Array | None:
     array = array.toarray() if sparse.is_sparse(array) else array
     if isinstance(array, np.ndarray) and not isinstance(real, jax.core.Tracer):
         check_integers(array, what, None if real is None else np.asarray(real))
     return None if array is None else jnp.asarray(array)
 
 
-def check_integers(array: np.ndarray, what: str, real: np.ndarray | None) -> None:
+def check_integers(array: Array, what: str, real: Mask) -> None:
     """Raises where JAX would wrap a 64-bit integer around to 32 bits."""
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and narrow != array.dtype:
@@ -89,7 +95,7 @@ def check_integers(array: np.ndarray, what: str, real: np.ndarray | None) -> Non
             )
 
 
-def float_dtype(params: Any, inputs: Mapping[str, Value]) -> Any:
+def float_dtype(params: PyTree, inputs: Mapping[str, Value]) -> np.dtype:
     """The dtype to compute in by default: float32, or float64 if a param or an input is."""
     leaves = (*jax.tree.leaves(params), *(value.y for value in inputs.values()))
     wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in leaves)

@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxdl._util.jaxprs import dtype_of
+from jaxdl._util.types import Array, Mask, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import KEEP, Context, Result
 from jaxdl.losses import BLIND_TO_MASKS
 from jaxdl.network import mixing, overflow
 from jaxdl.network.mixing import Facts, Place
 
-Mask = jax.Array | None
 Apply = Callable[[Context, Sequence[jax.Array]], Result]
 
 _ROWS = (
@@ -61,7 +61,7 @@ def inspect_layer(apply: Apply, ctx: Context, xs: Sequence[jax.Array]) -> Inspec
         return Inspection()
     kept: list[bool] = []
 
-    def flat(xs: Sequence[jax.Array], masks: Sequence[Mask]) -> Any:
+    def flat(xs: Sequence[jax.Array], masks: Sequence[jax.Array | None]) -> PyTree:
         result = apply(dataclasses.replace(ctx, masks=tuple(masks[:-1]), row_mask=masks[-1]), xs)
         if not isinstance(result, Result) or not hasattr(result.y, "shape"):
             raise TypeError
@@ -119,7 +119,7 @@ def inspect_loss(
     return list(_cautions(jaxpr, *found, masks, ranges, _LOSS_FIXES))
 
 
-def inspect_augment(augment: Callable[..., Any], batch: MultiDataSet) -> list[str]:
+def inspect_augment(augment: Callable[..., object], batch: MultiDataSet) -> list[str]:
     """What to warn of in a user's `augment`, given the shapes of a batch."""
     features = jax.tree.leaves(batch.features)
     if not any(overflow.can_wrap(x.dtype) for x in features):
@@ -133,7 +133,9 @@ def inspect_augment(augment: Callable[..., Any], batch: MultiDataSet) -> list[st
     return list(_wrapping(traced[0].jaxpr, ranges))
 
 
-def _trace(function: Callable[..., Any], *args: Any) -> tuple[core.ClosedJaxpr, Any] | None:
+def _trace(
+    function: Callable[..., object], *args: object
+) -> tuple[core.ClosedJaxpr, jax.tree_util.PyTreeDef] | None:
     # Code may need concrete values; and a real fault comes up again in the real call.
     with contextlib.suppress(Exception):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
@@ -198,7 +200,7 @@ def _cautions(
 
 
 def _wrapping(jaxpr: core.Jaxpr, ranges: list[overflow.Range]) -> Iterator[str]:
-    if any(overflow.can_wrap(var.aval.dtype) for var in jaxpr.invars[: len(ranges)]):  # type: ignore[attr-defined]
+    if any(overflow.can_wrap(dtype_of(var)) for var in jaxpr.invars[: len(ranges)]):
         given = ranges + [overflow.Range()] * (len(jaxpr.invars) - len(ranges))
         if wrapped := next((r.wrapped for r in overflow.follow(jaxpr, given) if r.wrapped), None):
             yield _WRAPS.format(wrapped)
@@ -209,5 +211,5 @@ def _count(jaxpr: core.Jaxpr, primitive: str) -> int:
     return own + sum(_count(inner, primitive) for inner in core.subjaxprs(jaxpr))
 
 
-def _may_hide(mask: jax.Array) -> bool:
+def _may_hide(mask: Array) -> bool:
     return isinstance(mask, jax.core.Tracer) or not jax.device_get(mask).all()

@@ -12,7 +12,7 @@ whether or not anyone looks at its activations. New steps have a dot in their pa
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,16 +23,14 @@ from jaxdl import layers as L
 from jaxdl.kernels import logits
 from jaxdl.layers.activations import activation_function
 from jaxdl.layers.base import BuiltIn, Params, State
+from jaxdl.layers.convolution import CONVOLUTIONS
 from jaxdl.layers.weighted import add_bias
 from jaxdl.layers.windows import as_input
 from jaxdl.network.plan import Step
 
 FOLDED_BIAS = "folded_bias"
 _MANY_UNITS = 1024
-_BIASED = (
-    *(L.Dense, L.Conv1D, L.Conv2D, L.Conv3D, L.DepthwiseConv2D, L.SeparableConv2D),
-    *(L.Conv1DTranspose, L.Conv2DTranspose),
-)
+_BIASED = (L.Dense, *CONVOLUTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +39,13 @@ class _Variant(BuiltIn):
 
     original: Any
 
-    def init(self, key: jax.Array, *xs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, *xs: jax.ShapeDtypeStruct) -> tuple[Params, State]:
         return self.original.init(key, *xs)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WithoutBias(_Variant):
-    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: jax.Array) -> L.Result:
         rest = {name: value for name, value in params.items() if name != "bias"}
         return self.original.apply(rest, state, ctx, *xs)
 
@@ -56,7 +54,7 @@ class _WithoutBias(_Variant):
 class _Bias(BuiltIn):
     """Shows the output of a layer that ran without its bias, without running it again."""
 
-    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: jax.Array) -> L.Result:
         return L.Result(add_bias(params, xs[0]))
 
 
@@ -64,8 +62,8 @@ class _Bias(BuiltIn):
 class _FusedNorm(_Variant):
     pool: L.MaxPool2D | None
 
-    def apply(self, params: Params, state: State, ctx: L.Context, *xs: Any) -> L.Result:
-        kernel: Any = kernels.batch_norm
+    def apply(self, params: Params, state: State, ctx: L.Context, *xs: jax.Array) -> L.Result:
+        kernel: Callable[..., kernels.BatchNormResult] = kernels.batch_norm
         x = ctx.cast(xs[0])
         if self.pool is not None:
             x = as_input(ctx, x, 2)
@@ -75,7 +73,7 @@ class _FusedNorm(_Variant):
             return self.original._normalize(kernel, params, state, ctx, x)
         unbiased = state["mean"] - params[FOLDED_BIAS]
         result = self.original._normalize(kernel, params, {**state, "mean": unbiased}, ctx, x)
-        # As a difference, so that a mean that did not move stays the same to the bit.
+        # Added as a difference, so that an unchanged mean stays exactly the same.
         mean = state["mean"] + (result.state["mean"] - unbiased)
         return dataclasses.replace(result, state={**result.state, "mean": mean})
 
@@ -87,7 +85,7 @@ def rewrite(steps: Sequence[Step], wanted: Sequence[str]) -> list[Step]:
         for name in step.inputs:
             readers[name].append(step)
 
-    def chain_from(step: Step, *kinds: Any) -> list[Step]:
+    def chain_from(step: Step, *kinds: Callable[[L.Layer], bool]) -> list[Step]:
         """`step` and its successors, if they match `kinds` and nothing else needs their insides."""
         chain = [step]
         while len(chain) < len(kinds) and len(readers[chain[-1].path]) == 1:
@@ -139,7 +137,7 @@ def _fuse(chain: list[Step]) -> dict[str, list[Step]]:
         source = add(biased, biased, False, layer=_WithoutBias(biased.layer))
         replacements[biased.path].append(dataclasses.replace(shown, layer=_Bias(), inputs=source))
     if norm is not None:
-        # What is shown reads the same values, so that XLA finds their statistics only once.
+        # The observed step reads the same input, so that XLA computes its statistics only once.
         unpooled = _FusedNorm(norm.layer, None)
         replacements[norm.path] = [
             dataclasses.replace(step, layer=unpooled, inputs=source, bias_from=biased)
@@ -159,15 +157,15 @@ def _is_biased(layer: Any) -> bool:
     return linear and layer.use_bias
 
 
-def _is_norm(layer: Any) -> bool:
+def _is_norm(layer: L.Layer) -> bool:
     return type(layer) is L.BatchNorm
 
 
-def _is_relu(layer: Any) -> bool:
+def _is_relu(layer: L.Layer) -> bool:
     return type(layer) is L.Activation and activation_function(layer.function) is jax.nn.relu
 
 
-def _is_pool(layer: Any) -> bool:
+def _is_pool(layer: L.Layer) -> bool:
     return type(layer) is L.MaxPool2D
 
 

@@ -1,22 +1,23 @@
 """Graph and Sequential."""
 
-import collections
 import functools
-import itertools
-import re
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxdl._util import paths
 from jaxdl._util.text import listing
+from jaxdl._util.types import AxisName, DTypeLike, PyTree
 from jaxdl.data.dataset import as_dataset
+from jaxdl.data.matching import GroupLike
+from jaxdl.data.types import Batch, Inputs
 from jaxdl.layers.activations import ActivationLike
-from jaxdl.layers.base import KEEP, Carry, Params, State
+from jaxdl.layers.base import KEEP, Carry, Keep, Layer, Params, State
 from jaxdl.layers.initializers import InitializerLike
 from jaxdl.layers.weighted import check_defaults
 from jaxdl.network import carry as carrying
@@ -32,6 +33,17 @@ from jaxdl.network import (
     wiring,
 )
 from jaxdl.network.adapters import Adapters
+from jaxdl.network.plan import Node, Nodes
+
+
+class _Options(TypedDict, total=False):
+    compute_dtype: DTypeLike | None
+    remat: str | Iterable[str]
+    activation: ActivationLike | None
+    kernel_init: InitializerLike | None
+    l1: float | None
+    l2: float | None
+    name: str | None
 
 
 @struct.dataclass
@@ -45,10 +57,10 @@ class Forward:
       masks: the mask of each of these, row padding included; None where there is none.
     """
 
-    outputs: Any
+    outputs: PyTree
     state: State
     activations: dict[str, jax.Array]
-    masks: dict[str, Any]
+    masks: dict[str, jax.Array | None]
 
 
 class Graph:
@@ -66,26 +78,40 @@ class Graph:
       activation, kernel_init, l1, l2: defaults for the layers that have these options and leave
         them unset.
       name: its name as a layer of a `Sequential`.
+
+    Example:
+      >>> from jaxdl import layers as L
+      >>> net = Graph(
+      ...     inputs=["user", "context"],
+      ...     nodes={
+      ...         "embedded": (L.Embedding(1000, 8), "user"),
+      ...         "merged": (L.Merge(), "embedded", "context"),
+      ...         "click": (L.Output(1, loss="binary_cross_entropy"), "merged"),
+      ...     },
+      ...     outputs=["click"],
+      ... )
+      >>> net.summary({"user": [3, 7], "context": [[0.5, 1.0], [2.0, 0.0]]}).total_params
+      8011
     """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    compute_dtype: Any
+    compute_dtype: np.dtype | None
     remat: tuple[str, ...]
     name: str | None
     _nesting: wiring.Nesting
-    _nodes: dict[str, tuple[Any, ...]]
-    _defaults: dict[str, Any]
+    _nodes: dict[str, Node]
+    _defaults: dict[str, object]
     _frozen: tuple[str, ...] = ()
     _adapters: Mapping[str, Adapters] = types.MappingProxyType({})
 
     def __init__(
         self,
         inputs: Sequence[str],
-        nodes: Mapping[str, tuple[Any, ...]],
+        nodes: Mapping[str, Sequence[object]],
         outputs: Sequence[str],
         *,
-        compute_dtype: Any = None,
+        compute_dtype: DTypeLike | None = None,
         remat: str | Iterable[str] = (),
         activation: ActivationLike | None = None,
         kernel_init: InitializerLike | None = None,
@@ -126,16 +152,16 @@ class Graph:
         return plan.build(self, self._frozen, self._adapters, isinstance(self, Sequential))
 
     @property
-    def nodes(self) -> Mapping[str, tuple[Any, ...]]:
+    def nodes(self) -> Mapping[str, Node]:
         """For each name, `(layer or network, *names that it reads)`."""
         return types.MappingProxyType(self._nodes)
 
     @property
-    def defaults(self) -> Mapping[str, Any]:
+    def defaults(self) -> Mapping[str, object]:
         """Those of `activation`, `kernel_init`, `l1` and `l2` that were given."""
         return types.MappingProxyType(self._defaults)
 
-    def init(self, key: jax.Array, inputs: Any) -> tuple[Params, State]:
+    def init(self, key: jax.Array, inputs: Inputs) -> tuple[Params, State]:
         """Fresh `(params, state)`. Sizes are inferred from sample inputs or `ShapeDtypeStruct`s."""
         if isinstance(key, int):
             raise TypeError(f"init takes a key, such as jax.random.key({key}), not an int.")
@@ -151,14 +177,14 @@ class Graph:
         self,
         params: Params,
         state: State,
-        inputs: Any,
+        inputs: Inputs,
         *,
         train: bool = False,
         key: jax.Array | None = None,
-        masks: Any = None,
-        axis_name: Hashable | None = None,
+        masks: GroupLike = None,
+        axis_name: AxisName = None,
         forward_mode: bool = False,
-    ) -> tuple[Any, State]:
+    ) -> tuple[PyTree, State]:
         """`(outputs, new state)`. Outputs are logits: an array, or a dict if there are several.
 
         Args:
@@ -185,12 +211,12 @@ class Graph:
         self,
         params: Params,
         state: State,
-        inputs: Any,
+        inputs: Inputs,
         *,
         train: bool = False,
         key: jax.Array | None = None,
-        masks: Any = None,
-        axis_name: Hashable | None = None,
+        masks: GroupLike = None,
+        axis_name: AxisName = None,
         forward_mode: bool = False,
     ) -> Forward:
         """As `apply`, with every node's activation and mask. Under `jit`, unused ones are free."""
@@ -217,11 +243,11 @@ class Graph:
         self,
         params: Params,
         state: State,
-        batch: Any,
+        batch: Batch,
         *,
         train: bool = True,
         key: jax.Array | None = None,
-        axis_name: Hashable | None = None,
+        axis_name: AxisName = None,
         forward_mode: bool = False,
     ) -> tuple[jax.Array, State]:
         """`(loss, new state)` for a MultiDataSet or `(inputs, labels)`.
@@ -244,7 +270,7 @@ class Graph:
         )
         return objective.total_loss(self.plan, params, run, batch, axis_name), run.state
 
-    def init_carry(self, inputs: Any, max_length: int | None = None) -> Carry:
+    def init_carry(self, inputs: Inputs, max_length: int | None = None) -> Carry:
         """What `step` starts from, for as many rows as `inputs`: zeros, and empty caches.
 
         It is nested dicts by layer, like `state`, and every array leads with the rows. A layer that
@@ -258,8 +284,8 @@ class Graph:
         return carrying.init_carry(self.plan, feeding.as_batch(inputs), max_length)
 
     def step(
-        self, params: Params, state: State, carry: Carry, inputs: Any, masks: Any = None
-    ) -> tuple[Any, Carry]:
+        self, params: Params, state: State, carry: Carry, inputs: Inputs, masks: GroupLike = None
+    ) -> tuple[PyTree, Carry]:
         """`(outputs, next carry)` for the next piece of a sequence, of any number of time steps.
 
         The outputs of the pieces, joined, are what `apply` gives for the pieces and masks, joined.
@@ -308,16 +334,21 @@ class Graph:
             raise ValueError("cut takes the nodes that are to become the outputs.")
         return self._rebuilt(*surgery.leading_to(self, nodes), nodes, self._frozen)
 
-    def extend(self, *layers: Any) -> Self:
+    def extend(self, *layers: "Layer | Graph") -> Self:
         """This network, which must have one output, followed by a chain of layers: a new head."""
         if len(self.outputs) != 1:
             raise ValueError("Only a network with one output can be extended; use cut() first.")
-        nodes = _chain(self.outputs[0], layers, self.nodes)
+        nodes = wiring.chain(self.outputs[0], layers, self.nodes)
         return self._rebuilt(self.inputs, {**self.nodes, **nodes}, list(nodes)[-1:], self._frozen)
 
-    def replace(self, *, compute_dtype: Any = KEEP, remat: Any = KEEP) -> Self:
+    def replace(
+        self,
+        *,
+        compute_dtype: DTypeLike | Keep | None = KEEP,
+        remat: str | Iterable[str] | Keep = KEEP,
+    ) -> Self:
         """A copy with these options changed. Its paths, frozen layers and adapters stay."""
-        settings = {"compute_dtype": self.compute_dtype, "remat": self.remat}
+        settings: dict[str, object] = {"compute_dtype": self.compute_dtype, "remat": self.remat}
         changes = {"compute_dtype": compute_dtype, "remat": remat}
         settings |= {name: value for name, value in changes.items() if value is not KEEP}
         settings |= {"name": self.name, **self.defaults}
@@ -326,9 +357,9 @@ class Graph:
 
     def _rebuilt(
         self,
-        inputs: Any,
-        nodes: Any,
-        outputs: Any,
+        inputs: Sequence[str],
+        nodes: Nodes,
+        outputs: Sequence[str],
         frozen: Sequence[str],
         adapters: Mapping[str, Adapters] | None = None,
     ) -> Self:
@@ -343,11 +374,11 @@ class Graph:
     @classmethod
     def _assemble(
         cls,
-        inputs: Any,
-        nodes: Any,
-        outputs: Any,
+        inputs: Sequence[str],
+        nodes: Nodes,
+        outputs: Sequence[str],
         frozen: Sequence[str],
-        settings: dict[str, Any],
+        settings: Mapping[str, Any],
         adapters: Mapping[str, Adapters] = _adapters,
     ) -> Self:
         graph = object.__new__(cls)
@@ -364,7 +395,7 @@ class Graph:
         """
         return tuple(path for step in self.plan.owners.values() for path in step.frozen_paths)
 
-    def summary(self, inputs: Any) -> summary.Summary:
+    def summary(self, inputs: Inputs) -> summary.Summary:
         """Shapes, parameter counts and wiring for inputs like these. Nothing is computed."""
         return summary.summarize(self.plan, shapes.infer(self.plan, feeding.as_batch(inputs)))
 
@@ -372,13 +403,14 @@ class Graph:
         """The graph as Mermaid text, which GitHub and Jupyter draw."""
         return summary.mermaid(self.plan)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A network is immutable; make a new one to change {name!r}.")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph) or type(other) is not type(self):
             return NotImplemented
-        pairs = [(self, other)]  # a loop, since recursion would overflow on deep nesting
+        # A loop, since recursion would overflow on deep nesting.
+        pairs: list[tuple[Any, Any]] = [(self, other)]
         while pairs:
             a, b = pairs.pop()
             settings = vars(a).keys() - {"plan", "_nodes"}
@@ -407,39 +439,26 @@ class Sequential(Graph):
     """A chain of layers or networks, with one input named "input". It takes `Graph`'s options.
 
     An unnamed layer is called `<snake_class>_<n>`, counted per class from 0.
+
+    Example:
+      >>> from jaxdl import layers as L
+      >>> net = Sequential([L.Dense(16, activation="relu"), L.Output(3)])
+      >>> list(net.nodes)
+      ['dense_0', 'output_0']
+      >>> x = jnp.ones((5, 4))
+      >>> params, state = net.init(jax.random.key(0), x)
+      >>> logits, state = net.apply(params, state, x)
+      >>> logits.shape
+      (5, 3)
     """
 
-    def __init__(self, layers: Iterable[Any], **options: Any) -> None:
+    def __init__(self, layers: Iterable[Layer | Graph], **options: Unpack[_Options]) -> None:
         if not isinstance(layers, Iterable):
             raise TypeError(f"Sequential takes a list of layers, got {type(layers).__name__}.")
-        nodes = _chain("input", list(layers), {})
+        nodes = wiring.chain("input", list(layers), {})
         super().__init__(["input"], nodes, list(nodes)[-1:], **options)
 
     @property
-    def layers(self) -> tuple[Any, ...]:
+    def layers(self) -> tuple[Layer | Graph, ...]:
         """The layers and nested networks, in order."""
-        return tuple(layer for layer, _ in self.nodes.values())
-
-
-def _chain(source: str, layers: Sequence[Any], taken: Iterable[str]) -> dict[str, tuple[Any, str]]:
-    """Nodes that each read the one before, under names that are not `taken`."""
-    taken = set(taken)
-    counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-    names = []
-    for layer in layers:
-        kind = _snake_case(layer.__name__ if isinstance(layer, type) else type(layer).__name__)
-        numbered = (f"{kind}_{number}" for number in counts[kind])
-        name = getattr(layer, "name", None)
-        names.append(next(n for n in numbered if n not in taken) if name is None else name)
-    problems = [
-        f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
-        for name, count in collections.Counter([*taken, *names]).items()
-        if count > 1
-    ]
-    if problems or not layers:
-        raise wiring.GraphError(problems or ["A chain needs at least one layer."])
-    return dict(zip(names, zip(layers, [source, *names], strict=False), strict=True))
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
+        return tuple(layer for layer, *_ in self.nodes.values())

@@ -21,6 +21,7 @@ from jaxdl.layers.activations import activation_function, is_users
 from jaxdl.layers.base import Layer, Params, State
 from jaxdl.layers.recurrent import Recurrent
 from jaxdl.network import shapes
+from jaxdl.network.executor import Value
 from jaxdl.network.graph import Graph
 from jaxdl.network.plan import Step, owner_of
 
@@ -82,7 +83,9 @@ def _refuse(step: Step, why: str) -> NoReturn:
 
 
 class _Grower:
-    def __init__(self, net: Graph, params: Params, state: State, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self, net: Graph, params: Params, state: State, values: Mapping[str, Value]
+    ) -> None:
         self.net, self.params, self.state = net, params, state
         self.grown: dict[str, _Growth] = {}  # by the name of a value
         self._plan, self._shapes = net.plan, {name: v.y.shape for name, v in values.items()}
@@ -186,7 +189,8 @@ class _Grower:
             for s in self._plan.steps
         ):
             _refuse(step, "other layers read or share it, so it cannot gain classes")
-        # The mean of the old logits is at most log(their mean exponential), whatever the row.
+        # The mean of a row's old logits is at most their logsumexp minus log(units). So new logits
+        # this far below that mean take at most `_NEW_CLASSES_SHARE` of the probability.
         margin = math.log(added / layer.units / _NEW_CLASSES_SHARE)
         own = {
             name: jnp.concatenate([old, jnp.repeat(old.mean(-1, keepdims=True), added, -1)], -1)
@@ -194,7 +198,7 @@ class _Grower:
         }
         own["bias"] = own["bias"].at[layer.units :].add(-margin)
         self.params = paths.put(self.params, step.owner, own)
-        changes: dict[str, Any] = {"units": after}
+        changes: dict[str, object] = {"units": after}
         if loss.class_weights is not None:
             weights = (*loss.class_weights, *[1.0] * added)
             changes["loss"] = dataclasses.replace(loss, class_weights=weights)
@@ -215,7 +219,10 @@ def _changed(net: Graph, path: str, **options: Any) -> Graph:
     """With other options for the layer at `path`, which may lie in a nested network."""
     name, _, within = path.partition("/")
     name = owner_of(name, net.nodes)
-    layer, *sources = net.nodes[name]
-    layer = _changed(layer, within, **options) if within else dataclasses.replace(layer, **options)
+    layer, sources = net.nodes[name][0], net.nodes[name][1:]
+    if isinstance(layer, Graph):
+        layer = _changed(layer, within, **options)
+    else:
+        layer = dataclasses.replace(layer, **options)
     nodes = {**net.nodes, name: (layer, *sources)}
     return net._rebuilt(net.inputs, nodes, net.outputs, net._frozen)

@@ -81,7 +81,7 @@ def _with_adapters(net: Graph, adapters: Mapping[str, Adapters]) -> Graph:
         adapted = isinstance(layer, Graph) and _has_adapters(layer)
         return _with_adapters(layer, {}) if isinstance(layer, Graph) and adapted else layer
 
-    nodes = {name: (plain(layer), *sources) for name, (layer, *sources) in net.nodes.items()}
+    nodes = {name: (plain(node[0]), *node[1:]) for name, node in net.nodes.items()}
     return net._rebuilt(net.inputs, nodes, net.outputs, net._frozen, adapters)
 
 

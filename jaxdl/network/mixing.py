@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxdl._util.jaxprs import Atom, dtype_of, shape_of
 from jaxdl.kernels.inspection import platform_branch
 
 
@@ -107,14 +108,14 @@ def body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
 
 def follow(jaxpr: core.Jaxpr, inputs: Sequence[Facts], *, time: bool) -> list[Facts]:
     """The facts of the outputs. Padded steps come after the real ones; padded rows copy one."""
-    # Code with no access to a time mask can still make one, or hold one.
-    known = {var: Facts(masked=time and _dtype(var) == jnp.bool_) for var in jaxpr.constvars}
+    # A boolean constant may be a time mask that the code made for itself.
+    known = {var: Facts(masked=time and dtype_of(var) == jnp.bool_) for var in jaxpr.constvars}
     known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(var: Any) -> Facts:
+    def read(var: Atom) -> Facts:
         if not isinstance(var, core.Literal):
             return known[var]
-        return Facts(constant=np.asarray(var.val).item() if not _shape(var) else None)
+        return Facts(constant=np.asarray(var.val).item() if not shape_of(var) else None)
 
     for eqn in jaxpr.eqns:
         operands, inner = [read(var) for var in eqn.invars], body(eqn)
@@ -137,8 +138,8 @@ def _scan(eqn: core.JaxprEqn, inner: core.Jaxpr, operands: list[Facts], time: bo
         moved = (dataclasses.replace(p, axis=p.axis + by, zero=False) for p in facts.places)
         return frozenset(place for place in moved if place.axis >= 0)
 
-    def stacked(outer: Sequence[Any], own: Sequence[Any]) -> list[int]:
-        return [len(_shape(a)) - len(_shape(b)) for a, b in zip(outer, own, strict=True)]
+    def stacked(outer: Sequence[Atom], own: Sequence[Atom]) -> list[int]:
+        return [len(shape_of(a)) - len(shape_of(b)) for a, b in zip(outer, own, strict=True)]
 
     given = list(zip(operands, stacked(eqn.invars, inner.invars), strict=True))
     scanned = {dataclasses.replace(p, zero=False) for f, n in given for p in f.places if p.axis < n}
@@ -188,8 +189,8 @@ class _Operation:
             tables = (not f.sources and f.constant is None for f in operands)
             self._set(masked=self.facts.masked or (self.time and any(tables)))
         elif self.time and (name in _ORDERINGS or name in ("eq", "ne")):
-            shape = _shape(self.eqn.outvars[0])
-            floats = jnp.issubdtype(_dtype(self.eqn.invars[0]), jnp.floating)
+            shape = shape_of(self.eqn.outvars[0])
+            floats = jnp.issubdtype(dtype_of(self.eqn.invars[0]), jnp.floating)
             # As in an activation or in dropout; any other comparison may be a home-made mask.
             per_feature = name in _ORDERINGS and floats and len(shape) > 2 and shape[-1] != 1
             self._set(masked=self.facts.masked or not per_feature)
@@ -208,7 +209,7 @@ class _Operation:
     def _move(self, operand: int, place: Place) -> Place | None:
         """Where a place of an operand is in the result, if anywhere."""
         name, params, axis = self.name, self.params, place.axis
-        shape = _shape(self.eqn.invars[operand])
+        shape = shape_of(self.eqn.invars[operand])
 
         def at(axis: int, zero: bool = place.zero) -> Place:
             return dataclasses.replace(place, axis=axis, zero=zero)
@@ -237,7 +238,7 @@ class _Operation:
                 return at(batch.index(axis))
             if axis not in contracted:
                 before = (
-                    len(_shape(self.eqn.invars[0])) - len(contracted) if operand else len(batch)
+                    len(shape_of(self.eqn.invars[0])) - len(contracted) if operand else len(batch)
                 )
                 return at(before + _without(axis, (*contracted, *batch)))
             pair = [dims[contracted.index(axis)] for dims in params["dimension_numbers"][0]]
@@ -249,14 +250,14 @@ class _Operation:
             if n == 1:
                 self._mix(place, "a convolution", place.zero)
                 return None
-            if n > 1 and _shape(self.eqn.invars[1])[kernel[n]] > 1:
+            if n > 1 and shape_of(self.eqn.invars[1])[kernel[n]] > 1:
                 looks_ahead = params["padding"][n - 2][1] > 0
                 self._mix(place, "a convolution", self.time and (place.zero or not looks_ahead))
                 return at(out[n], False)
             return at(out[n])
         elif name == "gather" and operand == 1 and axis < len(shape) - 1:
             offsets = params["dimension_numbers"].offset_dims
-            rank = len(_shape(self.eqn.outvars[0]))
+            rank = len(shape_of(self.eqn.outvars[0]))
             return at([a for a in range(rank) if a not in offsets][axis], False)
         elif name == "gather" and operand == 0:
             return self._gathered(place, shape)
@@ -271,7 +272,7 @@ class _Operation:
         elif name in ("slice", "dynamic_slice") and operand == 0:
             return self._slice(place, shape[axis])
         elif name in ("concatenate", "pad", "split"):
-            if any(_shape(var)[axis] != shape[axis] for var in self.eqn.outvars):
+            if any(shape_of(var)[axis] != shape[axis] for var in self.eqn.outvars):
                 self._mix(place, name, harmless=True)
                 return at(axis, False)
             return at(axis, all(_is_zero(facts, axis) for facts in self.operands))
@@ -301,7 +302,7 @@ class _Operation:
         return self.name in _KEEP_ZERO and all(zeros[self.name == "select_n" :])
 
     def _reshape(self, place: Place, old: tuple[int, ...]) -> Place | None:
-        new = _shape(self.eqn.outvars[0])
+        new = shape_of(self.eqn.outvars[0])
         stride = place.stride * math.prod(old[place.axis + 1 :])
         for axis, size in enumerate(new):
             inner = math.prod(new[axis + 1 :])
@@ -315,7 +316,7 @@ class _Operation:
         dims, axis = self.params["dimension_numbers"], place.axis
         if axis in dims.operand_batching_dims:
             others = [
-                a for a in range(len(_shape(self.eqn.outvars[0]))) if a not in dims.offset_dims
+                a for a in range(len(shape_of(self.eqn.outvars[0]))) if a not in dims.offset_dims
             ]
             axis = others[dims.start_indices_batching_dims[dims.operand_batching_dims.index(axis)]]
         elif (
@@ -329,7 +330,7 @@ class _Operation:
         return dataclasses.replace(place, axis=axis, zero=False)
 
     def _slice(self, place: Place, size: int) -> Place | None:
-        kept = _shape(self.eqn.outvars[0])[place.axis]
+        kept = shape_of(self.eqn.outvars[0])[place.axis]
         if kept == size:
             return place
         if self.name == "slice":
@@ -351,11 +352,3 @@ def _is_zero(facts: Facts, axis: int) -> bool:
 
 def _without(axis: int, removed: Iterable[int]) -> int:
     return axis - sum(other < axis for other in removed)
-
-
-def _shape(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
-
-
-def _dtype(var: Any) -> Any:
-    return getattr(var.aval, "dtype", None)

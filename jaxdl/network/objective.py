@@ -1,8 +1,8 @@
 """A network's loss: its outputs against their labels, plus the layers' own terms and penalties."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from flax import struct
 from jaxdl import losses
 from jaxdl._util import masking, paths
 from jaxdl._util.text import listing
+from jaxdl._util.types import Array, ArrayT, AxisName, Mask, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.data.matching import by_name
 from jaxdl.kernels import logits
@@ -21,6 +22,8 @@ from jaxdl.network import executor, feeding, foreign, fusion
 from jaxdl.network.executor import ForwardPass, Mode, Value
 from jaxdl.network.plan import Plan, Step
 
+T = TypeVar("T")
+
 Figures = dict[str, jax.Array]
 LossFn = Callable[..., tuple[jax.Array, State] | tuple[jax.Array, State, Figures]]
 
@@ -29,11 +32,11 @@ LossFn = Callable[..., tuple[jax.Array, State] | tuple[jax.Array, State, Figures
 class Target:
     """What a batch holds for one output."""
 
-    labels: Any
-    mask: Any
-    weights: Any
+    labels: Array
+    mask: Mask
+    weights: Array | None
 
-    def real(self, reaching: Any, row_mask: Any) -> Any:
+    def real(self, reaching: Mask, row_mask: Mask) -> Mask:
         """The entries that count, given the mask that reaches the output."""
         replaces = self.mask is not None and (reaching is None or reaching.ndim <= self.mask.ndim)
         return masking.combine(self.mask, None if replaces else reaching, row_mask)
@@ -57,7 +60,7 @@ def forward(
     *,
     train: bool = False,
     key: jax.Array | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
     forward_mode: bool = False,
     keep_all: bool = False,
     ids: jax.Array | None = None,
@@ -68,11 +71,11 @@ def forward(
     return executor.run(plan.steps, mode, params, state, inputs, key, wanted, keep_all)
 
 
-def outputs(plan: Plan, run: ForwardPass) -> Any:
+def outputs(plan: Plan, run: ForwardPass) -> PyTree:
     return one_or_many({name: run.values[path].y for name, path in plan.outputs.items()})
 
 
-def one_or_many(by_output: dict[str, Any]) -> Any:
+def one_or_many(by_output: dict[str, T]) -> dict[str, T] | T:
     return by_output if len(by_output) > 1 else next(iter(by_output.values()))
 
 
@@ -147,7 +150,7 @@ def _entries(loss: losses.Loss, value: Value, target: Target) -> ScoredEntries:
     # A function may score whole sequences, with labels that have no time axis.
     fits = real is None or labels.shape[: real.ndim] == real.shape
     labels = feeding.to_device(labels, "A label", real if fits else None)
-    labels = masking.fill(labels, real if fits else _any_within(real, 1))
+    labels = masking.fill(labels, real if fits or real is None else _any_within(real, 1))
     weights = masking.entry_weights(outputs.shape[:-1], real, target.weights, outputs.dtype)
     per_entry = loss.weighted(masking.fill(outputs, real), labels, weights)
     if per_entry.shape != weights.shape:
@@ -162,13 +165,13 @@ def _entries(loss: losses.Loss, value: Value, target: Target) -> ScoredEntries:
     return ScoredEntries(outputs, labels, per_entry, weights)
 
 
-def _any_within(mask: Any, rank: int) -> Any:
+def _any_within(mask: ArrayT, rank: int) -> ArrayT:
     return mask.any(tuple(range(rank, mask.ndim)))
 
 
-def penalties(plan: Plan, params: Params) -> Any:
+def penalties(plan: Plan, params: Params) -> jax.Array | float:
     """Each set of params counts once, and frozen ones not at all."""
-    total: Any = 0.0
+    total: jax.Array | float = 0.0
     for owner, step in plan.owners.items():
         if not step.frozen:
             with executor.blame(owner, step.layer):
@@ -201,10 +204,10 @@ def terms(plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet) -> 
 
 
 def total_loss(
-    plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: Hashable | None
+    plan: Plan, params: Params, run: ForwardPass, batch: MultiDataSet, axis_name: AxisName
 ) -> jax.Array:
     means = (term.mean(axis_name) for term in terms(plan, params, run, batch))
-    return sum(means, penalties(plan, params))
+    return jnp.asarray(sum(means, penalties(plan, params)))
 
 
 def unpacked(returned: object) -> tuple[jax.Array, State, Figures]:

@@ -3,12 +3,12 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxdl._util.jaxprs import Atom, dtype_of, shape_of
 from jaxdl.network.mixing import body
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -27,7 +27,7 @@ class Range:
     wrapped: str | None = None
 
 
-def can_wrap(dtype: Any) -> bool:
+def can_wrap(dtype: np.dtype) -> bool:
     kind = getattr(dtype, "kind", None)
     return kind in ("b", "u") or (kind == "i" and dtype.itemsize < 4)
 
@@ -37,7 +37,7 @@ def follow(jaxpr: core.Jaxpr, inputs: Sequence[Range]) -> list[Range]:
     known = dict.fromkeys(jaxpr.constvars, Range())
     known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(var: Any) -> Range:
+    def read(var: Atom) -> Range:
         if not isinstance(var, core.Literal):
             return known[var]
         value = np.asarray(var.val)
@@ -54,18 +54,15 @@ def follow(jaxpr: core.Jaxpr, inputs: Sequence[Range]) -> list[Range]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def _result(eqn: Any, operands: list[Range]) -> Range:
+def _result(eqn: core.JaxprEqn, operands: list[Range]) -> Range:
     name = eqn.primitive.name
     from_input = any(operand.from_input for operand in operands)
     # A choice usually avoids the case that wraps, as in `where(x > 9, x - 9, 0)` and in indexing.
     wrapped = next((o.wrapped for o in operands if o.wrapped and name != "select_n"), None)
-    dtype: Any = getattr(eqn.outvars[0].aval, "dtype", None) if eqn.outvars else None
-    if not _is_whole(dtype) or not all(
-        _is_whole(getattr(v.aval, "dtype", None)) for v in eqn.invars
-    ):
+    dtype = dtype_of(eqn.outvars[0]) if eqn.outvars else None
+    if dtype is None or not _is_whole(dtype) or not all(_is_whole(dtype_of(v)) for v in eqn.invars):
         return Range(None, from_input, wrapped)
-
-    given = [o.bounds or _usual(v.aval.dtype) for o, v in zip(operands, eqn.invars, strict=True)]
+    given = [o.bounds or _usual(dtype_of(v)) for o, v in zip(operands, eqn.invars, strict=True)]
     bounds, (low, high) = _bounds(eqn, given), _limits(dtype)
     if bounds is None or low <= bounds[0] <= bounds[1] <= high:
         return Range(bounds, from_input, wrapped)
@@ -76,7 +73,7 @@ def _result(eqn: Any, operands: list[Range]) -> Range:
     return Range(None, from_input, wrapped)
 
 
-def _bounds(eqn: Any, given: list[tuple[int, int]]) -> tuple[int, int] | None:
+def _bounds(eqn: core.JaxprEqn, given: list[tuple[int, int]]) -> tuple[int, int] | None:
     """Of the result in exact arithmetic."""
     name = eqn.primitive.name
     if not given:
@@ -114,16 +111,16 @@ def _bounds(eqn: Any, given: list[tuple[int, int]]) -> tuple[int, int] | None:
     return min(corners), max(corners)
 
 
-def _terms(eqn: Any) -> int:
+def _terms(eqn: core.JaxprEqn) -> int:
     params = eqn.params
     if "dimension_numbers" in params:
         axes = params["dimension_numbers"][0][0]
     else:
         axes = params.get("axes", [params.get("axis")])
-    return int(np.prod([eqn.invars[0].aval.shape[axis] for axis in axes]))
+    return int(np.prod([shape_of(eqn.invars[0])[axis] for axis in axes]))
 
 
-def _is_whole(dtype: Any) -> bool:
+def _is_whole(dtype: object) -> bool:
     return getattr(dtype, "kind", None) in ("b", "i", "u")
 
 

@@ -5,15 +5,24 @@ import functools
 import graphlib
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from jaxdl._util import paths
+from jaxdl._util.types import DTypeLike
 from jaxdl.layers import Bidirectional, Layer, Output, Shared
 from jaxdl.layers.base import Params
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.weighted import Weighted
 from jaxdl.network import freezing
 from jaxdl.network.adapters import LORA, Adapters
+
+if TYPE_CHECKING:
+    from jaxdl.network.graph import Graph
+
+# A layer or a nested network, and the names that it reads.
+Node: TypeAlias = tuple["Layer | Graph", *tuple[str, ...]]
+Nodes: TypeAlias = Mapping[str, Node]
+LayerT = TypeVar("LayerT", bound=Layer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Step:
     owner: str
     layer: Layer
     inputs: tuple[str, ...]
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     frozen: bool = False
     block: str | None = None
     tied_to: "Step | None" = None
@@ -126,14 +135,14 @@ class Plan:
         return tuple(step for step in self.steps if step.path in needed)
 
 
-def owner_of(name: str, nodes: Mapping[str, tuple[Any, ...]]) -> str:
+def owner_of(name: str, nodes: Nodes) -> str:
     """The node whose layer `name` applies."""
-    while isinstance(nodes[name][0], Shared):
-        name = nodes[name][0].node
+    while isinstance(layer := nodes[name][0], Shared):
+        name = layer.node
     return name
 
 
-def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
+def run_order(nodes: Nodes) -> list[str]:
     """The nodes as declared, except that each comes after those it reads. Raises on a cycle."""
     reads = {
         name: [s.partition("/")[0] for s in sources if s.partition("/")[0] in nodes]
@@ -152,13 +161,20 @@ def run_order(nodes: Mapping[str, tuple[Any, ...]]) -> list[str]:
 
 
 def build(
-    graph: Any, frozen_paths: Sequence[str], adapters: Mapping[str, Adapters], any_key: bool
+    graph: "Graph", frozen_paths: Sequence[str], adapters: Mapping[str, Adapters], any_key: bool
 ) -> Plan:
     """The plan of a graph whose wiring has been checked."""
     steps: list[Step] = []
     aliases: dict[str, str] = {}
 
-    def add(net: Any, at: str, owned: str, given: dict[str, str], outer: Any, dtype: Any) -> None:
+    def add(
+        net: "Graph",
+        at: str,
+        owned: str,
+        given: dict[str, str],
+        outer: Mapping[str, object],
+        dtype: DTypeLike | None,
+    ) -> None:
         """Adds the steps of `net`, whose paths start with `at` and whose owners with `owned`."""
         defaults, dtype = {**outer, **net.defaults}, net.compute_dtype or dtype
 
@@ -171,10 +187,12 @@ def build(
             path, owner = at + name, owned + owner
             if isinstance(layer, Layer):
                 new = [Step(path, owner, layer, sources)]
-            elif "plan" in vars(layer):  # as for all that freeze or rematerialise layers
+            elif "plan" in vars(
+                layer
+            ):  # built already, as it is if layers are frozen or rematerialised
                 new, inner_aliases = _inline(layer.plan, path, owner, sources)
                 aliases.update(inner_aliases)
-            else:  # with no plan for each level, which would take time quadratic in the depth
+            else:  # a plan for each level would take time quadratic in the depth
                 inputs = dict(zip(layer.inputs, sources, strict=True))
                 add(layer, f"{path}/", f"{owner}/", inputs, defaults, dtype)
                 new = []
@@ -262,7 +280,7 @@ def _block(path: str, globs: tuple[str, ...]) -> str | None:
     return next(named, None)
 
 
-def _with_defaults(layer: Any, defaults: Mapping[str, Any]) -> Any:
+def _with_defaults(layer: LayerT, defaults: Mapping[str, Any]) -> LayerT:
     if isinstance(layer, Bidirectional):
         return dataclasses.replace(layer, layer=_with_defaults(layer.layer, defaults))
     if not isinstance(layer, Weighted):

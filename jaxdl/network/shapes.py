@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.layers.base import Params, State
 from jaxdl.network import executor, feeding
 from jaxdl.network.executor import Value
 from jaxdl.network.plan import Plan
@@ -16,8 +16,8 @@ from jaxdl.network.plan import Plan
 class Shapes:
     """Pytrees of `ShapeDtypeStruct`s."""
 
-    params: dict[str, Any]
-    state: dict[str, Any]
+    params: Params
+    state: State
     values: dict[str, Value]
 
 
@@ -42,17 +42,19 @@ def infer(plan: Plan, batch: MultiDataSet, rows: int | None = None) -> Shapes:
 
 
 @functools.lru_cache(maxsize=64)
-def _infer(plan: Plan, structure: Any, leaves: tuple[Any, ...]) -> Shapes:
+def _infer(
+    plan: Plan, structure: jax.tree_util.PyTreeDef, leaves: tuple[jax.ShapeDtypeStruct, ...]
+) -> Shapes:
     inputs = abstract_inputs(plan, jax.tree.unflatten(structure, leaves))
     values: dict[str, Value] = {}
 
-    def variables() -> tuple[Any, Any]:
+    def variables() -> tuple[Params, State]:
         params, state, found = executor.initialize(plan, jax.random.key(0), inputs)
         values.update(found)  # already abstract
         return params, state
 
     params, state = jax.eval_shape(variables)
-    # They are kept, so they must not name the mesh under which they were first asked for.
+    # The result is cached, so it must not refer to whichever mesh is current now.
     return Shapes(*jax.tree.map(_unplaced, (params, state, values)))
 
 

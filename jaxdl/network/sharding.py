@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,23 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxdl import layers as L
 from jaxdl._util import meshes
+from jaxdl._util.types import Key, PyTree
 from jaxdl.kernels.blocking import stored
 from jaxdl.layers.base import KEEP, Params, State
+from jaxdl.layers.convolution import CONVOLUTIONS
+from jaxdl.layers.pooling import POOLS
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from jaxdl.network.executor import ForwardPass
+
+Steps: TypeAlias = Callable[[Params, "ForwardPass", Key | None], "ForwardPass"]
 
 # Their kernels loop over blocks of images, for which the compiler would gather the whole batch.
-_RUN_PER_DEVICE = (
-    *(L.Conv1D, L.Conv2D, L.Conv3D, L.DepthwiseConv2D, L.SeparableConv2D),
-    *(L.Conv1DTranspose, L.Conv2DTranspose, L.BatchNorm),
-    *(L.MaxPool1D, L.MaxPool2D, L.MaxPool3D, L.AvgPool1D, L.AvgPool2D, L.AvgPool3D),
-)
+_RUN_PER_DEVICE = (*CONVOLUTIONS, *POOLS, L.BatchNorm)
 
 
-def run(steps: Callable[[Params, T, Any], T], params: Params, start: Any, key: Any) -> T:
-    """`steps(params, start, key)`, where `start` and the result are a `ForwardPass`.
+def run(steps: Steps, params: Params, start: "ForwardPass", key: Key | None) -> "ForwardPass":
+    """`steps(params, start, key)`, under whatever mesh its arrays are on.
 
     On explicit axes every gather, loop and convolution would have to name its sharding, so they
     are made automatic for the network's insides.
@@ -43,14 +45,15 @@ def run(steps: Callable[[Params, T, Any], T], params: Params, start: Any, key: A
 
     rows = PartitionSpec(*split.spec[:1]) if split else PartitionSpec()
 
-    def automatic(*arguments: Any) -> T:
+    def automatic(*arguments: PyTree) -> "ForwardPass":
         mesh = jax.sharding.get_abstract_mesh()
         with meshes.rows_split_as(split and NamedSharding(mesh, rows)):
             return steps(*arguments)
 
     by_rows, whole = (NamedSharding(typed.mesh, spec) for spec in (rows, PartitionSpec()))
+    like_start: Callable[..., PyTree] = type(start)  # with a sharding in place of each field
     return jax.sharding.auto_axes(
-        automatic, axes=typed.mesh.explicit_axes, out_sharding=type(start)(by_rows, whole, whole)
+        automatic, axes=typed.mesh.explicit_axes, out_sharding=like_start(by_rows, whole, whole)
     )(params, start, key)
 
 
@@ -71,14 +74,14 @@ def apply(
     return _transformed(checkpoint, placed, params, state, xs)
 
 
-def _is_large(param: Any) -> bool:
+def _is_large(param: jax.Array) -> bool:
     floating = jnp.issubdtype(jax.typeof(param).dtype, jnp.floating)
     return floating and jnp.size(param) >= meshes.SMALLEST_SPLIT
 
 
 @jax.custom_jvp
 def _with_split_gradient(param: jax.Array) -> jax.Array:
-    """The identity. On the CPU each device then stores its part of the gradient, as the param lies.
+    """The identity, which on the CPU makes each device keep only its own shard of the gradient.
 
     XLA sums the whole gradient on every device, and would keep it until the last reader of a part.
     """
@@ -86,7 +89,9 @@ def _with_split_gradient(param: jax.Array) -> jax.Array:
 
 
 @_with_split_gradient.defjvp
-def _stored_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+def _stored_tangent(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     def on_cpu(tangent: jax.Array) -> jax.Array:
         return stored(jax.lax.optimization_barrier, tangent)
 
@@ -94,7 +99,7 @@ def _stored_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> An
     return param, jax.lax.platform_dependent(tangent, cpu=on_cpu, default=lambda tangent: tangent)
 
 
-def _splitting(x: Any) -> NamedSharding | None:
+def _splitting(x: object) -> NamedSharding | None:
     """The sharding of the rows, if there is one and it divides those of `x`."""
     rows = meshes.row_sharding()
     if rows is None or not isinstance(x, jax.Array) or not x.ndim:
@@ -134,7 +139,9 @@ def _per_device(
 ) -> L.Result:
     """Each device applies the layer to its own rows, as under `AllReduce`."""
 
-    def on_device(variables: tuple[Params, State], own: Sequence[jax.Array], fields: Any) -> Any:
+    def on_device(
+        variables: tuple[Params, State], own: Sequence[jax.Array], fields: dict[str, PyTree]
+    ) -> L.Result:
         local = dataclasses.replace(ctx, axis_name=rows.spec[0], **fields)
         return layer.apply(*variables, local, *own)
 
@@ -150,12 +157,12 @@ def _per_device(
 
 
 def _transformed(
-    transform: Callable[..., Any], apply: Callable[..., L.Result], *arguments: Any
+    transform: Callable[..., PyTree], apply: Callable[..., L.Result], *arguments: PyTree
 ) -> L.Result:
     """`transform(apply)(*arguments)`, with the result as a pytree: its rows, and its state."""
-    traced: list[Any] = []
+    traced: list[L.Result] = []
 
-    def as_arrays(*arguments: Any) -> Any:
+    def as_arrays(*arguments: PyTree) -> PyTree:
         traced.append(result := apply(*arguments))
         if not isinstance(result, L.Result):  # the executor says what is wrong
             return None, None

@@ -4,13 +4,14 @@ Unlike the check of padding it errs towards refusal, since a wrong "yes" would g
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxdl._util.jaxprs import Atom, shape_of
+from jaxdl._util.types import Shaped
 from jaxdl.layers.base import Context, Layer, Params, State
 from jaxdl.network import mixing
 from jaxdl.network.executor import Value
@@ -32,7 +33,7 @@ def objection(
             return f"it fails on a piece of {length} steps ({error})"
         (y,) = mixing.follow(jaxpr, facts, time=True)
         moved = any((place.axis, place.stride) != (1, 1) for place in y.places)
-        if getattr(jaxpr.outvars[0].aval, "shape", ())[1:2] != (length,) or moved:
+        if shape_of(jaxpr.outvars[0])[1:2] != (length,) or moved:
             return "it does not keep the time axis"
         if y.mixed:
             return "it may mix time steps" if y.lost else "it mixes time steps"
@@ -50,12 +51,14 @@ def _traced(
 ) -> tuple[core.Jaxpr, list[Facts]]:
     """The program of the layer's output, and where time lies in each of its arguments."""
 
-    def resized(n: int, array: Any) -> Any:
+    def resized(n: int, array: jax.Array | None) -> Shaped | None:
         if array is None or n not in timed or array.ndim < 2:
             return array
         return jax.ShapeDtypeStruct((array.shape[0], length, *array.shape[2:]), array.dtype)
 
-    def output(pairs: Any, params: Params, state: State) -> jax.Array:
+    def output(
+        pairs: Sequence[tuple[jax.Array, jax.Array | None]], params: Params, state: State
+    ) -> jax.Array:
         xs, masks = zip(*pairs, strict=True)
         key, row_ids = jax.random.key(0), jnp.arange(len(xs[0]))
         ctx = Context(forward_mode=True, key=key, masks=masks, row_ids=row_ids)
@@ -94,8 +97,8 @@ def _counts(short: core.Jaxpr, long: core.Jaxpr) -> bool:
     return False
 
 
-def _shapes(variables: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [getattr(var.aval, "shape", ()) for var in variables]
+def _shapes(variables: Sequence[Atom]) -> list[tuple[int, ...]]:
+    return [shape_of(var) for var in variables]
 
 
 def _literals(eqn: core.JaxprEqn) -> list[float]:

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import re
-from typing import Any
 
 import jax
 from rich.table import Column, Table
 
 from jaxdl._util import paths
 from jaxdl._util.text import render
+from jaxdl.layers.base import Params
 from jaxdl.network.plan import Plan, Step
 from jaxdl.network.shapes import Shapes
 
@@ -75,7 +75,7 @@ def summarize(plan: Plan, shapes: Shapes) -> Summary:
     def value(name: str) -> tuple[tuple[int, ...], str]:
         return shapes.values[name].y.shape, str(shapes.values[name].y.dtype)
 
-    def count(tree: Any) -> int:
+    def count(tree: Params) -> int:
         return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
     nodes = [NodeSummary(name, "input", (), *value(name)) for name in plan.inputs]

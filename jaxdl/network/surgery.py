@@ -1,15 +1,19 @@
 """The nodes that remain when a graph is cut."""
 
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl.layers import Output, Shared
+from jaxdl.network.plan import Node, Nodes
 from jaxdl.network.wiring import is_network
 
+if TYPE_CHECKING:
+    from jaxdl.network.graph import Graph
 
-def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str, tuple[Any, ...]]]:
+
+def leading_to(graph: "Graph", targets: Sequence[str]) -> tuple[list[str], dict[str, Node]]:
     """The inputs and nodes that `targets` depend on. Nested networks are cut too."""
     known = (*graph.plan.by_path, *graph.plan.aliases)
     for target in targets:
@@ -45,7 +49,7 @@ def leading_to(graph: Any, targets: Sequence[str]) -> tuple[list[str], dict[str,
     return [name for name in graph.inputs if name in read], ordered
 
 
-def _trimmed(name: str, nodes: Mapping[str, tuple[Any, ...]], within: list[str]) -> tuple[Any, ...]:
+def _trimmed(name: str, nodes: Nodes, within: list[str]) -> Node:
     layer, *sources = nodes[name]
     shared = (other == Shared(name) for other, *_ in nodes.values() if isinstance(other, Shared))
     if not is_network(layer) or "" in within or any(shared):

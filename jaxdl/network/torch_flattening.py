@@ -16,17 +16,12 @@ import numpy as np
 
 from jaxdl import layers as L
 from jaxdl.layers.base import BuiltIn
+from jaxdl.layers.convolution import CONVOLUTIONS
+from jaxdl.layers.pooling import POOLS
 from jaxdl.network.executor import Value
 from jaxdl.network.plan import Plan, Step
 
-_CONVOLUTIONS = (
-    *(L.Conv1D, L.Conv2D, L.Conv3D, L.DepthwiseConv2D, L.SeparableConv2D),
-    *(L.Conv1DTranspose, L.Conv2DTranspose),
-)
-_RESIZING = (
-    *(L.MaxPool1D, L.MaxPool2D, L.MaxPool3D, L.AvgPool1D, L.AvgPool2D, L.AvgPool3D),
-    *(L.Upsampling2D, L.ZeroPadding2D, L.Cropping2D),
-)
+_RESIZING = (*POOLS, L.Upsampling2D, L.ZeroPadding2D, L.Cropping2D)
 # Reordering their input's features, and their own vectors, reorders their output's likewise.
 _FEATURE_WISE = (
     *(L.BatchNorm, L.LayerNorm, L.RMSNorm, L.PReLU, L.L2Normalize, L.Dropout),
@@ -103,7 +98,7 @@ class _Network:
             self.widths[step.path] = width
         # A wrapped module's convolutions show only in their kernels.
         kernels = (w for path, w in self._own(step).items() if path.endswith("kernel"))
-        spatial = isinstance(layer, _CONVOLUTIONS + _RESIZING) or any(w.ndim > 3 for w in kernels)
+        spatial = isinstance(layer, CONVOLUTIONS + _RESIZING) or any(w.ndim > 3 for w in kernels)
         if spatial or (_keeps_axes(layer) and given & self.images):
             self.images.add(step.path)
         elif _keeps_axes(layer) and given <= self.raw:
@@ -115,7 +110,7 @@ class _Network:
         if isinstance(layer, L.DepthwiseConv2D):
             kernel = self.weights.get(f"{step.owner}/kernel")
             return given[0] * layer.multiplier if kernel is None else kernel.shape[-1]
-        if isinstance(layer, (*_CONVOLUTIONS, L.Dense, L.Embedding)):
+        if isinstance(layer, (*CONVOLUTIONS, L.Dense, L.Embedding)):
             return next(
                 getattr(layer, n) for n in ("filters", "units", "features") if hasattr(layer, n)
             )
@@ -158,7 +153,7 @@ class _Network:
 
     def _is_convolved(self, step: Step) -> bool:
         return any(
-            isinstance(reader.layer, _CONVOLUTIONS + _RESIZING)
+            isinstance(reader.layer, CONVOLUTIONS + _RESIZING)
             or (_keeps_axes(reader.layer) and self._is_convolved(reader))
             for reader in self.readers[step.path]
         )

@@ -1,7 +1,8 @@
 """Checks ids, labels and weights on the host, where an error can name the value."""
 
 import functools
-from typing import Any, cast
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from jaxdl import losses
 from jaxdl._util import masking
 from jaxdl._util.text import listing
+from jaxdl._util.types import Mask, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers import Embedding
 from jaxdl.network import executor, feeding, objective, shapes
 from jaxdl.network.plan import Plan, Step
 
 
-def check_values(plan: Plan, data: MultiDataSet, *, labels: bool, augment: Any = None) -> None:
+def check_values(
+    plan: Plan, data: MultiDataSet, *, labels: bool, augment: Callable[..., object] | None = None
+) -> None:
     """Raises for the first unmasked value that the network cannot take.
 
     If `augment` changes the batch's shapes, what it will make of the values is unknown here.
@@ -43,7 +47,7 @@ def check_values(plan: Plan, data: MultiDataSet, *, labels: bool, augment: Any =
         _check_labels(plan, data)
 
 
-def _shapes_of(batch: MultiDataSet) -> Any:
+def _shapes_of(batch: MultiDataSet) -> PyTree:
     return jax.tree.map(lambda array: array.shape, (batch.features, batch.labels))
 
 
@@ -55,7 +59,7 @@ def _refuse(bad: np.ndarray, values: np.ndarray, what: str, rule: str) -> None:
         raise ValueError(f"{what} holds {values[first]} in row {first[0]}{others}, but {rule}.")
 
 
-def _check_ids(step: Step, sources: list[str], ids: np.ndarray, real: Any) -> None:
+def _check_ids(step: Step, sources: list[str], ids: np.ndarray, real: Mask) -> None:
     size = cast(Embedding, step.layer).size
     _refuse(
         masking.combine((ids < 0) | (ids >= size), real),
@@ -75,7 +79,7 @@ def _check_rearranged_ids(plan: Plan, step: Step, data: MultiDataSet) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _rearranged(plan: Plan, path: str, data: MultiDataSet) -> tuple[jax.Array, Any]:
+def _rearranged(plan: Plan, path: str, data: MultiDataSet) -> tuple[jax.Array, jax.Array | None]:
     inputs = feeding.entry_values(plan, data, None)
     run = executor.run(plan.leading_to([path]), executor.Mode(), {}, {}, inputs, None, [path])
     return run.values[path].y, run.values[path].real
@@ -89,9 +93,9 @@ def _check_labels(plan: Plan, data: MultiDataSet) -> None:
         loss = losses.resolve(layer.loss)
         shape = (len(data), *(value.y.shape[1:] or (1,)))
         with executor.blame(name, layer):
-            labels = loss.align(shape, target.labels)
+            labels = loss.align(shape, np.asarray(target.labels))
         bad = loss.bad_labels(shape, labels)
-        weights = target.weights
+        weights = None if target.weights is None else np.asarray(target.weights)
         bad_weights = np.False_ if weights is None else ~(weights >= 0) | np.isinf(weights)
         wraps = labels.dtype.kind in "iu" and abs(labels).max(initial=0) >= 2**31
         if not (bad.any() or bad_weights.any() or wraps):
@@ -114,7 +118,7 @@ def _check_labels(plan: Plan, data: MultiDataSet) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _mask_at(plan: Plan, name: str, features: MultiDataSet) -> Any:
+def _mask_at(plan: Plan, name: str, features: MultiDataSet) -> jax.Array | None:
     """Masks seldom depend on weights or activations, so XLA drops nearly all of this."""
     inputs = feeding.entry_values(plan, features, None)
     params, state, _ = executor.initialize(plan, jax.random.key(0), inputs)

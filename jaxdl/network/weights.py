@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,27 @@ from safetensors.numpy import save_file
 from jaxdl._util import paths
 from jaxdl._util.files import local_path
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import KeyPath, PyTree
 from jaxdl._util.warning import warn
+from jaxdl.data.types import Inputs
 from jaxdl.layers.base import Params, State
 from jaxdl.network import feeding, shapes, torch_flattening, torch_weights
 from jaxdl.network.graph import Graph
 
 _MAX_LISTED = 20
+Weights: TypeAlias = Mapping[str, PyTree] | tuple[Params, State] | str | os.PathLike[str]
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 
 
 def load_weights(
     net: Graph,
     params: Params,
     state: State,
-    source: Any,
+    source: Weights,
     *,
-    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    rename: Rename = None,
     from_torch: bool = False,
-    reorder_flattened: Any = None,
+    reorder_flattened: bool | Inputs = None,
     allow_missing: str | Iterable[str] = (),
     allow_extra: str | Iterable[str] = (),
 ) -> tuple[Params, State]:
@@ -61,7 +65,7 @@ def load_weights(
         raise ValueError(
             "A layer has a param and a state of the same name; they cannot be told apart."
         )
-    values: dict[str, Any] = {}
+    values: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     for name, value in _read(source).items():
         path = _renamed(name, rename).replace(".", "/")
@@ -95,7 +99,7 @@ def load_weights(
     if from_torch and reorder_flattened is not False:
         _reorder(net, values, reorder_flattened)
 
-    def take(keys: Any, old: Any) -> Any:
+    def take(keys: KeyPath, old: jax.Array) -> jax.Array:
         return jnp.asarray(values.get(paths.path_of(keys), old), old.dtype)
 
     return jax.tree.map_with_path(take, params), jax.tree.map_with_path(take, state)
@@ -114,7 +118,7 @@ def _replace(
         values[path], origins[path] = value, name
 
 
-def _reorder(net: Graph, values: dict[str, np.ndarray], option: Any) -> None:
+def _reorder(net: Graph, values: dict[str, np.ndarray], option: bool | Inputs) -> None:
     """Does what `reorder_flattened` asks for, in place."""
     if isinstance(option, str | int | float) and option is not True:
         raise TypeError(f"reorder_flattened takes True, False or sample inputs, got {option!r}.")
@@ -155,7 +159,7 @@ def write_safetensors(path: os.PathLike[str], arrays: dict[str, np.ndarray]) -> 
         raise
 
 
-def _read(source: Any) -> dict[str, np.ndarray]:
+def _read(source: Weights) -> dict[str, np.ndarray]:
     if isinstance(source, str | os.PathLike):
         return read_safetensors(local_path(source))
     parts = source if isinstance(source, tuple) else (source,)
@@ -167,7 +171,7 @@ def _read(source: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(a) for part in parts for name, a in paths.flatten(dict(part)).items()}
 
 
-def _renamed(name: str, rename: Any) -> str:
+def _renamed(name: str, rename: Rename) -> str:
     if callable(rename):
         return rename(name)
     for pattern, replacement in (rename or {}).items():

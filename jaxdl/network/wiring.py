@@ -1,12 +1,13 @@
-"""Finds everything that is wrong with a graph's description, to report it all at once."""
+"""Names the nodes of a chain, and finds all that is wrong with a graph, to report it at once."""
 
 import collections
 import dataclasses
 import graphlib
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from jaxdl import losses
 from jaxdl._util.text import did_you_mean, listing
@@ -24,9 +25,11 @@ from jaxdl.layers import (
 from jaxdl.layers.base import BuiltIn
 from jaxdl.layers.outputs import Scored
 from jaxdl.layers.recurrent import Recurrent
-from jaxdl.network.plan import Plan, Step, owner_of, run_order, tied_path
+from jaxdl.network.plan import Node, Nodes, Plan, Step, run_order, tied_path
 
-Nodes = Mapping[str, tuple[Any, ...]]
+if TYPE_CHECKING:
+    from jaxdl.network.graph import Graph
+
 
 # JAX and Python walk nested params by recursion, and Python allows 1,000 calls.
 MAX_DEPTH = 400
@@ -70,10 +73,9 @@ def nesting(layers: Sequence[object], inner: Sequence[Nesting]) -> Nesting:
     return Nesting(depth, own or any(part.order_matters for part in inner))
 
 
-def is_network(value: Any) -> bool:
-    return all(
-        hasattr(type(value), name) for name in ("plan", "nodes")
-    )  # without building the plan
+def is_network(value: object) -> TypeGuard["Graph"]:
+    # Asks the class, since asking the instance would build its plan.
+    return all(hasattr(type(value), name) for name in ("plan", "nodes"))
 
 
 def check(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> None:
@@ -127,7 +129,7 @@ def _names(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Itera
             yield f"{name!r} names both an input and a node. Rename one of them."
 
 
-def _malformed(name: str, node: Any) -> str:
+def _malformed(name: str, node: object) -> str:
     if (
         not isinstance(node, tuple)
         or len(node) < 2
@@ -145,15 +147,15 @@ def _malformed(name: str, node: Any) -> str:
     )
 
 
-def _layer(name: str, nodes: Nodes) -> Any:
+def _layer(name: str, nodes: Nodes) -> "Layer | Graph | None":
     """The layer or network that a node applies; None if its sharing leads nowhere."""
     seen = {name}
-    while isinstance(nodes[name][0], Shared):
-        name = nodes[name][0].node
+    while isinstance(layer := nodes[name][0], Shared):
+        name = layer.node
         if name not in nodes or name in seen:
             return None
         seen.add(name)
-    return nodes[owner_of(name, nodes)][0]
+    return layer
 
 
 def _sharing(name: str, target: str, nodes: Nodes, sound: Nodes) -> Iterator[str]:
@@ -167,11 +169,11 @@ def _sharing(name: str, target: str, nodes: Nodes, sound: Nodes) -> Iterator[str
 
 
 def _reads(
-    reader: str, sources: Sequence[str], inputs: Sequence[str], layers: Mapping[str, Any]
+    reader: str, sources: Sequence[str], inputs: Sequence[str], layers: Mapping[str, object]
 ) -> Iterator[str]:
     for source in sources:
         node, _, within = str(source).partition("/")
-        layer: Any = layers.get(node)
+        layer = layers.get(node)
         if is_network(layer):
             if not within and len(layer.outputs) > 1:
                 choices = listing(f"{node}/{output}" for output in layer.outputs)
@@ -187,7 +189,7 @@ def _reads(
             )
 
 
-def _use(name: str, layer: Any, sources: Sequence[str], outputs: Sequence[str]) -> Iterator[str]:
+def _use(name: str, layer: object, sources: Sequence[str], outputs: Sequence[str]) -> Iterator[str]:
     node = f"Graph node {name!r} ({type(layer).__name__})"
     fewest, most = layer.arity if isinstance(layer, BuiltIn) else (1, math.inf)
     if is_network(layer):
@@ -234,7 +236,7 @@ def _tie(step: Step, plan: Plan) -> Iterator[str]:
         yield f"{node}, which has {table.size} rows, so it needs as many units, not {head.units}."
 
 
-def last_function(layer: Layer) -> Any:
+def last_function(layer: Layer) -> object:
     """The name of the function that the layer is known to end with, if any."""
     if not isinstance(layer, BuiltIn | Lambda) or isinstance(layer, VariationalAutoencoder):
         return None
@@ -251,3 +253,27 @@ def _unused(inputs: Sequence[str], nodes: Nodes, outputs: Sequence[str]) -> Iter
     for name, (layer, *_) in nodes.items():
         if name not in read and not isinstance(layer, Scored):
             yield f"Nothing reads the node {name!r}. Connect it, add it to outputs=, or remove it."
+
+
+def chain(source: str, layers: Sequence["Layer | Graph"], taken: Iterable[str]) -> dict[str, Node]:
+    """Nodes that each read the one before, under names that are not `taken`."""
+    taken = set(taken)
+    counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    names = []
+    for layer in layers:
+        kind = _snake_case(layer.__name__ if isinstance(layer, type) else type(layer).__name__)
+        numbered = (f"{kind}_{number}" for number in counts[kind])
+        name = getattr(layer, "name", None)
+        names.append(next(n for n in numbered if n not in taken) if name is None else name)
+    problems = [
+        f"{count} layers are named {name!r}. Rename them, or share with Shared({name!r})."
+        for name, count in collections.Counter([*taken, *names]).items()
+        if count > 1
+    ]
+    if problems or not layers:
+        raise GraphError(problems or ["A chain needs at least one layer."])
+    return dict(zip(names, zip(layers, [source, *names], strict=False), strict=True))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()

@@ -1,8 +1,8 @@
-"""ParameterAveraging: devices train alone, and meet every few steps."""
+"""ParameterAveraging: devices train alone, and average their params every few steps."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ from jax import lax
 from jaxdl._util import paths, sparse_rows
 from jaxdl._util.masking import at_least_float32
 from jaxdl._util.meshes import vary_like
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.parallel import rounds
 from jaxdl.parallel.rounds import Averaged, Round
 from jaxdl.parallel.strategy import Outcome, Replica, Strategy, Task, spread
 
 
 class _Outer(NamedTuple):
-    """The dense params as the round began, and the outer optimiser's state."""
+    """The dense params at the start of the round, and the outer optimiser's state."""
 
     start: optax.Params
     opt_state: optax.OptState
@@ -75,25 +76,23 @@ class ParameterAveraging(Strategy):
         outer, dense = self.outer_optimizer, sparse_rows.without(params, touched)
         return Round.first(self.frequency, touched, outer and _first_outer(outer, dense))
 
-    def step(
-        self, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Replica, Outcome]:
+    def step(self, replica: Replica, task: Task, axis_name: AxisName) -> tuple[Replica, Outcome]:
         found = task.gradients(replica.params, replica.state, local=True)
         updates, opt_state = task.updates(found, replica.opt_state, replica.params)
         memory = replica.memory.after(task, found)
         replica = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
 
         due = (task.step + 1) % self.frequency == 0
-        met = self._meet(replica, due, self.average_optimizer_state, axis_name)
+        met = self._average(replica, due, self.average_optimizer_state, axis_name)
         replica = dataclasses.replace(met.replica, memory=met.replica.memory.cleared(due))
         return replica, Outcome(found, updates, due * jnp.float32(met.size))
 
-    def _meet(
+    def _average(
         self,
         replica: Replica,
         due: jax.Array | bool,
         with_opt_state: bool,
-        axis_name: Hashable | None,
+        axis_name: AxisName,
     ) -> Averaged:
         memory, outer = replica.memory, self.outer_optimizer
         if outer is None:
@@ -113,8 +112,8 @@ class ParameterAveraging(Strategy):
         )
         return dataclasses.replace(met, replica=replica)
 
-    def variables(self, replica: Replica, axis_name: Hashable | None) -> tuple[Any, Any]:
-        averaged = self._meet(replica, True, False, axis_name).replica
+    def variables(self, replica: Replica, axis_name: AxisName) -> tuple[PyTree, PyTree]:
+        averaged = self._average(replica, True, False, axis_name).replica
         return averaged.params, averaged.state
 
     def regroup(self, stacked: Replica, count: int, fresh: Replica) -> Replica:
@@ -123,7 +122,7 @@ class ParameterAveraging(Strategy):
             return stacked
 
         def ended(replica: Replica) -> Replica:
-            return self._meet(replica, True, self.average_optimizer_state, "workers").replica
+            return self._average(replica, True, self.average_optimizer_state, "workers").replica
 
         new = spread(jax.vmap(ended, axis_name="workers")(stacked), count)
         return dataclasses.replace(new, memory=fresh.memory.blank(count, new.memory.kept))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from flax import struct
 from jax import lax
 
 from jaxdl._util.meshes import all_gather
+from jaxdl._util.types import PyTree
 from jaxdl.parallel import messages
 from jaxdl.parallel.strategy import byte_count
 
@@ -24,11 +25,11 @@ _SMALLEST_BUCKET = 16
 class Codec(Protocol):
     """A compressor of your own. What it does not send stays in the residual."""
 
-    def encode(self, residual: jax.Array, key: jax.Array) -> Any:
+    def encode(self, residual: jax.Array, key: jax.Array) -> PyTree:
         """A message for a vector: any pytree of arrays whose shapes do not change."""
         ...
 
-    def decode(self, message: Any, size: int) -> jax.Array:
+    def decode(self, message: PyTree, size: int) -> jax.Array:
         """The vector of `size` entries that a message stands for."""
         ...
 
@@ -89,7 +90,7 @@ def by_threshold(
 def by_codec(
     codec: Codec, residual: jax.Array, key: jax.Array, report: Report, axis_name: Hashable
 ) -> Exchanged:
-    def add(total: jax.Array, message: Any) -> jax.Array:
+    def add(total: jax.Array, message: PyTree) -> jax.Array:
         decoded = codec.decode(message, residual.size)
         if decoded.shape != residual.shape:
             raise ValueError(f"The codec must decode to {residual.shape}, got {decoded.shape}.")
@@ -109,7 +110,7 @@ def _sum(
     axis_name: Hashable,
 ) -> Exchanged:
     def blank(reports: Report) -> jax.Array:
-        """It depends on the updates' last reader, so XLA can give it their memory."""
+        """Zeros that depend on `reports`, so that XLA can reuse the updates' memory for them."""
         return jnp.full(rest.size, jnp.where(reports.non_finite.any(), jnp.nan, 0), rest.dtype)
 
     # With K workers a gather brings each K - 1 messages, a ring all-reduce 2 (K - 1) / K vectors.

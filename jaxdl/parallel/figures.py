@@ -31,19 +31,20 @@ class SharingFigures:
         worker's residual before encoding.
     """
 
-    threshold: Any = None
-    density: Any = None
-    format: Any = None
+    threshold: jax.Array | None = None
+    density: jax.Array | None = None
+    format: jax.Array | None = None
+    # These three are always arrays, and have a default only because the fields before them do.
     bytes_sent: Any = None
     residual_norm: Any = None
     non_finite: Any = None
-    residual_mean: Any = None
-    residual_max: Any = None
-    residual_p50: Any = None
-    residual_p95: Any = None
-    residual_p99: Any = None
-    residual_p99_9: Any = None
-    residual_p99_99: Any = None
+    residual_mean: jax.Array | None = None
+    residual_max: jax.Array | None = None
+    residual_p50: jax.Array | None = None
+    residual_p95: jax.Array | None = None
+    residual_p99: jax.Array | None = None
+    residual_p99_9: jax.Array | None = None
+    residual_p99_99: jax.Array | None = None
 
 
 def zeros(*, thresholded: bool, debug: bool) -> SharingFigures:

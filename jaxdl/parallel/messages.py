@@ -124,7 +124,7 @@ def encode(
 
 
 def decode(message: Message) -> jax.Array:
-    """The float32 vector that a message stands for."""
+    """The float32 vector, of shape (size,), that a message stands for."""
     return add_decoded(jnp.zeros(message.size, jnp.float32), message)
 
 
@@ -186,7 +186,7 @@ def _encode(
         values = residual.at[places].get(mode="fill", fill_value=0)
         body = jnp.sign(values).astype(jnp.int32) * (places + 1)
     if format == "packed":
-        ascending = jnp.roll(body, -places.argmin())  # an overflow's turn may wrap round the end
+        ascending = jnp.roll(body, -places.argmin())  # chosen from an offset, they may wrap round
         body = bits.encode_places(
             jnp.where(ascending == 0, size, abs(ascending) - 1), ascending < 0, size
         )

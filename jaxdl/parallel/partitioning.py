@@ -5,17 +5,20 @@ import dataclasses
 import functools
 import glob as globbing
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Self, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdl._util import meshes, paths
 from jaxdl._util.arrays import on_key_data
 from jaxdl._util.text import listing
+from jaxdl._util.types import Array, PyTree, Shape
 from jaxdl.parallel.devices import DeviceGroup
+
+T = TypeVar("T")
 
 BATCH_AXIS = "data"
 # By default XLA's CPU backend gathers all weights at the start, and sums all gradients at the end.
@@ -41,12 +44,14 @@ class Partitioning:
     splits_params: bool = True
 
     @classmethod
-    def over(cls, devices: Sequence[jax.Device], **options: Any) -> Self:
-        return cls(Mesh(np.array(devices), (BATCH_AXIS,)), **options)
+    def over(
+        cls, devices: Sequence[jax.Device], *, rules: Rules = (), splits_params: bool = True
+    ) -> Self:
+        return cls(Mesh(np.array(devices), (BATCH_AXIS,)), rules, splits_params)
 
     @classmethod
-    def of(cls, params: Any) -> Self | None:
-        """That which keeps `params` where they are, if they lie on a mesh that splits batches."""
+    def of(cls, params: PyTree) -> Self | None:
+        """The one that keeps `params` where they are, if they lie on a mesh that splits batches."""
         found = {path: mesh_sharding(leaf) for path, leaf in paths.flatten(params).items()}
         spread = {path: sharding for path, sharding in found.items() if sharding is not None}
         mesh = next((sharding.mesh for sharding in spread.values()), None)
@@ -68,7 +73,7 @@ class Partitioning:
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
-    def compiler_options(self) -> dict[str, Any] | None:
+    def compiler_options(self) -> dict[str, str] | None:
         on_cpu = self.mesh.devices.flat[0].platform == "cpu"
         return _ONE_LAYER_AT_A_TIME if on_cpu and self.splits_params else None
 
@@ -78,11 +83,11 @@ class Partitioning:
         with jax.set_mesh(self.mesh), meshes.rows_split_as(self.rows):
             yield
 
-    def shardings(self, tree: Any, params: Any) -> Any:
+    def shardings(self, tree: PyTree, params: PyTree) -> PyTree:
         """For each leaf of `tree`, which may hold `params` and an optimiser's moments of them."""
         return shardings_like(tree, self._placed(params), self._by_size)
 
-    def _placed(self, params: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    def _placed(self, params: PyTree) -> dict[str, jax.ShapeDtypeStruct]:
         leaves = paths.flatten(params)
         specs: dict[str, PartitionSpec] = {}
         for glob, spec in self.rules:
@@ -136,16 +141,15 @@ class Partitioning:
                 if size % meshes.parts(self.mesh, (*spec[axis], name)) == 0
             ]
             if fitting and self.mesh.shape[name] > 1:
-                spec[fitting[0] if is_table else min(fitting, key=lambda a: len(spec[a]))] += (
-                    name,
-                )
+                axis = fitting[0] if is_table else min(fitting, key=lambda a: len(spec[a]))
+                spec[axis] += (name,)
         while spec and not spec[-1]:
             spec.pop()
         return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
 
 
 def automatic(mesh: Mesh) -> Mesh:
-    """The same mesh, with axes on which the compiler places what is not said."""
+    """The same mesh, with automatic axes: the compiler chooses the shardings not given."""
     return Mesh(mesh.devices, mesh.axis_names)
 
 
@@ -164,13 +168,15 @@ def check_rules(rules: Rules, axis_names: Sequence[str]) -> None:
             )
 
 
-def shardings_like(tree: Any, params: Mapping[str, Any], otherwise: Any) -> Any:
+def shardings_like(
+    tree: PyTree, params: Mapping[str, jax.ShapeDtypeStruct], otherwise: Callable[[Shape], Sharding]
+) -> PyTree:
     """The sharding of the param whose shape a leaf has and whose path ends its own.
 
     That is how an optimiser keeps its moments. Other leaves get `otherwise(shape)`.
     """
 
-    def sharding(keys: Sequence[Any], leaf: Any) -> Any:
+    def sharding(keys: Sequence[Hashable], leaf: Array) -> Sharding:
         shape, endings = np.shape(leaf), paths.endings(paths.path_of(keys))
         alike = (params[p] for p in endings if p in params and params[p].shape == shape)
         return next((param.sharding for param in alike), None) or otherwise(shape)
@@ -178,13 +184,13 @@ def shardings_like(tree: Any, params: Mapping[str, Any], otherwise: Any) -> Any:
     return jax.tree.map_with_path(sharding, tree)
 
 
-def put(tree: Any, shardings: Any, *, copy: bool = False) -> Any:
+def put(tree: T, shardings: PyTree, *, copy: bool = False) -> T:
     """`jax.device_put`, except that each process sends its own devices' parts and checks no others.
 
     JAX would gather every process's copy of a host array to compare them.
     """
 
-    def placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    def placed(leaf: Array, sharding: NamedSharding) -> jax.Array:
         if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:
             # `may_alias=False` still shares the buffers of devices that both shardings have.
             moved = jax.device_put(leaf, sharding)
@@ -195,8 +201,9 @@ def put(tree: Any, shardings: Any, *, copy: bool = False) -> Any:
     return jax.tree.map(on_key_data(placed), tree, jax.tree.broadcast(shardings, tree))
 
 
-def mesh_sharding(leaf: Any) -> NamedSharding | None:
+def mesh_sharding(leaf: object) -> NamedSharding | None:
     """Its sharding, if it is known to lie on a mesh of several devices."""
     sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    on_mesh = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    return sharding if on_mesh and sharding.mesh.size > 1 else None  # type: ignore[union-attr]
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
+        return None
+    return sharding if sharding.mesh.size > 1 else None

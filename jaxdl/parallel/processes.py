@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any, TypeVar
 
 import jax
@@ -87,8 +88,10 @@ def exit_at_once_on_error() -> None:
     """After an uncaught error JAX would wait minutes for its peers, who wait for this process."""
     report = sys.excepthook
 
-    def report_and_exit(*error: Any) -> None:
-        report(*error)
+    def report_and_exit(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        report(kind, error, traceback)
         _exit(1)
 
     if not hasattr(sys, "ps1"):  # an interactive prompt survives its errors

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +10,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdl._util.arrays import on_key_data
+from jaxdl._util.types import Array, PyTree
 from jaxdl.parallel.devices import DeviceGroup, Devices
+
+T = TypeVar("T")
 
 AXIS = "devices"
 
@@ -26,8 +29,13 @@ class Replicas(DeviceGroup):
         )
 
     def map(
-        self, f: Callable[..., Any], *, in_axes: Any = 0, same: Any = False, donate: bool = False
-    ) -> Any:
+        self,
+        f: Callable[..., PyTree],
+        *,
+        in_axes: PyTree = 0,
+        same: PyTree = False,
+        donate: bool = False,
+    ) -> Callable[..., PyTree]:
         """`f` compiled to run on every replica.
 
         `same` marks, as a prefix of the result, the parts that are equal on all devices. These come
@@ -36,7 +44,7 @@ class Replicas(DeviceGroup):
         """
 
         @functools.wraps(f)
-        def in_place(first: Any, *others: Any) -> Any:
+        def in_place(first: PyTree, *others: object) -> tuple[PyTree, ...]:
             new, *results = f(_fence(first), *others)
             return _fence(new), *results
 
@@ -49,35 +57,35 @@ class Replicas(DeviceGroup):
             donate_argnums=(0,) if donate else (),
         )
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: T) -> T:
         """A copy of `tree` for each local device, by way of the host so that none holds two."""
 
-        def copies(leaf: Any) -> jax.Array:
+        def copies(leaf: Array) -> jax.Array:
             host = np.asarray(leaf)[None]
             parts = [jax.device_put(host.copy(), device) for device in self.local]
             return _stack(parts, self._local_stack)
 
         return jax.tree.map(on_key_data(copies), tree)
 
-    def split(self, batch: Any) -> Any:
+    def split(self, batch: T) -> T:
         """This process's rows, divided among its devices."""
         count = len(self.local)
         return jax.tree.map(lambda a: a.reshape(count, a.shape[0] // count, *a.shape[1:]), batch)
 
-    def scatter(self, batch: Any) -> Any:
+    def scatter(self, batch: T) -> T:
         """`split`, with each device's rows on that device."""
 
-        def spread(array: Any) -> Any:  # first, so that the reshape moves nothing
+        def spread(array: Array) -> Array:  # first, so that the reshape moves nothing
             is_on_host = isinstance(array, np.ndarray)
             return array if is_on_host else jax.device_put(array, self._local_stack)
 
         return jax.device_put(self.split(jax.tree.map(spread, batch)), self._local_stack)
 
-    def first(self, stacked: Any) -> Any:
+    def first(self, stacked: T) -> T:
         """A copy of the first local replica. Indexing would communicate."""
         return jax.tree.map(lambda leaf: leaf.addressable_shards[0].data[0], stacked)
 
-    def first_on_host(self, stacked: Any) -> Any:
+    def first_on_host(self, stacked: T) -> T:
         """The same in NumPy, which takes no room on a device."""
 
         def fetch(leaf: jax.Array) -> np.ndarray:
@@ -85,15 +93,15 @@ class Replicas(DeviceGroup):
 
         return jax.tree.map(on_key_data(fetch), stacked)
 
-    def to_global(self, stacked: Any) -> Any:
+    def to_global(self, stacked: T) -> T:
         """Arrays that span every process's replicas. Nothing is copied or sent."""
         return jax.tree.map(on_key_data(lambda leaf: _restack(leaf, self.global_stack)), stacked)
 
-    def from_global(self, stacked: Any) -> Any:
+    def from_global(self, stacked: T) -> T:
         """The inverse of `to_global`. It also takes NumPy arrays with a row for every device."""
         own = slice(self.process * len(self.local), (self.process + 1) * len(self.local))
 
-        def local(leaf: Any) -> jax.Array:
+        def local(leaf: Array) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.sharding == self.global_stack:
                 return _restack(leaf, self._local_stack)
             return jax.device_put(np.asarray(leaf)[own], self._local_stack)
@@ -110,8 +118,8 @@ def _restack(stacked: jax.Array, sharding: NamedSharding) -> jax.Array:
     return _stack([shard.data for shard in stacked.addressable_shards], sharding)
 
 
-def _fence(tree: Any) -> Any:
-    """The identity, as a loop of no turns, which XLA does not fuse across.
+def _fence(tree: T) -> T:
+    """The identity, as a loop of zero iterations, which XLA does not fuse across.
 
     On the CPU it would fuse `pmap`'s reshapes of the leading axis into each array's update, which
     then needs a copy of the array. JAX 0.10 drops a plain barrier too early to prevent that.

@@ -1,8 +1,7 @@
-"""What devices that train alone note during a round, and the average with which it ends."""
+"""Rounds, in which devices train alone: what is recorded during one, and the closing average."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import lax
 from jaxdl._util import paths, sparse_rows
 from jaxdl._util.meshes import vary_like
 from jaxdl._util.sparse_rows import SplitState
+from jaxdl._util.types import AxisName, PyTree, Shaped
 from jaxdl.parallel.strategy import Gradients, Replica, Task, byte_count
 
 
@@ -29,10 +29,12 @@ class Round:
 
     worked: jax.Array
     touched: dict[str, jax.Array]
-    kept: Any = None
+    kept: PyTree = None
 
     @classmethod
-    def first(cls, steps: int, touched: Mapping[str, jax.ShapeDtypeStruct], kept: Any) -> "Round":
+    def first(
+        cls, steps: int, touched: Mapping[str, jax.ShapeDtypeStruct], kept: PyTree
+    ) -> "Round":
         unused = {p: jnp.full((steps, *ids.shape), -1, jnp.int32) for p, ids in touched.items()}
         return cls(jnp.zeros((), bool), unused, kept)
 
@@ -60,7 +62,7 @@ class Round:
             ids.shape[1:] == fresh.touched[path].shape for path, ids in self.touched.items()
         )
 
-    def blank(self, count: int, kept: Any) -> "Round":
+    def blank(self, count: int, kept: PyTree) -> "Round":
         """A stack of new rounds with the shapes of this one. `kept` is a stack already."""
         touched = {p: np.full((count, *ids.shape), -1, np.int32) for p, ids in self.touched.items()}
         return Round(np.zeros(count, bool), touched, kept)  # type: ignore[arg-type]
@@ -79,7 +81,7 @@ def average(
     replica: Replica,
     due: jax.Array | bool,
     with_opt_state: bool,
-    axis_name: Hashable | None,
+    axis_name: AxisName,
     origin: optax.Params | None = None,
 ) -> Averaged:
     """If `due`, the mean over the devices that had rows. Of a table only touched rows travel.
@@ -97,13 +99,13 @@ def average(
         for path in touched
     }
 
-    def rows_at(ids: Mapping[str, jax.Array]) -> Any:
+    def rows_at(ids: Mapping[str, jax.Array]) -> PyTree:
         return {path: sparse_rows.gather(by_rows[path], ids[path]) for path in touched}
 
     def union(path: str, ids: jax.Array) -> jax.Array:
         return sparse_rows.distinct(ids, len(by_rows[path][0]))
 
-    def meet() -> Any:
+    def meet() -> PyTree:
         ids = {path: union(path, lax.all_gather(own, axis_name)) for path, own in touched.items()}
         sent = whole if origin is None else (optax.tree.sub(origin, whole[0]), *whole[1:])
         ((dense, state, moments), rows), any_worked = _mean_over_workers(
@@ -121,7 +123,7 @@ def average(
     # Tables stay outside the branches, where XLA can update them in place.
     shapes = jax.eval_shape(meet)
 
-    def wait() -> Any:
+    def wait() -> PyTree:
         ids = {
             path: jnp.full(shapes[0][path].shape, len(by_rows[path][0]), jnp.int32)
             for path in touched
@@ -146,11 +148,11 @@ def average(
     return Averaged(averaged, happened, byte_count((floats, touched)))
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: Shaped) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _mean_over_workers(tree: Any, worked: jax.Array, axis_name: Hashable | None) -> Any:
+def _mean_over_workers(tree: PyTree, worked: jax.Array, axis_name: AxisName) -> PyTree:
     """Floats only; counters are the same everywhere. If no device worked, nothing changes."""
     leaves, structure = jax.tree.flatten(tree)
     own = [jnp.where(worked, leaf, 0) if _is_float(leaf) else None for leaf in leaves]

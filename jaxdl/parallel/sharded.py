@@ -1,11 +1,12 @@
 """Sharded: the strategy for models that are too large for one device."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxdl._util.text import listing
+from jaxdl._util.types import AxisName
 from jaxdl.parallel import partitioning
 from jaxdl.parallel.devices import DeviceGroup
 from jaxdl.parallel.partitioning import BATCH_AXIS, Partitioning
@@ -64,9 +65,7 @@ class Sharded(Strategy):
             return Partitioning.over(DeviceGroup(self.devices).devices, rules=rules)
         return Partitioning(partitioning.automatic(self.mesh), rules)
 
-    def step(
-        self, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Replica, Outcome]:
+    def step(self, replica: Replica, task: Task, axis_name: AxisName) -> tuple[Replica, Outcome]:
         new, outcome = AllReduce().step(replica, task, axis_name)
         # Only the compiler knows what is sent.
         return new, dataclasses.replace(outcome, bytes_sent=None)

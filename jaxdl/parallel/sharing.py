@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxdl._util.masking import at_least_float32
 from jaxdl._util.meshes import vary_like, varying_axes
 from jaxdl._util.options import check_counts
+from jaxdl._util.types import PyTree
 from jaxdl.parallel import bits, exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
 from jaxdl.parallel.figures import SharingFigures
@@ -112,6 +113,14 @@ def threshold_sharing(
       debug: add percentiles of the residual to the figures, which is slow.
       codec: a compressor of your own; see `Codec`.
       every: the steps from one exchange to the next. Nothing is communicated in between.
+
+    Example:
+      >>> optimizer = optax.chain(optax.sgd(0.1), threshold_sharing("workers", threshold=0.5))
+      >>> def first_update(grads):  # on each worker, under `pmap`, `shard_map` or `vmap`
+      ...     return optimizer.update(grads, optimizer.init(grads))[0]
+      >>> grads = jnp.array([[-8.0, 1.0], [-9.0, 2.0]])  # of two workers
+      >>> jax.jit(jax.vmap(first_update, axis_name="workers"))(grads).tolist()
+      [[0.5, 0.0], [0.5, 0.0]]
     """
     options = SharingOptions(
         threshold=threshold,
@@ -125,11 +134,11 @@ def threshold_sharing(
 
     def update_fn(
         updates: optax.Updates,
-        state: Any,
+        state: PyTree,
         params: optax.Params | None = None,
         *,
         exchange_now: jax.Array | bool = False,
-        **for_others: Any,
+        **for_others: object,
     ) -> tuple[optax.Updates, SharingState]:
         return update(options, axis_name, updates, state, exchange_now)
 
@@ -198,16 +207,16 @@ def _find(opt_state: optax.OptState) -> SharingState:
     return found[0]
 
 
-def _unravel(like: Any, flat: jax.Array) -> Any:
+def _unravel(like: Params, flat: jax.Array) -> Params:
     wide = ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(flat.dtype), like))[1](flat)
     return jax.tree.map(lambda part, leaf: part.astype(leaf.dtype), wide, like)
 
 
-def _size(tree: Any) -> int:
+def _size(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def _check_fits(state: SharingState, tree: Any, name: str) -> None:
+def _check_fits(state: SharingState, tree: PyTree, name: str) -> None:
     if state.residual.shape != (_size(tree),):
         raise ValueError(
             f"The {name} have {_size(tree):,} values, but threshold_sharing's residual has shape "
@@ -236,10 +245,10 @@ def init(options: SharingOptions, params: optax.Params) -> SharingState:
 def update(
     options: SharingOptions,
     axis_name: Hashable,
-    updates: Any,
+    updates: PyTree,
     state: SharingState,
     now: jax.Array | bool = False,
-) -> tuple[Any, SharingState]:
+) -> tuple[PyTree, SharingState]:
     _check_fits(state, updates, "updates")
     flat = ravel_pytree(jax.tree.map(at_least_float32, updates))[0]
     if varying_axes(lax.axis_index(axis_name)) - varying_axes(flat):
@@ -265,8 +274,8 @@ def update(
 
 
 def flush(
-    options: SharingOptions, axis_name: Hashable, params: Any, state: SharingState
-) -> tuple[Any, SharingState]:
+    options: SharingOptions, axis_name: Hashable, params: Params, state: SharingState
+) -> tuple[Params, SharingState]:
     """The params and the state after an exchange, if any steps are waiting for one."""
     assert state.waiting is not None
     total, state = _end_round(options, axis_name, state, state.waiting > 0)
@@ -315,7 +324,7 @@ def _exchange(
         report = exchange.Report(threshold, norm, count, non_finite + jnp.isnan(threshold))
         aimed = thresholds.capacity_of(algorithm, size)
         limit = min(aimed or size, max(1, int(size * (options.boundary or 1))))
-        # XLA encodes in place only if that depends on all that read the residual, the norm too.
+        # XLA encodes in place only if encoding depends on every read of the residual, as `norm` is.
         overflows = (count > limit) | jnp.isnan(norm)
         encode = functools.partial(
             messages.encode,

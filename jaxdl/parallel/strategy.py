@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,22 @@ from jax import lax
 
 from jaxdl._util.meshes import all_gather
 from jaxdl._util.sparse_rows import SparseRows, is_sparse
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.parallel.devices import DeviceGroup, Devices
+from jaxdl.parallel.figures import SharingFigures
 from jaxdl.parallel.partitioning import Partitioning
+
+T = TypeVar("T")
 
 
 @struct.dataclass
 class Replica:
     """One device's copy of what training changes. `memory` is the strategy's own."""
 
-    params: Any
-    state: Any
-    opt_state: Any
-    memory: Any = None
+    params: PyTree
+    state: PyTree
+    opt_state: PyTree
+    memory: PyTree = None
 
 
 @struct.dataclass
@@ -32,9 +36,9 @@ class Gradients:
     """`extra` is passed on untouched."""
 
     loss: jax.Array
-    state: Any
-    grads: Any
-    extra: Any = None
+    state: PyTree
+    grads: PyTree
+    extra: PyTree = None
 
 
 @struct.dataclass
@@ -42,9 +46,9 @@ class Outcome:
     """What a step did, as pytrees like the params and as figures."""
 
     gradients: Gradients
-    updates: Any
+    updates: PyTree
     bytes_sent: Any = 0
-    sharing: Any = None
+    sharing: SharingFigures | None = None
 
 
 class Task(Protocol):
@@ -70,18 +74,20 @@ class Task(Protocol):
         """The paths of the state that no step depends on, such as batch norm's running means."""
         ...
 
-    def gradients(self, params: Any, state: Any, *, local: bool = False) -> Gradients:
+    def gradients(self, params: PyTree, state: PyTree, *, local: bool = False) -> Gradients:
         """This device's gradients, whose mean over the devices is the global batch's gradient.
 
         With `local`, those of this device's rows alone, which takes no communication.
         """
         ...
 
-    def updates(self, gradients: Gradients, opt_state: Any, params: Any) -> tuple[Any, Any]:
+    def updates(
+        self, gradients: Gradients, opt_state: PyTree, params: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """The optimiser's updates and its new state."""
         ...
 
-    def apply(self, params: Any, updates: Any) -> Any: ...
+    def apply(self, params: PyTree, updates: PyTree) -> PyTree: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,16 +145,14 @@ class Strategy:
         """What `fit` calls with each step's number and figures."""
         return lambda step, figures: None
 
-    def init(self, params: Any, touched: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
+    def init(self, params: PyTree, touched: Mapping[str, jax.ShapeDtypeStruct]) -> PyTree:
         """The `memory` of a new replica. `touched` has the shape of each sparse table's ids."""
         return None
 
-    def step(
-        self, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Replica, Outcome]:
+    def step(self, replica: Replica, task: Task, axis_name: AxisName) -> tuple[Replica, Outcome]:
         raise NotImplementedError
 
-    def variables(self, replica: Replica, axis_name: Hashable | None) -> tuple[Any, Any]:
+    def variables(self, replica: Replica, axis_name: AxisName) -> tuple[PyTree, PyTree]:
         """The `(params, state)` that the replicas stand for together."""
         return replica.params, replica.state
 
@@ -164,9 +168,7 @@ class Strategy:
 class AllReduce(Strategy):
     """Averages the gradients in every step. The result does not depend on the device count."""
 
-    def step(
-        self, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Replica, Outcome]:
+    def step(self, replica: Replica, task: Task, axis_name: AxisName) -> tuple[Replica, Outcome]:
         found, sent = task.gradients(replica.params, replica.state), 0
         if axis_name is not None:
             sent = byte_count(found.grads)
@@ -176,10 +178,10 @@ class AllReduce(Strategy):
         return new, Outcome(found, updates, jnp.float32(sent))
 
 
-def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
+def mean_of(grads: T, axis_name: AxisName) -> T:
     """The mean over the devices. Of a sparse table only the touched rows travel."""
 
-    def mean(leaf: Any) -> Any:
+    def mean(leaf: jax.Array | SparseRows) -> jax.Array | SparseRows:
         if not is_sparse(leaf):
             return lax.pmean(leaf, axis_name)
         ids, rows = all_gather((leaf.ids, leaf.rows), axis_name)
@@ -188,10 +190,10 @@ def mean_of(grads: Any, axis_name: Hashable | None) -> Any:
     return jax.tree.map(mean, grads, is_leaf=is_sparse)
 
 
-def spread(stacked: Any, count: int) -> Any:
+def spread(stacked: T, count: int) -> T:
     """A stack for `count` devices, each of which takes over from an old one in turn."""
     return jax.tree.map(lambda leaf: leaf[np.arange(count) % len(leaf)], stacked)
 
 
-def byte_count(tree: Any) -> int:
+def byte_count(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

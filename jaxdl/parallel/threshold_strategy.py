@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import optax
 from jax import lax
 
 from jaxdl._util import paths, sparse_rows
+from jaxdl._util.types import AxisName, PyTree
 from jaxdl.parallel import messages, rounds, sharing, thresholds
 from jaxdl.parallel.rounds import Round
 from jaxdl.parallel.sharing import SharingState
@@ -97,9 +97,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         shared = sharing.init(self, dense)
         return shared if self.synchronous else Round.first(self.every, touched, shared)
 
-    def step(
-        self, replica: Replica, task: Task, axis_name: Hashable | None
-    ) -> tuple[Replica, Outcome]:
+    def step(self, replica: Replica, task: Task, axis_name: AxisName) -> tuple[Replica, Outcome]:
         step = self._step_together if self.synchronous else self._step_alone
         return step(replica, task, axis_name)
 
@@ -126,7 +124,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         own, updates, opt_state, kept = self._share(
             task, found, ahead, replica.opt_state, before.kept, axis_name
         )
-        # `worked` outlasts its round, to tell whose statistics `variables` should average.
+        # `worked` lasts until the next round, so `variables` knows whose statistics to average.
         worked = before.worked & (before.kept.waiting > 0)
         memory = Round(worked, before.touched, kept).after(task, found)
         new = Replica(task.apply(replica.params, updates), found.state, opt_state, memory)
@@ -137,7 +135,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         sent = kept.figures.bytes_sent + due * jnp.float32(size)
         return dataclasses.replace(new, memory=memory), Outcome(found, own, sent, kept.figures)
 
-    def _ahead(self, params: Any, shared: SharingState, task: Task) -> Any:
+    def _ahead(self, params: PyTree, shared: SharingState, task: Task) -> PyTree:
         dense, tables = sparse_rows.split(params, task.tables)
         return paths.merge(sharing.ahead(dense, shared, with_residual=self.lookahead), tables)
 
@@ -150,21 +148,21 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         shared: SharingState,
         axis_name: Hashable,
     ) -> tuple[optax.Updates, optax.Updates, optax.OptState, SharingState]:
-        """This worker's own updates, those to apply, and both new states."""
-        calmer = self._calmed(before, lax.axis_size(axis_name)) if self._rescales else before
-        own, opt_state = task.updates(found, calmer, params)
+        """This worker's own updates, the shared ones to apply, and both new states."""
+        rescaled = self._rescaled(before, lax.axis_size(axis_name)) if self._rescales else before
+        own, opt_state = task.updates(found, rescaled, params)
         dense, rows = sparse_rows.split(own, task.tables)
         dense, shared = sharing.update(self, axis_name, dense, shared)
         if self._rescales:
-            # The true moment is the one to keep. It waits for the exchange, so that XLA can
-            # overwrite the old one, which the update reads, without a copy.
+            # The moment that is kept is the unscaled one. Making it depend on the exchange lets XLA
+            # overwrite the old moment in place, after the update has read it.
             failed, true = shared.figures.non_finite > 0, task.updates(found, before, params)[1]
             opt_state = _with_adam_moments(
                 lambda _, old, new: jnp.where(failed, old, new), opt_state, before, true
             )
         return own, paths.merge(dense, rows), opt_state, shared
 
-    def _calmed(self, opt_state: optax.OptState, workers: int) -> optax.OptState:
+    def _rescaled(self, opt_state: optax.OptState, workers: int) -> optax.OptState:
         """Rescales through the moment and not the update, which would scale weight decay too."""
         in_rounds = min(2 * workers - 1, _MAX_RESCALING_IN_ROUNDS)
         divisor = min(workers, _MAX_RESCALING) if self.synchronous else in_rounds
@@ -175,7 +173,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         by_default = self.codec is None and isinstance(self.algorithm, Quantile)
         return by_default if self.rescale_adam is None else self.rescale_adam
 
-    def variables(self, replica: Replica, axis_name: Hashable | None) -> tuple[Any, Any]:
+    def variables(self, replica: Replica, axis_name: AxisName) -> tuple[PyTree, PyTree]:
         ended = replica if self.synchronous else self._with_the_round_ended(replica, axis_name)
         return ended.params, ended.state
 
@@ -199,7 +197,8 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         end = jax.vmap(lambda each: self._with_the_round_ended(each, "all"), axis_name="all")
         ended = jax.device_get(jax.jit(end)(dataclasses.replace(stacked, opt_state=None)))
         memory = fresh.memory.blank(count, self._split(ended.memory.kept, count))
-        return Replica(*spread((ended.params, ended.state, stacked.opt_state), count), memory)
+        params, state, opt_state = spread((ended.params, ended.state, stacked.opt_state), count)
+        return Replica(params, state, opt_state, memory)
 
     def _split(self, old: SharingState, count: int) -> SharingState:
         """For `count` workers, whose residuals will add to the params what the old ones would."""
@@ -208,7 +207,8 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         share = np.full(count, 1 / count if self.average else 1, np.float32)
         pending = np.tensordot(old.share, old.residual, 1)
         residual = np.tile(pending / share.sum(), (count, 1))
-        return spread(old, count)._replace(residual=residual, share=share)
+        on_host: PyTree = spread(old, count)
+        return on_host._replace(residual=residual, share=share)
 
     def logger(self) -> Callable[[int, Mapping[str, float]], None]:
         last = -math.inf
@@ -239,7 +239,7 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
 def _with_the_rest_averaged(
     replica: Replica, due: jax.Array | bool, left_out: Collection[str], axis_name: Hashable
 ) -> tuple[Replica, int]:
-    """The tables and the state, for which messages have no room, and the bytes that they take."""
+    """Averages what messages leave out, the tables and the state. Also gives the bytes sent."""
     dense, tables = sparse_rows.split(replica.params, replica.memory.touched)
     state, own = sparse_rows.split(replica.state, left_out)
     if not jax.tree.leaves((tables, state)):
@@ -249,10 +249,12 @@ def _with_the_rest_averaged(
     return dataclasses.replace(replica, params=params, state=state), met.size
 
 
-def _with_adam_moments(change: Callable[..., Any], *opt_states: Any) -> Any:
+def _with_adam_moments(
+    change: Callable[..., jax.Array], *opt_states: optax.OptState
+) -> optax.OptState:
     """The first state, with `change` of all states' second moments. Sparse tables keep theirs."""
 
-    def replace(first: Any, *others: Any) -> Any:
+    def replace(first: PyTree, *others: PyTree) -> PyTree:
         if isinstance(first, sparse_rows.SplitState):
             return first._replace(
                 dense=_with_adam_moments(change, *(s.dense for s in (first, *others)))

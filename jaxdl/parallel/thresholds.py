@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 import jax
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
+
+from jaxdl._util.types import AxisName
 
 _DECAY = 0.5 ** (1 / 20)  # halves the threshold in 20 steps
 _MIN_SAMPLE = 1 << 16
@@ -88,7 +90,7 @@ def as_algorithm(threshold: Threshold | None) -> ThresholdAlgorithm:
     elif isinstance(threshold, ThresholdAlgorithm):
         if not isinstance(threshold, type) and takes(threshold.choose, 1):
             return threshold
-    elif takes(threshold, 1):
+    elif callable(threshold) and takes(threshold, 1):
         return _Scheduled(threshold)
     raise TypeError(
         "threshold must be a number, a schedule (a function of the step), or an object with "
@@ -256,7 +258,7 @@ class Clipping:
 
 
 def average_threshold(
-    thresholds: ArrayLike | Sequence[float], *, axis_name: Hashable | None = None
+    thresholds: ArrayLike | Sequence[float], *, axis_name: AxisName = None
 ) -> jax.Array:
     """The mean of the workers' thresholds, or NaN if none has one yet.
 

@@ -68,7 +68,7 @@ class Blueprint:
             whole = whole.transpose(self._axes(name, users[0], whole.ndim))
             for path, part in zip(users, np.split(whole, len(users), -1), strict=True):
                 on_device = jax.device_put(np.ascontiguousarray(part, np.float32))
-                arrays[path] = on_device.block_until_ready()  # so that the host's copy can go
+                arrays[path] = on_device.block_until_ready()  # so the host's copy can be freed
         trees = found.params, found.state
         params, state = (
             jax.tree.map_with_path(lambda k, _: arrays[paths.path_of(k)], t) for t in trees

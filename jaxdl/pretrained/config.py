@@ -1,11 +1,14 @@
 """A checkpoint's config.json, read by type, with errors that name the key."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, NoReturn
+from collections.abc import Collection
+from typing import NoReturn, TypeVar
 
 from jaxdl._util.text import listing
+from jaxdl._util.types import JsonObject
 from jaxdl.layers.checks import is_size
+
+T = TypeVar("T")
 
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu_exact"),
@@ -25,7 +28,7 @@ _LOSSES = {
 class Config:
     """Each reader takes Hugging Face's default, which serves for a key that is absent or null."""
 
-    def __init__(self, values: Mapping[str, Any], place: str = "config.json") -> None:
+    def __init__(self, values: JsonObject, place: str = "config.json") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._place = place
 
@@ -41,7 +44,7 @@ class Config:
             if self.values.get(key):
                 self.refuse(key, "absent or off")
 
-    def choice(self, key: str, default: Any, known: Collection[Any]) -> Any:
+    def choice(self, key: str, default: T | None, known: Collection[T]) -> T:
         value = self.values.get(key, default)
         if value not in list(known):
             self.refuse(key, f"one of: {listing(known, limit=99)}")

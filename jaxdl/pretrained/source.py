@@ -4,10 +4,10 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from jaxdl._util import extras
 from jaxdl._util.files import local_path
+from jaxdl._util.types import JsonObject
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHTS = "model.safetensors"
@@ -28,7 +28,7 @@ class Source:
         if self._folder is not None and revision is not None:
             raise ValueError(f"revision= is for a name on the hub, but {self.name!r} is a folder.")
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> JsonObject:
         return _read_json(self._file("config.json"))
 
     def weights(self) -> list[Path]:
@@ -96,7 +96,7 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def _read_json(file: Path) -> JsonObject:
     try:
         contents = json.loads(file.read_bytes())
     except ValueError as error:

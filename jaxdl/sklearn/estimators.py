@@ -216,6 +216,8 @@ def _weights(given: ArrayLike | None, count: int) -> np.ndarray:
 class Classifier(ClassifierMixin, _Estimator):
     """A network for a frame or an array of numbers, text and dates, with gaps.
 
+    `X` is (rows, columns), and `y` and `sample_weight` are (rows,).
+
     It trains with AdamW, averages the weights over the last steps, and stops early. `fit` sets
     `classes_`, `vectorizer_`, `left_out_` (why each unused column is), `n_iter_` (epochs) and
     `losses_` (after each round, on the held-out rows).
@@ -302,6 +304,8 @@ class Classifier(ClassifierMixin, _Estimator):
 
 class Regressor(RegressorMixin, _Estimator):
     """As `Classifier`, for one quantity or several, which are standardised for training.
+
+    `X` is (rows, columns), and `y` is (rows,) or (rows, quantities).
 
     The default loss is the squared error. A `net` of your own has a unit for each quantity.
     """

@@ -23,8 +23,8 @@ from jaxdl.training.trainer import Trainer
 _STEPS_PER_CALL = 16
 _MOST_CALLS_PER_ROUND = 32
 _AVERAGING = 0.99  # in place of a falling learning rate, which would need the number of steps
-_L1 = 2.0  # over the number of rows, as a prior's weight falls with the evidence
-_MIN_GAIN = 5e-4  # of the loss
+_L1 = 2.0  # divided by the number of rows, since more data needs less of a penalty
+_MIN_GAIN = 5e-4  # the least improvement of the loss that counts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ def train(
     programs = (_Programs if has_user_code(net.plan) else _programs)(
         net, learning_rate, weight_decay, selector
     )
-    net = programs.trainer.net  # an equal one, whose programs for inference are compiled too
+    net = programs.trainer.net  # equal to `net`, but with inference compiled already
     check_values(net.plan, data, labels=True)
     stacks, validation = _stacks(data, rows, batch_size, seed), data[held_out]
     per_epoch = math.ceil(len(rows) / (batch_size * _STEPS_PER_CALL))

@@ -4,7 +4,7 @@ import functools
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -19,12 +19,17 @@ from jaxdl.network.graph import Graph
 from jaxdl.spark import gpus
 from jaxdl.spark.job import pickled, spark_table
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyspark import Broadcast
+    from pyspark.sql import DataFrame
+
 
 def evaluate(
     net: Graph,
     params: Params,
     state: State,
-    data: Any,
+    data: "DataFrame | Table",
     *,
     vectorizer: Vectorizer,
     batch_size: int = 1024,
@@ -45,7 +50,7 @@ def evaluate(
         raise ValueError("The Vectorizer has no labels, so there is nothing to score.")
     Choice.of(metrics, top_k=top_k, threshold=threshold)  # raises here, and not in every task
     options = {"batch_size": batch_size, "metrics": metrics, "threshold": threshold, "top_k": top_k}
-    rows = spark_frames.select(table.source, vectorizer.schema.columns)
+    rows = spark_frames.select(table, vectorizer.schema.columns)
     job = net, *jax.device_get((params, state)), vectorizer, options
     sent = rows.sparkSession.sparkContext.broadcast(pickled(job))
     try:
@@ -59,7 +64,9 @@ def evaluate(
     return functools.reduce(Sums.merge, (pickle.loads(p["sums"]) for p in parts)).result(net.plan)
 
 
-def _sum_up(sent: Any, template: Table, batches: Iterable[Any]) -> Iterator[Any]:
+def _sum_up(
+    sent: "Broadcast[bytes]", template: Table, batches: Iterable["pa.RecordBatch"]
+) -> Iterator["pa.RecordBatch"]:
     import pyarrow as pa
 
     from jaxdl.data.reading import spark_frames

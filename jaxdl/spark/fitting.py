@@ -6,20 +6,25 @@ import pickle
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import optax
 
 from jaxdl._util.extras import require
 from jaxdl.data import Table, Vectorizer, spark_errors
-from jaxdl.data.tables import as_table, is_spark, is_table
+from jaxdl.data.tables import TableLike, as_table, is_spark, is_table
+from jaxdl.data.types import Data
 from jaxdl.fitting.fit import FitResult
 from jaxdl.fitting.fit import fit as fit_locally
 from jaxdl.network.graph import Graph
 from jaxdl.parallel import AllReduce
 from jaxdl.parallel.strategy import Strategy
 from jaxdl.spark.job import TRAINING, VALIDATION, Job, pickled, spark_table
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import DataFrame
 
 _PIECE_BYTES = 16 << 20
 _PIECES_PER_FETCH = 4
@@ -28,12 +33,12 @@ _PIECES_PER_FETCH = 4
 def fit(
     net: Graph,
     optimizer: optax.GradientTransformation,
-    data: Any,
+    data: "DataFrame | Table",
     *,
     vectorizer: Vectorizer,
     num_workers: int,
     strategy: Strategy | None = None,
-    validation: Any = None,
+    validation: TableLike | Data | None = None,
     **options: Any,
 ) -> FitResult:
     """Trains in one barrier stage, whose tasks each keep a share of the rows.
@@ -54,7 +59,7 @@ def fit(
     from jaxdl.spark import task
 
     inspect.signature(fit_locally).bind(net, optimizer, data, **options)
-    context = tables[TRAINING].source.sparkSession.sparkContext
+    context = spark_frames.frame_of(tables[TRAINING]).sparkSession.sparkContext
     _check_workers(num_workers, context)
     if is_table(validation) and is_spark(as_table(validation).source):
         tables[VALIDATION] = as_table(validation)
@@ -81,11 +86,11 @@ def fit(
     return _fetch(pieces)
 
 
-def _check_workers(num_workers: Any, context: Any) -> None:
+def _check_workers(num_workers: int, context: "SparkContext") -> None:
     """Spark itself would wait ten minutes for more cores, which a local master never gets."""
     if not hasattr(num_workers, "__index__") or num_workers < 1:
         raise ValueError(f"num_workers must be a positive int, got {num_workers!r}.")
-    local = re.fullmatch(r"local(?:\[(\d+|\*)(?:\s*,\s*\d+)?\])?", context.master)
+    local = re.fullmatch(r"local(?:\[(\d+|\*)(?:\s*,\s*\d+)?\])?", context.master or "")
     if local:
         cores = context.defaultParallelism if local[1] == "*" else int(local[1] or 1)
         slots = cores // int(context.getConf().get("spark.task.cpus", "1"))
@@ -101,14 +106,14 @@ def _check_workers(num_workers: Any, context: Any) -> None:
         )
 
 
-def _side_by_side(tables: Mapping[str, Table], columns: Sequence[str]) -> Any:
+def _side_by_side(tables: Mapping[str, Table], columns: Sequence[str]) -> "DataFrame":
     """One frame with a `role` for each row. Roles share no column, so no type is widened."""
     from jaxdl.data.reading import spark_frames
 
     literal = require("pyspark.sql.functions", "spark").lit
     frames = []
     for role, table in tables.items():
-        frame = spark_frames.select(table.source, columns)
+        frame = spark_frames.select(table, columns)
         if frame.isEmpty():
             raise ValueError(f"The {role} DataFrame has no rows.")
         named = frame.toDF(*(f"{role}{number}" for number in range(len(columns))))
@@ -116,7 +121,7 @@ def _side_by_side(tables: Mapping[str, Table], columns: Sequence[str]) -> Any:
     return functools.reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
 
 
-def _fetch(pieces: Any) -> FitResult:
+def _fetch(pieces: "DataFrame") -> FitResult:
     """A few pieces to a job: Spark limits both one message and all the results of one job."""
     fetches = -(-pieces.count() // _PIECES_PER_FETCH)
     with tempfile.TemporaryFile() as file:

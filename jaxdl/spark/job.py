@@ -1,11 +1,17 @@
 """What the driver, a task and the task's training process hand to each other."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import optax
 
 from jaxdl._util.extras import require
 from jaxdl.data import Table, Vectorizer
 from jaxdl.data.tables import as_table, is_instance, is_spark
+from jaxdl.network.graph import Graph
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 # The files in a task's folder.
 JOB, RESULT = "job.pickle", "result.pickle"
@@ -16,14 +22,14 @@ TRAINING, VALIDATION = "training", "validation"
 class Job:
     """`tables` has the options for reading the training rows, and any validation rows."""
 
-    net: Any
-    optimizer: Any
+    net: Graph
+    optimizer: optax.GradientTransformation
     vectorizer: Vectorizer
     tables: dict[str, Table]
     options: dict[str, Any]
 
 
-def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
+def spark_table(data: "DataFrame | Table", vectorizer: Vectorizer, function: str) -> Table:
     """Checks the arguments that `fit`, `predict` and `evaluate` share."""
     require("pyspark", "spark")
     source = data.source if isinstance(data, Table) else data
@@ -44,7 +50,7 @@ def spark_table(data: Any, vectorizer: Any, function: str) -> Table:
     return as_table(data)
 
 
-def pickled(value: Any) -> bytes:
+def pickled(value: object) -> bytes:
     try:
         return require("pyspark.cloudpickle", "spark").dumps(value)
     except Exception as error:

@@ -5,7 +5,7 @@ import functools
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -19,18 +19,23 @@ from jaxdl.network.graph import Graph
 from jaxdl.spark import gpus
 from jaxdl.spark.job import pickled, spark_table
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyspark import Broadcast
+    from pyspark.sql import DataFrame
+
 
 def predict(
     net: Graph,
     params: Params,
     state: State,
-    data: Any,
+    data: "DataFrame | Table",
     *,
     vectorizer: Vectorizer,
     column: str = "prediction",
     decode: bool = False,
     batch_size: int = 1024,
-) -> Any:
+) -> "DataFrame":
     """The DataFrame with one more column. As ever in Spark, it is computed when it is used.
 
     An output of one unit is a number, and a larger one an array. Several outputs make a struct.
@@ -43,7 +48,7 @@ def predict(
     table = spark_table(data, vectorizer, "predict")
     from jaxdl.data.reading import spark_frames
 
-    frame = table.source
+    frame = spark_frames.frame_of(table)
     if column.casefold() in map(str.casefold, frame.columns):
         raise ValueError(f"The DataFrame has a column {column!r} already; name another in column=.")
     wanted = vectorizer.schema.inputs_only().columns
@@ -51,7 +56,7 @@ def predict(
     params, state = jax.device_get((params, state))
     scorer = _Scorer(net, params, state, vectorizer, decode, batch_size)
 
-    # No rows cost no computation, and show both the result's type and a network that does not fit.
+    # Scoring no rows computes nothing, yet gives the result's type and raises if the net is unfit.
     no_rows = vectorizer.transform(dict.fromkeys(wanted, ()), labels=False)
     kind = require("pyspark.sql.pandas.types", "spark").from_arrow_type(scorer(no_rows).type)
     plain = spark_frames.by_position(frame)
@@ -70,7 +75,7 @@ class _Scorer:
     decode: bool
     batch_size: int
 
-    def __call__(self, data: MultiDataSet) -> Any:
+    def __call__(self, data: MultiDataSet) -> "pa.Array":
         """One Arrow array."""
         import pyarrow as pa
 
@@ -88,7 +93,7 @@ class _Scorer:
         return arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, list(outputs))
 
 
-def _to_arrow(values: np.ndarray) -> Any:
+def _to_arrow(values: np.ndarray) -> "pa.Array":
     import pyarrow as pa
 
     array = pa.array(values.reshape(-1), pa.string() if values.dtype == object else None)
@@ -98,8 +103,11 @@ def _to_arrow(values: np.ndarray) -> Any:
 
 
 def _add_column(
-    sent: Any, positions: Mapping[str, int], template: Table, batches: Iterable[Any]
-) -> Iterator[Any]:
+    sent: "Broadcast[bytes]",
+    positions: Mapping[str, int],
+    template: Table,
+    batches: Iterable["pa.RecordBatch"],
+) -> Iterator["pa.RecordBatch"]:
     from jaxdl.data.reading import spark_frames
 
     os.environ.update(gpus.task_environment())  # before anything starts JAX's backend

@@ -12,11 +12,10 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, Broadcast
 
 from jaxdl.data.spark_errors import ERROR_MARK, describe
 from jaxdl.spark import gpus
@@ -26,7 +25,10 @@ PIECE = "start long, piece binary"
 
 
 def run(
-    job: Any, columns: Sequence[str], piece_bytes: int, batches: Iterable[pa.RecordBatch]
+    job: Broadcast[bytes],
+    columns: Sequence[str],
+    piece_bytes: int,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """The first task yields the pickled result in pieces."""
     context = BarrierTaskContext.get()
@@ -47,7 +49,7 @@ def run(
 def _store(batches: Iterable[pa.RecordBatch], columns: Sequence[str], folder: Path) -> None:
     """A file for each role that has rows here. On disk, a partition may be larger than memory."""
     with contextlib.ExitStack() as stack:
-        writers: dict[str, Any] = {}
+        writers: dict[str, pa.ipc.RecordBatchStreamWriter] = {}
         for batch in batches:
             for role in pc.unique(batch["role"]).to_pylist():
                 own = [batch[f"{role}{number}"] for number in range(len(columns))]
@@ -58,7 +60,7 @@ def _store(batches: Iterable[pa.RecordBatch], columns: Sequence[str], folder: Pa
                 writers[role].write_batch(rows)
 
 
-def _coordinator(context: Any) -> str:
+def _coordinator(context: BarrierTaskContext) -> str:
     """An address on the first task's host. Every task waits here until all have their rows."""
     context.barrier()  # so that the port is chosen just before it is used
     address = ""
@@ -70,7 +72,7 @@ def _coordinator(context: Any) -> str:
     return context.allGather(address)[0]
 
 
-def _train(folder: Path, context: Any) -> None:
+def _train(folder: Path, context: BarrierTaskContext) -> None:
     number, count = context.partitionId(), len(context.getTaskInfos())
     environment = os.environ | gpus.task_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
     arguments = [str(folder), _coordinator(context), str(count), str(number)]

@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +18,7 @@ import pyarrow as pa
 from jaxdl._util.arrays import on_key_data, to_host
 from jaxdl.data import MultiDataSet, spark_errors
 from jaxdl.data.batching import round_up
+from jaxdl.data.dataset import Seed
 from jaxdl.data.reading import sources
 from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.fitting.fit import fit
@@ -40,7 +40,12 @@ class _OwnRows:
         return self.stream.encoding_checksum
 
     def read_batches(
-        self, batch_size: int, *, seed: Any = None, start: int = 0, share: Any = None
+        self,
+        batch_size: int,
+        *,
+        seed: Seed = None,
+        start: int = 0,
+        share: tuple[int, int] | None = None,
     ) -> Iterator[MultiDataSet]:
         return self.stream.read_batches(batch_size, seed=seed, start=start)
 
@@ -50,7 +55,7 @@ def _train(folder: Path, number: int) -> None:
         job: Job = pickle.load(file)  # only now, since a JAX array in it would start the backend
     schema, learnt = job.vectorizer.schema, job.vectorizer.learnt
 
-    def stream(role: str, buffers: list[Any], owner: str) -> TableStream:
+    def stream(role: str, buffers: list[pa.Buffer | bytes], owner: str) -> TableStream:
         parts = [pa.ipc.open_stream(buffer).read_all() for buffer in buffers if len(buffer)]
         rows = pa.concat_tables(parts) if parts else dict.fromkeys(schema.columns, ())
         table = dataclasses.replace(job.tables[role], source=rows)
@@ -72,11 +77,11 @@ def _train(folder: Path, number: int) -> None:
             )
 
 
-def _mapped(path: Path) -> Any:
+def _mapped(path: Path) -> pa.Buffer | bytes:
     return pa.memory_map(str(path)).read_buffer() if path.exists() else b""
 
 
-def _gather(own: Any) -> list[Any]:
+def _gather(own: pa.Buffer | bytes) -> list[pa.Buffer]:
     """Every process's bytes."""
     lengths = processes.gather([len(own)]).reshape(-1)
     longest = round_up(int(lengths.max()), 64)  # so that each row is aligned as Arrow wants it

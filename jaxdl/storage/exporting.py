@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 
+from jaxdl._util.types import PyTree
 from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.matching import GroupLike
+from jaxdl.data.types import Inputs
 from jaxdl.inference.prediction import predictions
 from jaxdl.layers.base import Params, State
 from jaxdl.network import feeding, objective, shapes
@@ -16,9 +19,9 @@ def export(
     net: Graph,
     params: Params,
     state: State,
-    inputs: Any,
+    inputs: Inputs,
     *,
-    masks: Any = None,
+    masks: GroupLike = None,
     platforms: Sequence[str] | None = None,
 ) -> jax.export.Exported:
     """What `predict` computes, as a `jax.export.Exported` that takes any number of rows.
@@ -33,7 +36,7 @@ def export(
     rows: Any = jax.export.symbolic_shape("rows")[0]
     sample = shapes.abstract(feeding.as_batch(inputs, masks), rows)
 
-    def of_one_row(*row: Any) -> Any:
+    def of_one_row(*row: PyTree) -> PyTree:
         features, *masks = jax.tree.map(lambda array: array[None], row)
         batch = MultiDataSet(features, feature_masks=masks[0] if masks else None)
         outputs = objective.one_or_many(predictions(net.plan, params, state, batch))

@@ -12,8 +12,10 @@ from jaxdl import data
 from jaxdl._util import formats, trees
 from jaxdl._util.arrays import to_host
 from jaxdl._util.files import Place, pathlike, place
-from jaxdl._util.types import Json, JsonObject, PyTree
-from jaxdl.data.tables import as_table, is_spark
+from jaxdl._util.types import ArrayLike, Json, JsonObject
+from jaxdl.data.matching import GroupLike
+from jaxdl.data.tables import TableLike, as_table, is_spark
+from jaxdl.data.types import Data
 from jaxdl.data.vectorizing.schema import Arrays
 from jaxdl.inference.evaluation import evaluate
 from jaxdl.inference.label_units import in_label_units
@@ -31,7 +33,7 @@ Custom = Mapping[str, object] | Iterable[object] | None
 
 
 class _PredictOptions(TypedDict, total=False):
-    masks: PyTree
+    masks: GroupLike
     batch_size: int
     strategy: Strategy | None
 
@@ -59,31 +61,35 @@ class Model:
     state: State = dataclasses.field(repr=False)
     vectorizer: data.Vectorizer | None = None
 
-    def predict(self, inputs: Any, **options: Unpack[_PredictOptions]) -> Any:
+    def predict(
+        self, inputs: TableLike | Data | ArrayLike, **options: Unpack[_PredictOptions]
+    ) -> Any:
         """As `jaxdl.predict`. A table goes through the vectorizer first, if there is one.
 
         So does one row as a dict, which gives one row of predictions, a list of such dicts, and a
         dict of columns. If the latter's keys are the names of the inputs as well, it is taken as
         encoded arrays, with a warning; `data.Table` settles that.
         """
+        rows: Any = inputs  # unchecked, since only the vectorizer can tell tables from arrays
         if (vectorizer := self.vectorizer) is not None:
             table = vectorizer.requests.table_in(inputs, self.net.inputs)
             if table is not None:
-                inputs, masks = vectorizer.requests.encode(table) or _encoded(vectorizer, table)
-                if set(self.net.inputs) < set(inputs):  # a network that was cut
-                    inputs = {name: inputs[name] for name in self.net.inputs}
-                    masks = {name: masks[name] for name in masks if name in inputs}
+                rows, masks = vectorizer.requests.encode(table) or _encoded(vectorizer, table)
+                if set(self.net.inputs) < set(rows):  # a network that was cut
+                    rows = {name: rows[name] for name in self.net.inputs}
+                    masks = {name: masks[name] for name in masks if name in rows}
                 options.setdefault("masks", masks or None)
-        return predict(self.net, self.params, self.state, inputs, **options)
+        return predict(self.net, self.params, self.state, rows, **options)
 
-    def evaluate(self, table: Any, **options: Unpack[_EvaluateOptions]) -> Evaluation:
+    def evaluate(self, table: TableLike | Data, **options: Unpack[_EvaluateOptions]) -> Evaluation:
         """As `jaxdl.evaluate`, for a table that has the labels' columns.
 
         The metrics of quantities, your own too, are in those columns' units. "loss" stays what was
         trained. A MultiDataSet or a stream is taken as encoded already.
         """
+        encoded: Any = table
         if (vectorizer := self.vectorizer) is None:
-            return evaluate(self.net, self.params, self.state, table, **options)
+            return evaluate(self.net, self.params, self.state, encoded, **options)
         if not vectorizer.schema.labels:
             raise ValueError("This model's Vectorizer has no labels, so there is nothing to score.")
         if isinstance(table, Mapping):  # always raw, since it holds the labels too
@@ -91,8 +97,8 @@ class Model:
         if (rows := vectorizer.requests.table_in(table, self.net.inputs)) is not None:
             rows = as_table(rows)
             whole = vectorizer.schema.windows or is_spark(rows.source)
-            table = vectorizer.transform(rows) if whole else vectorizer.stream(rows)
-        evaluator = in_label_units(self.net, self.params, vectorizer, table, **options)
+            encoded = vectorizer.transform(rows) if whole else vectorizer.stream(rows)
+        evaluator = in_label_units(self.net, self.params, vectorizer, encoded, **options)
         return evaluator(self.params, self.state)
 
     def grow(self, vectorizer: data.Vectorizer) -> "Model":
@@ -130,7 +136,7 @@ class Model:
         return dataclasses.replace(self, net=net, params=params)
 
 
-def _encoded(vectorizer: data.Vectorizer, table: object) -> tuple[Arrays, Arrays]:
+def _encoded(vectorizer: data.Vectorizer, table: TableLike) -> tuple[Arrays, Arrays]:
     rows = vectorizer.transform(table, labels=False)
     return rows.features, rows.feature_masks or {}
 

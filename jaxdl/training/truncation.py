@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxdl._util import masking, meshes
 from jaxdl._util.text import listing
-from jaxdl._util.types import PyTree
+from jaxdl._util.types import Array, PyTree
 from jaxdl.data.dataset import MultiDataSet
 from jaxdl.layers.base import Carry, Params
 from jaxdl.network import carry as carrying
@@ -153,9 +153,7 @@ def _inside(rows: int, first: int | jax.Array, size: int, length: int) -> jax.Ar
     return jnp.broadcast_to((first + jnp.arange(size) < length)[None], (rows, size))
 
 
-def _part(
-    array: jax.Array | None, first: int | jax.Array, size: int, length: int
-) -> jax.Array | None:
+def _part(array: Array | None, first: int | jax.Array, size: int, length: int) -> Array | None:
     """`size` steps from `first` on, with zeros past the end. What has no time axis stays whole."""
     if array is None or array.ndim < 2:
         return array

@@ -18,6 +18,7 @@ INTERNAL_CLASSES = {
     *("Strategy", "TableStream", "TrainState", "Packed"),
     *("Categorical", "Dated", "Numeric"),
     *("Counted", "Encoder", "Partitioning", "Placement", "Pruned", "BuiltInMetric"),
+    *("ArrowStream", "Frame", "_Default"),
 }
 INTERNAL_MEMBERS = {
     *("Run.train_state", "Run.pending", "Run.returned", "History.epoch_rows"),

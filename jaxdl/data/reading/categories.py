@@ -12,7 +12,7 @@ from jaxdl.data.reading import cells as common
 from jaxdl.data.tables import Table
 
 _SAMPLE = 2_048
-# The ASCII that `spelling.category` may change or `_ROUNDED` refuse. The rest stays out of Python.
+# ASCII cells that `spelling.category` may change or `_ROUNDED` refuse. Only these need slow Python.
 _UNUSUAL = r"^((?i:true|false)|-?[0-9]+([.,][0-9]+([eE]\+?[0-9]+)?|[eE]\+[0-9]+))$"
 _ROUNDED = re.compile(r"-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]+|-?[1-9][0-9]{15,}\.0")
 _LOST_DIGITS = (

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from jaxdl.data.reading import categories, cells, dates, lists, numbers, pandas_types
 from jaxdl.data.tables import Table
+
+T = TypeVar("T")
 
 # Enough to hide the cost of a call into Arrow, and few enough to stay in the cache.
 CHUNK_ROWS = 32_768
@@ -41,7 +43,7 @@ class Chunk:
 
     def __init__(self, columns: pa.Table, rows: np.ndarray, origin: Origin) -> None:
         self.columns, self.rows, self.origin = columns, rows, origin
-        self._parsed: dict[tuple[Any, ...], Any] = {}
+        self._parsed: dict[tuple[Hashable, ...], Any] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -95,7 +97,7 @@ class Chunk:
         if bad.any():
             self._raise(column, int(bad.argmax()), problem)
 
-    def _parse(self, read: Callable[..., Any], column: str, **options: Any) -> Any:
+    def _parse(self, read: Callable[..., T], column: str, **options: Hashable) -> T:
         key = (read, column, *options.values())
         if key not in self._parsed:
             try:

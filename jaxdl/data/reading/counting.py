@@ -20,7 +20,7 @@ class Counts:
         self._parts.append((values, counts))
         self._waiting += len(values)
         self.rows += int(counts.sum())
-        if self._waiting > 3 * self.distinct:  # rarely enough that old values cost little
+        if self._waiting > 3 * self.distinct:  # merges seldom, as each merge reads all values
             self.merged()
 
     def merge(self, other: "Counts") -> None:

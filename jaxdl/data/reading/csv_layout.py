@@ -7,11 +7,14 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from jaxdl.data.reading.numbers import DOUBTFUL
 from jaxdl.data.reading.text_files import WORKBOOKS, TextFile
 from jaxdl.data.spelling import find_columns, fold
+
+if TYPE_CHECKING:
+    import _csv
 
 MOST_COLUMNS = 50_000
 LONGEST_HEADER = 1 << 22  # characters
@@ -34,7 +37,7 @@ class CsvLayout:
     doubtful_numbers: frozenset[str]
 
 
-def records(lines: Iterable[str], sep: str) -> Any:
+def records(lines: Iterable[str], sep: str) -> "_csv.Reader":
     return csv.reader(lines, delimiter=sep, skipinitialspace=sep != " ")
 
 

@@ -142,8 +142,8 @@ def parse(text: str, date_format: str | None) -> dt.datetime | None:
         if date_format in _DAYS or date_format in _DOUBTFUL_DAYS:
             return _day_and_clock(text, date_format)
         if date_format is not None:
-            return dt.datetime.strptime(text, date_format)  # Arrow's accepts 30 February
-        if re.match(r"\d{4}-\d\d-\d\d", text):  # or it would read some long numbers as dates
+            return dt.datetime.strptime(text, date_format)  # Arrow's would take 30 February
+        if re.match(r"\d{4}-\d\d-\d\d", text):  # fromisoformat also takes bare numbers
             return dt.datetime.fromisoformat(text)
     return None
 

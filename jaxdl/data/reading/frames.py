@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,11 @@ from jaxdl.data.reading.chunks import CHUNK_ROWS, Block, Chunk, Origin, numbered
 from jaxdl.data.spelling import cells_of, find_columns
 from jaxdl.data.tables import is_instance, is_one_value, is_spark
 
+if TYPE_CHECKING:
+    import polars as pl
 
-def names(source: Any) -> list[Any]:
+
+def names(source: Any) -> Sequence[Hashable]:
     """A named pandas index is a column too, as in the files that pandas saves."""
     if is_instance(source, "pandas", "DataFrame"):
         taken = {None, *source.columns}
@@ -52,7 +55,9 @@ def blocks(source: Any, wanted: Sequence[str], origin: Origin) -> list[Block]:
     return _in_blocks(columns, wanted, origin)
 
 
-def _in_blocks(columns: pa.Table | list[Any], wanted: Sequence[str], origin: Origin) -> list[Block]:
+def _in_blocks(
+    columns: pa.Table | list[Sequence[object]], wanted: Sequence[str], origin: Origin
+) -> list[Block]:
     def read(start: int) -> Iterator[Chunk]:
         own = slice(start, start + CHUNK_ROWS)
         if isinstance(columns, pa.Table):
@@ -67,11 +72,11 @@ def _in_blocks(columns: pa.Table | list[Any], wanted: Sequence[str], origin: Ori
     ]
 
 
-def _is_polars(source: object) -> bool:
+def _is_polars(source: object) -> TypeGuard["pl.DataFrame | pl.LazyFrame"]:
     return is_instance(source, "polars", "DataFrame") or is_instance(source, "polars", "LazyFrame")
 
 
-def _from_polars(frame: Any, positions: Sequence[int]) -> pa.Table:
+def _from_polars(frame: "pl.DataFrame | pl.LazyFrame", positions: Sequence[int]) -> pa.Table:
     import polars as pl
 
     kinds = frame.collect_schema().dtypes()
@@ -116,7 +121,7 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     return pa.array(list(map(_as_text, values)), pa.string())
 
 
-def _as_text(value: Any) -> str | None:
+def _as_text(value: object) -> str | None:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if hasattr(value, "toArray") or getattr(value, "ndim", 0) > 0:  # the first is Spark's vector
@@ -125,7 +130,7 @@ def _as_text(value: Any) -> str | None:
 
 
 def _read_stream(
-    source: Any, positions: list[int], wanted: Sequence[str], origin: Origin
+    source: object, positions: list[int], wanted: Sequence[str], origin: Origin
 ) -> Iterator[Chunk]:
     """Anything else that exports Arrow batches, such as a DuckDB relation."""
     with pa.RecordBatchReader.from_stream(source) as reader:

@@ -3,11 +3,11 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jaxdl._util.types import JsonObject
 from jaxdl.data.reading import chunks, frames
 from jaxdl.data.reading.text_files import TextFile
 from jaxdl.data.spelling import find_columns
@@ -34,7 +34,7 @@ def blocks(file: TextFile, wanted: Sequence[str]) -> list[chunks.Block]:
     return [chunks.Block(file.path.stat().st_size, read)]
 
 
-def _objects(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(file: TextFile) -> Iterator[tuple[int, JsonObject]]:
     """Arrow's reader would refuse 7 beside "7", and drop the zone of a time."""
     with file.open() as text:
         for number, line in enumerate(text):

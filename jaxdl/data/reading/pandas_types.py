@@ -11,7 +11,7 @@ from jaxdl.data.reading import cells
 def as_text(field: pa.Field, column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Other columns stay as they are."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    stored = field.metadata or {}  # where the type is, until pandas has told Arrow of it
+    stored = field.metadata or {}  # names the type until pandas registers it with Arrow
     name = getattr(kind, "extension_name", "") or stored.get(b"ARROW:extension:name", b"").decode()
     if name not in ("pandas.period", "pandas.interval"):
         return column

@@ -120,7 +120,7 @@ class Profile:
             try:
                 times, date_format = chunk.times(column, zone, formats[number])
             except CellError as error:
-                if isinstance(error.reason, dates.AmbiguousError):  # fitting will settle or refuse
+                if isinstance(error.reason, dates.AmbiguousError):  # left for fitting to decide
                     formats = [*error.reason.formats]
                 elif error.reason and error.reason.problem == dates.NEEDS_ZONE:
                     zone, self.zoned = "UTC", True

@@ -45,7 +45,7 @@ def blocks(table: Table, wanted: Sequence[str], owner: str = "the table") -> lis
 def chunks(table: Table, wanted: Sequence[str]) -> Iterator[Chunk]:
     """All rows, in order. Of a Spark DataFrame, the wanted columns are fetched."""
     if is_spark(table.source):
-        fetched = spark_frames.select(table.source, wanted).toArrow().rename_columns(list(wanted))
+        fetched = spark_frames.select(table, wanted).toArrow().rename_columns(list(wanted))
         table = dataclasses.replace(table, source=fetched)
     return (chunk for block in blocks(table, wanted) for chunk in block.read())
 

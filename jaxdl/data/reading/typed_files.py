@@ -86,7 +86,7 @@ def blocks(
     kind: Callable[[Path], Parquet | Feather], path: Path, wanted: Sequence[str], table: Table
 ) -> list[chunks.Block]:
     file, owner = kind(path), repr(str(path))
-    wanted = wanted or file.names[:1]  # or the rows would not be counted
+    wanted = wanted or file.names[:1]  # with no column, Arrow would give no rows
     positions = find_columns(wanted, file.names, f"The file {owner}")
     origin = chunks.Origin(table, chunks.counted_from_zero(owner))
 

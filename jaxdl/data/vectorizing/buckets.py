@@ -75,7 +75,7 @@ class Edges:
 
 
 @dataclasses.dataclass(frozen=True)
-class Bucketize(Encoder):
+class Bucketize(Encoder[Edges, Histogram]):
     """A feature for each of at most `buckets` ranges that held equally many rows in fitting.
 
     The first and the last range are open-ended. A cell with no value is all zeros.

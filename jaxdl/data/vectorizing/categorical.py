@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import JsonObject
 from jaxdl._util.warning import warn
 from jaxdl.data.spelling import category
 from jaxdl.data.vectorizing import plain_cells
-from jaxdl.data.vectorizing.encoder import Encoder, Row, UnusualCellError
+from jaxdl.data.vectorizing.encoder import Encoder, LearntT, Row, TallyT, UnusualCellError
 from jaxdl.data.vectorizing.unseen import UnseenCounter
 from jaxdl.data.vectorizing.vocabulary import Vocabulary, in_natural_order
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from jaxdl.data.reading.chunks import Chunk
     from jaxdl.data.reading.counting import Counts
 
@@ -25,23 +28,23 @@ MOST_CLASSES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Categorical(Encoder):
+class Categorical(Encoder[LearntT, TallyT]):
     fold: bool | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_choice("fold", None, False, True)
 
-    def read(self, learnt: Any, chunk: "Chunk") -> tuple[Any, np.ndarray]:
+    def read(self, learnt: LearntT | None, chunk: "Chunk") -> tuple["pa.Array", np.ndarray]:
         return chunk.categories(self.column, bool(self.fold))
 
-    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+    def absent(self, learnt: LearntT, chunk: "Chunk") -> np.ndarray:
         values, codes = self.read(learnt, chunk)
         return (values.to_numpy(zero_copy_only=False) == "")[codes]
 
 
 @dataclasses.dataclass(frozen=True)
-class Counted(Categorical):
+class Counted(Categorical[Vocabulary, "Counts"]):
     """Learns its values from how often they come."""
 
     def selection(self) -> tuple[int, int | None]:
@@ -98,7 +101,7 @@ class Counted(Categorical):
         left_out = 1 - (rows + int(counts[~is_new].sum())) / max(tally.rows, 1)
         return dataclasses.replace(old, values=wider, left_out=max(old.left_out, left_out))
 
-    def restore(self, facts: dict[str, Any]) -> Vocabulary:
+    def restore(self, facts: JsonObject) -> Vocabulary:
         return Vocabulary.restore(facts, self.column)
 
     def size(self, learnt: Vocabulary) -> int:
@@ -169,6 +172,8 @@ class Pruned(Counted):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Index(Pruned):
     """An int32 id for an Embedding: 1 for the most frequent value, and 0 for all unknown ones.
+
+    The array is (rows,), and the Embedding needs `Vectorizer.size` rows.
 
     Attributes:
       min_count: rarer values count as unknown, which also gives row 0 something to learn from.

@@ -4,7 +4,6 @@ Checkpoints store it, so what goes into it must stay as it is.
 """
 
 import math
-from typing import Any
 
 from jaxdl._util import formats
 from jaxdl.data.vectorizing.encoder import Encoder, chosen_options, options_of
@@ -21,14 +20,14 @@ _STEPS_PER_STD = 10_000 * math.pi
 
 
 def encoding_checksum(schema: Schema, learnt: Learnt) -> str:
-    def describe(group: Group) -> list[Any]:
+    def describe(group: Group) -> list[object]:
         return [group.listed, *(_describe(encoder, learnt[encoder]) for encoder in group.encoders)]
 
     sections = (schema.inputs, schema.labels, schema.weights)
     return formats.checksum([{name: describe(g) for name, g in s.items()} for s in sections])
 
 
-def _describe(encoder: Encoder, learnt: object) -> list[Any]:
+def _describe(encoder: Encoder, learnt: object) -> list[object]:
     """Defaults are left out, so that an option that is added later changes no checksum."""
     options = {
         name: value

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
     from jaxdl.data.reading.chunks import Chunk
 
-Row = Mapping[str, Any]  # cells by column
+Row = Mapping[str, object]  # cells by column
+LearntT = TypeVar("LearntT")  # what an encoder keeps from fitting, such as a vocabulary
+TallyT = TypeVar("TallyT")  # what it counts in fitting
 
 
 class UnusualCellError(Exception):
@@ -19,7 +23,7 @@ class UnusualCellError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoder:
+class Encoder(Generic[LearntT, TallyT]):
     """Describes how a column becomes numbers. What it learns is kept by the Vectorizer.
 
     Only the options of its subclasses are public. The methods are for the Vectorizer.
@@ -40,52 +44,52 @@ class Encoder:
         """The columns that it reads."""
         return (self.column,)
 
-    def new_tally(self) -> Any:
+    def new_tally(self) -> TallyT | None:
         """What `observe` fills. Its `merge` takes in another's rows, in any order."""
         return None
 
-    def read(self, learnt: Any, chunk: "Chunk") -> Any:
+    def read(self, learnt: LearntT | None, chunk: "Chunk") -> object:
         """The cells, parsed. The chunk keeps them. In fitting, `learnt` is None."""
         raise NotImplementedError
 
-    def observe(self, tally: Any, chunk: "Chunk") -> None:
+    def observe(self, tally: TallyT, chunk: "Chunk") -> None:
         self.read(None, chunk)  # with nothing to learn, a bad cell should still show in fitting
 
-    def learn(self, tally: Any) -> Any:
+    def learn(self, tally: TallyT) -> LearntT | None:
         return None
 
-    def restore(self, facts: Any) -> Any:
+    def restore(self, facts: Any) -> LearntT | None:
         """What `learn` gave, from the JSON of its fields."""
         return None
 
-    def takes_lists(self, learnt: Any) -> bool:
+    def takes_lists(self, learnt: LearntT) -> bool:
         """Whether one of its cells is a list."""
         return False
 
-    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+    def absent(self, learnt: LearntT, chunk: "Chunk") -> np.ndarray:
         """True for the rows that would have no label."""
         raise NotImplementedError
 
-    def size(self, learnt: Any) -> int:
+    def size(self, learnt: LearntT) -> int:
         """The number of ids, or of float columns."""
         return len(self.feature_names(learnt))
 
-    def sizes(self, learnt: Any) -> tuple[int, ...]:
+    def sizes(self, learnt: LearntT) -> tuple[int, ...]:
         """`size` before each `Vectorizer.extend` that added values anywhere, and now."""
         return (self.size(learnt),)
 
-    def width(self, learnt: Any) -> int:
+    def width(self, learnt: LearntT) -> int:
         """The columns of the array that it fills."""
         return 1 if self.gives_ids else self.size(learnt)
 
-    def feature_names(self, learnt: Any) -> list[str]:
+    def feature_names(self, learnt: LearntT) -> list[str]:
         return [self.column]
 
-    def write(self, learnt: Any, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def write(self, learnt: LearntT, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
         """Fills `out`, which is (rows, width) and all zeros."""
         raise NotImplementedError
 
-    def write_row(self, learnt: Any, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
+    def write_row(self, learnt: LearntT, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
         """As `write` for one row of Python's values, in microseconds. `out` is (width,)."""
         raise UnusualCellError
 
@@ -107,12 +111,12 @@ class Encoder:
         object.__setattr__(self, option, int(value))
 
 
-def options_of(record: Any) -> dict[str, Any]:
+def options_of(record: Any) -> dict[str, object]:
     """What its constructor takes."""
     return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
 
 
-def chosen_options(record: Any) -> dict[str, Any]:
+def chosen_options(record: "DataclassInstance") -> dict[str, object]:
     """Those that differ from their defaults."""
     defaults = {field.name: field.default for field in dataclasses.fields(record)}
     return {name: value for name, value in options_of(record).items() if value != defaults[name]}

@@ -88,7 +88,9 @@ class Group:
         places = None if self.gives_ids else self.places(learnt)
         return names if places is None else [names[i] for i in np.argsort(places)]
 
-    def _parts(self, learnt: Learnt, out: np.ndarray) -> Iterator[tuple[Encoder, Any, np.ndarray]]:
+    def _parts(
+        self, learnt: Learnt, out: np.ndarray
+    ) -> Iterator[tuple[Encoder, object, np.ndarray]]:
         """Each encoder with its columns of `out`, which it fills before the next is asked for."""
         start = first_id = 0
         for encoder in self.encoders:
@@ -128,7 +130,12 @@ class Group:
         return out
 
     def write_labels(
-        self, learnt: Learnt, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter, mask: Any
+        self,
+        learnt: Learnt,
+        chunk: "Chunk",
+        out: np.ndarray,
+        seen: UnseenCounter,
+        mask: np.ndarray | None,
     ) -> None:
         """A label is never made up: a row without one is marked in `mask`, or else refused."""
         absent = np.zeros(len(chunk), bool)
@@ -170,7 +177,7 @@ def _places(sizes: tuple[tuple[int, ...], ...]) -> np.ndarray:
     return np.argsort(np.argsort(np.concatenate(generation), kind="stable")).astype(np.int32)
 
 
-def groups_of(specs: Any, what: str) -> dict[str, Group]:
+def groups_of(specs: object, what: str) -> dict[str, Group]:
     if not isinstance(specs, Mapping) or not all(isinstance(name, str) for name in specs):
         raise TypeError(
             f"{what} must be a dict from the network's names to encoders, such as "

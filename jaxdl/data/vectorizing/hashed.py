@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from jaxdl.data.vectorizing.encoder import Row
 from jaxdl.data.vectorizing.unseen import UnseenCounter
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from jaxdl.data.reading.chunks import Chunk
 
 _BETWEEN = "\x1f"
 
 
-class _Hashed(Categorical):
+class _Hashed(Categorical[None, None]):
     buckets: int
     gives_ids: ClassVar[bool] = True
 
@@ -74,7 +76,7 @@ class Cross(_Hashed):
     def sources(self) -> tuple[str, ...]:
         return tuple(self.columns)
 
-    def read(self, learnt: None, chunk: "Chunk") -> tuple[Any, np.ndarray]:
+    def read(self, learnt: None, chunk: "Chunk") -> tuple["pa.Array", np.ndarray]:
         import pyarrow as pa
         import pyarrow.compute as pc
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 FEATURES, IDS = "features", "ids"
 _MOST_ONE_HOT = 50
-_MOST_CLASSES = 20  # of whole numbers; more make a quantity
+_MOST_CLASSES = 20  # a label with more distinct whole numbers is a quantity
 _MOST_IDS = 1_000_000
 _MOST_TAGS = 100
 _MOST_BUCKETS, _FEWEST_BUCKETS, _ALL_BUCKETS = 32, 4, 512

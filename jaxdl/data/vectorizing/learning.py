@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from jaxdl.data import spark_errors
@@ -15,9 +15,13 @@ from jaxdl.data.vectorizing.groups import Learnt, columns_of
 from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
 
 if TYPE_CHECKING:
-    from jaxdl.data.reading.chunks import Chunk
+    import pyarrow as pa
+    from pyspark.sql import DataFrame
 
-_REST = -1  # stands in for an encoder's number, in the row that holds a partition's other tallies
+    from jaxdl.data.reading.chunks import Chunk
+    from jaxdl.data.reading.counting import Counts
+
+_REST = -1  # the "encoder" of the row that holds a partition's pickled tallies
 _SUMMARY = "encoder long, value string, count long, tallies binary"
 
 
@@ -84,12 +88,12 @@ def _tally_on_spark(
     columns = columns_of(encoders)
     template = spark_frames.without_source(table)
 
-    def summarize(batches: Iterator[Any]) -> Iterator[Any]:
+    def summarize(batches: Iterable["pa.RecordBatch"]) -> Iterator["pa.RecordBatch"]:
         with spark_errors.reporting_errors():
             chunks = spark_frames.chunks(batches, columns, template)
             yield from _summaries(encoders, chunks, spark_frames.partition())
 
-    summaries = spark_frames.select(table.source, columns).mapInArrow(summarize, _SUMMARY)
+    summaries = spark_frames.select(table, columns).mapInArrow(summarize, _SUMMARY)
     sums = summaries.groupBy("encoder", "value").agg({"count": "sum", "tallies": "max"})
     sums = sums.withColumnsRenamed({"sum(count)": "count", "max(tallies)": "tallies"}).persist()
     rows, tallies = _tally(encoders, ())
@@ -107,17 +111,21 @@ def _tally_on_spark(
     return rows, tallies
 
 
-def _merge(tallies: Sequence[Any], others: Sequence[Any]) -> None:
+def _merge(tallies: Sequence[Any], others: Sequence[object]) -> None:
     for tally, other in zip(tallies, others, strict=True):
         if tally is not None:
             tally.merge(other)
 
 
-def _summaries(encoders: Sequence[Encoder], chunks: Iterable["Chunk"], key: int) -> Iterator[Any]:
+def _summaries(
+    encoders: Sequence[Encoder], chunks: Iterable["Chunk"], key: int
+) -> Iterator["pa.RecordBatch"]:
     """A row for each value that a chunk has, and at the end one with the rest of all tallies."""
     import pyarrow as pa
 
-    def summary(number: int, values: Any, counts: Any, rest: bytes | None = None) -> Any:
+    def summary(
+        number: int, values: Sized, counts: Sized, rest: bytes | None = None
+    ) -> "pa.RecordBatch":
         columns = {
             "encoder": pa.repeat(number, len(counts)),
             "value": pa.array(values).cast(pa.string()),
@@ -136,7 +144,7 @@ def _summaries(encoders: Sequence[Encoder], chunks: Iterable["Chunk"], key: int)
     yield summary(_REST, [f"{key:012}"], [rows], pickle.dumps(tallies))
 
 
-def _fetch_kept(encoder: Counted, sums: Any, tally: Any, pruned: bool) -> None:
+def _fetch_kept(encoder: Counted, sums: "DataFrame", tally: "Counts", pruned: bool) -> None:
     """Only the values that may be kept come to the driver."""
     min_count, max_size = encoder.selection()
     kept = sums.where(sums["count"] >= min_count).select("value", "count")

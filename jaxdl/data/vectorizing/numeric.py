@@ -3,14 +3,16 @@
 import dataclasses
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from jaxdl.data.vectorizing import plain_cells
-from jaxdl.data.vectorizing.encoder import Encoder, Row, UnusualCellError
+from jaxdl.data.vectorizing.encoder import Encoder, LearntT, Row, TallyT, UnusualCellError
 from jaxdl.data.vectorizing.moments import Moments
 from jaxdl.data.vectorizing.unseen import UnseenCounter
+
+Values = TypeVar("Values", np.ndarray, float)
 
 if TYPE_CHECKING:
     from jaxdl.data.reading.chunks import Chunk
@@ -42,7 +44,7 @@ class _Sizes:
 
 
 @dataclasses.dataclass(frozen=True)
-class Numeric(Encoder):
+class Numeric(Encoder[LearntT, TallyT]):
     missing: str | float = dataclasses.field(default="error", kw_only=True)
 
     def _check_missing(self, *choices: str) -> None:
@@ -51,10 +53,10 @@ class Numeric(Encoder):
         else:
             self._check_choice("missing", *choices, otherwise=" or a number")
 
-    def read(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+    def read(self, learnt: LearntT | None, chunk: "Chunk") -> np.ndarray:
         return chunk.numbers(self.column)
 
-    def _values(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+    def _values(self, learnt: LearntT, chunk: "Chunk") -> np.ndarray:
         values = self.read(learnt, chunk)
         if self.missing == "error":
             mean = f", or Standardize({self.column!r}, missing='mean')" * (values.ndim == 1)
@@ -75,10 +77,10 @@ class Numeric(Encoder):
             raise UnusualCellError
         return value if isinstance(self.missing, str) else self.missing
 
-    def absent(self, learnt: Any, chunk: "Chunk") -> np.ndarray:
+    def absent(self, learnt: LearntT, chunk: "Chunk") -> np.ndarray:
         return _any_in_row(np.isnan(self.read(learnt, chunk))) & isinstance(self.missing, str)
 
-    def decode(self, learnt: Any, values: np.ndarray) -> np.ndarray:
+    def decode(self, learnt: LearntT, values: np.ndarray) -> np.ndarray:
         """In the column's own units."""
         return values
 
@@ -88,7 +90,7 @@ def _any_in_row(flags: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class PassThrough(Numeric):
+class PassThrough(Numeric[Vector | None, _Sizes]):
     """A number as it is, in float32; true and yes are 1. A bare column name means this too.
 
     A column of vectors of one size gives a feature for each entry. `missing` is "error", or the
@@ -158,7 +160,7 @@ class PassThrough(Numeric):
 
 
 @dataclasses.dataclass(frozen=True)
-class Standardize(Numeric):
+class Standardize(Numeric[Standardization, Moments]):
     """`(x - mean) / std`, by the values that were present in fitting. A constant has std 1.
 
     `missing` says what an absent value becomes: "mean", which is 0 after scaling; "indicator",
@@ -172,7 +174,7 @@ class Standardize(Numeric):
         super().__post_init__()
         self._check_missing("mean", "indicator", "error")
 
-    def _curved(self, values: Any) -> Any:
+    def _curved(self, values: Values) -> Values:
         return values
 
     def new_tally(self) -> Moments:
@@ -241,7 +243,7 @@ class Log(Standardize):
         if isinstance(self.missing, float) and self.missing + self.shift <= 0:
             raise self._complain(f"missing={self.missing} has no logarithm with this shift.")
 
-    def _curved(self, values: Any) -> Any:
+    def _curved(self, values: Values) -> Values:
         return np.log(values + self.shift)
 
     def read(self, learnt: Standardization | None, chunk: "Chunk") -> np.ndarray:

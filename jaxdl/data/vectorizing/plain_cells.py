@@ -58,7 +58,7 @@ def time(cell: object, date_format: str | None, zone: str | None) -> dt.date:
         cell = dates.parse(cell, date_format) or dates.parse(cell, None)
     elif type(cell) is int and date_format:
         cell = dates.parse(str(cell), date_format)
-    if isinstance(cell, dt.date) and cell == cell:  # unlike NaT
+    if isinstance(cell, dt.date) and cell == cell:  # NaT is not equal to itself
         if not isinstance(cell, dt.datetime) or cell.tzinfo is None:
             return cell
         with contextlib.suppress(OverflowError):

@@ -1,15 +1,15 @@
 """What a model is given to predict from: a request, a table, or arrays that are encoded already."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdl._util.text import listing
 from jaxdl._util.warning import warn
-from jaxdl.data.spelling import MissingColumnsError, cells_of, fold, keys_for
-from jaxdl.data.tables import are_rows, is_instance, is_one_value, is_table
+from jaxdl.data.spelling import MissingColumnsError, Record, cells_of, fold, keys_for
+from jaxdl.data.tables import TableLike, are_rows, is_instance, is_one_value, is_table
 from jaxdl.data.vectorizing.encoder import Row, UnusualCellError
 from jaxdl.data.vectorizing.groups import Learnt
 from jaxdl.data.vectorizing.numeric import PassThrough
@@ -32,12 +32,13 @@ class Requests:
         }
         self._splits = {fold(e.column) for e in self._schema.encoders if getattr(e, "sep", None)}
 
-    def table_in(self, given: Any, input_names: Sequence[str]) -> Any | None:
+    def table_in(self, given: Any, input_names: Sequence[str]) -> TableLike | None:
         """`given` as a table, or None if it is to reach the network, of those inputs, as it is."""
         if isinstance(given, list) and not given:
             return {column: [] for column in self._columns}
         if type(given) in (list, tuple) and given and (first := _named(given[0])) is not None:
-            return list(map(_named, given)) if self._is_row(first) else None
+            rows: list[Any] = list(map(_named, given))  # `cells_of` reports any that is no row
+            return rows if self._is_row(first) else None
         if are_rows(given):
             return given if self._is_row(given[0]) else None
         if (row := _named(given)) is not None:
@@ -55,7 +56,7 @@ class Requests:
             return [given.to_dict()] if is_row else None
         return None
 
-    def _is_row(self, given: Mapping[Any, Any]) -> bool:
+    def _is_row(self, given: Record) -> bool:
         cells = ((self._ranks.get(fold(key)), cell) for key, cell in given.items())
         return any(
             is_one_value(cell) or (rank and _rank(cell) == 1 and not _is_text_of_lists(cell))
@@ -63,7 +64,7 @@ class Requests:
             if rank is not None
         )
 
-    def _columns_in(self, given: Mapping[Any, Any], input_names: Sequence[str]) -> Any | None:
+    def _columns_in(self, given: Record, input_names: Sequence[str]) -> Record | None:
         columns = {key: cells for key, cells in given.items() if fold(key) in self._ranks}
         most = {key: 1 + (self._ranks[fold(key)] or fold(key) in self._splits) for key in columns}
         if any(_rank(cells) > most[key] for key, cells in columns.items()):
@@ -81,7 +82,7 @@ class Requests:
             _warn(given, "both the Vectorizer's columns and the network's inputs")
         return None
 
-    def encode(self, table: Any) -> tuple[Arrays, Arrays] | None:
+    def encode(self, table: TableLike) -> tuple[Arrays, Arrays] | None:
         """The inputs and masks of a few plain rows. None for others, which `transform` takes."""
         if self._schema.windows or not (rows := self._rows(table)):
             return None
@@ -94,7 +95,7 @@ class Requests:
         return self._schema.finished(arrays, {})
 
     def _rows(self, table: Any) -> list[Row]:
-        cells: Any = ()
+        cells: Iterable[Sequence[object]] = ()
         if are_rows(table) and len(table) <= _FEW_ROWS:
             cells = cells_of(table, self._columns)
         elif isinstance(table, Mapping):
@@ -129,13 +130,13 @@ def _is_text_of_lists(cells: Any) -> bool:
     return isinstance(first, str) and first.startswith("[")
 
 
-def _holds_numbers(cells: Any) -> bool:
+def _holds_numbers(cells: object) -> bool:
     if isinstance(cells, list | tuple) and _rank(cells) > 1:
         return False  # lists of lists are cells; encoded ones would be an array
     return np.asarray(cells).dtype.kind not in "OSUTMm"
 
 
-def _warn(given: Mapping[str, Any], what: str) -> None:
+def _warn(given: Mapping[str, object], what: str) -> None:
     warn(
         f"{listing(map(repr, given))} names {what}. The values are taken as encoded already, and "
         "bypass the Vectorizer. For raw columns pass jaxdl.data.Table(columns); for encoded "

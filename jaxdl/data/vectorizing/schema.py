@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ class Schema:
     missing_labels: str
 
     @classmethod
-    def of(cls, inputs: Any, labels: Any, weights: Any, missing_labels: str) -> "Schema":
+    def of(cls, inputs: object, labels: object, weights: object, missing_labels: str) -> "Schema":
         if not isinstance(weights, Mapping):
             weights = {} if weights is None else {EVERY_OUTPUT: weights}
         schema = cls(

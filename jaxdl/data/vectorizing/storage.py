@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from jaxdl._util import files, formats
+from jaxdl._util.types import JsonObject
 from jaxdl.data.vectorizing.buckets import Bucketize
 from jaxdl.data.vectorizing.categorical import Classes, Index, OneHot
 from jaxdl.data.vectorizing.encoder import Encoder, options_of
@@ -38,7 +39,7 @@ def write(folder: files.Place, schema: Schema, learnt: Learnt) -> None:
         own = found if group.listed else found[0]
         return options_of(group.window) | {"encoders": own} if group.window else own
 
-    document: dict[str, Any] = {"version": VERSION, "missing_labels": schema.missing_labels}
+    document: dict[str, object] = {"version": VERSION, "missing_labels": schema.missing_labels}
     for section in _SECTIONS:
         document[section] = {name: references(g) for name, g in getattr(schema, section).items()}
     document["encoders"] = [_describe(encoder, learnt[encoder]) for encoder in numbers]
@@ -72,7 +73,7 @@ def remove(folder: files.Place) -> None:
             folder.rmdir()
 
 
-def _describe(encoder: Encoder, learnt: Any) -> dict[str, Any]:
+def _describe(encoder: Encoder, learnt: object) -> dict[str, object]:
     kind = type(encoder).__name__
     if _KINDS.get(kind) is not type(encoder):
         raise TypeError(f"Only jaxdl's own encoders can be saved, and {kind} is not one.")
@@ -95,14 +96,14 @@ def read(folder: files.Place) -> tuple[Schema, Learnt]:
     return restored
 
 
-def _restore(document: dict[str, Any]) -> tuple[Schema, Learnt]:
+def _restore(document: JsonObject) -> tuple[Schema, Learnt]:
     encoders: list[Encoder] = []
-    learnt: dict[Encoder, Any] = {}
+    learnt: dict[Encoder, object] = {}
     for entry in document["encoders"]:
         encoders.append(encoder := _KINDS[entry["kind"]](**entry["options"]))
         learnt[encoder] = encoder.restore(entry["learnt"])
 
-    def spec(numbers: int | list[int] | dict[str, Any]) -> Any:
+    def spec(numbers: int | list[int] | JsonObject) -> Any:
         if isinstance(numbers, dict):
             return Window(**numbers | {"encoders": spec(numbers["encoders"])})
         return [encoders[n] for n in numbers] if isinstance(numbers, list) else encoders[numbers]

@@ -4,12 +4,12 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.dataset import MultiDataSet, Seed
 from jaxdl.data.vectorizing.checksum import encoding_checksum
 from jaxdl.data.vectorizing.groups import Learnt
 from jaxdl.data.vectorizing.schema import Schema
@@ -43,7 +43,7 @@ class TableStream:
         return encoding_checksum(self._schema, self._learnt)
 
     def read_batches(
-        self, batch_size: int, *, seed: Any = None, start: int = 0, share: tuple[int, int] = (0, 1)
+        self, batch_size: int, *, seed: Seed = None, start: int = 0, share: tuple[int, int] = (0, 1)
     ) -> Iterator[MultiDataSet]:
         """One pass. Only the last batch may have fewer than `batch_size` rows.
 
@@ -59,7 +59,7 @@ class TableStream:
             )
         return _in_batches(self._buffers(seed, start * batch_size, share), batch_size)
 
-    def _buffers(self, seed: Any, skip: int, share: tuple[int, int]) -> Iterator[MultiDataSet]:
+    def _buffers(self, seed: Seed, skip: int, share: tuple[int, int]) -> Iterator[MultiDataSet]:
         blocks, stride = _own_blocks(self._blocks, share)
         readers = [_own_rows(block, stride) for block in blocks]
         if seed is None:
@@ -74,7 +74,7 @@ class TableStream:
             count = sum(map(len, held))
             if skip < count:
                 # Each buffer has its own generator, so that a skipped one need not be shuffled.
-                rows: Any = slice(skip, None)
+                rows: slice | np.ndarray = slice(skip, None)
                 if seed is not None:
                     rows = np.random.default_rng([*entropy, number]).permutation(count)[rows]
                 yield _rows(self._schema.encode(self._learnt, held, seen), rows)
@@ -152,7 +152,7 @@ def _in_batches(buffers: Iterable[MultiDataSet], size: int) -> Iterator[MultiDat
         yield _joined(held)
 
 
-def _rows(data: MultiDataSet, rows: Any) -> MultiDataSet:
+def _rows(data: MultiDataSet, rows: slice | np.ndarray) -> MultiDataSet:
     return jax.tree.map(lambda array: array[rows], data)
 
 

@@ -1,7 +1,7 @@
 """Tags: a list of categories in each cell."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from jaxdl.data.vectorizing.unseen import UnseenCounter
 from jaxdl.data.vectorizing.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from jaxdl.data.reading.chunks import Chunk
     from jaxdl.data.reading.counting import Counts
 
 MOST_TAGS = 1_000
 MOST_TAGS_BY_CHOICE = 100_000
-PADDING = -1  # until the mask is made of it
+PADDING = -1  # marks padding, until `Schema.finished` turns it into a mask
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,9 @@ class Tags(Index):
         if self.sep is not None and not (isinstance(self.sep, str) and self.sep):
             raise self._complain(f"sep must be text such as '|', got {self.sep!r}.")
 
-    def _kept(self, learnt: Vocabulary | None, chunk: "Chunk") -> tuple[Any, ...]:
+    def _kept(
+        self, learnt: Vocabulary | None, chunk: "Chunk"
+    ) -> tuple["pa.Array", np.ndarray, np.ndarray, np.ndarray, bool]:
         """The values, and for each tag that counts its code, its row and its place there."""
         values, codes, rows = chunk.tags(self.column, self.sep, bool(self.fold))
         places = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -54,7 +58,7 @@ class Tags(Index):
         kept = places < (self.width(learnt) if learnt else self.length or MOST_TAGS)
         return values, codes[kept], rows[kept], places[kept], not kept.all()
 
-    def read(self, learnt: Vocabulary | None, chunk: "Chunk") -> tuple[Any, np.ndarray]:
+    def read(self, learnt: Vocabulary | None, chunk: "Chunk") -> tuple["pa.Array", np.ndarray]:
         values, codes, *_ = self._kept(learnt, chunk)
         return values, codes
 

@@ -4,11 +4,12 @@ import dataclasses
 import datetime as dt
 import zoneinfo
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxdl._util.text import did_you_mean
+from jaxdl._util.types import JsonObject
 from jaxdl._util.warning import warn
 from jaxdl.data.vectorizing import plain_cells
 from jaxdl.data.vectorizing.encoder import Encoder, Row
@@ -81,7 +82,7 @@ def _years(times: np.ndarray) -> np.ndarray:
     return times.astype("datetime64[Y]").view(np.int64) + 1970.0
 
 
-class Dated(Encoder):
+class Dated(Encoder[Calendar | None, DateTally]):
     """Reads dates in the format that it found in fitting."""
 
     timezone: str | None
@@ -120,7 +121,7 @@ class Dated(Encoder):
             raise ValueError(tally.doubt)
         return Calendar(min(tally.formats))
 
-    def restore(self, facts: dict[str, Any] | None) -> Calendar | None:
+    def restore(self, facts: JsonObject | None) -> Calendar | None:
         if facts is None:
             return None
         return Calendar(facts["date_format"], float(facts["mean"]), float(facts["std"]))
@@ -194,7 +195,9 @@ class DatePart(Dated):
     def feature_names(self, learnt: Calendar | None) -> list[str]:
         return [f"{self.column} {self.part}={v}".removesuffix("=") for v in _PARTS[self.part]]
 
-    def write(self, learnt: Calendar, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter) -> None:
+    def write(
+        self, learnt: Calendar | None, chunk: "Chunk", out: np.ndarray, seen: UnseenCounter
+    ) -> None:
         absent = self.absent(learnt, chunk)
         if self.missing == "error":
             advice = "which is no date. DatePart(..., missing='zeros') accepts that."
@@ -207,6 +210,7 @@ class DatePart(Dated):
             holidays = np.array(self.holidays, "datetime64[D]").view(np.int64)
             out[rows, 0] = ((days + 3) % 7 < 5) & ~np.isin(days, holidays)
         elif self.part == "year":
+            assert learnt is not None
             out[rows, 0] = (_years(dates) - learnt.mean) / learnt.std
         elif self.part == "month":
             out[rows, dates.astype("datetime64[M]").view(np.int64) % 12] = 1
@@ -215,13 +219,16 @@ class DatePart(Dated):
         else:
             out[rows, (days + 3) % 7 if self.part == "weekday" else hours % 24] = 1
 
-    def write_row(self, learnt: Calendar, row: Row, out: np.ndarray, seen: UnseenCounter) -> None:
+    def write_row(
+        self, learnt: Calendar | None, row: Row, out: np.ndarray, seen: UnseenCounter
+    ) -> None:
         if (cell := row[self.column]) is None and self.missing == "zeros":
             return
         time = plain_cells.time(cell, learnt.date_format if learnt else None, self.timezone)
         if self.part == "working_day":
             out[0] = time.weekday() < 5 and time.isoformat()[:10] not in self.holidays
         elif self.part == "year":
+            assert learnt is not None
             out[0] = (time.year - learnt.mean) / learnt.std
         elif self.part == "weekday":
             out[time.weekday()] = 1

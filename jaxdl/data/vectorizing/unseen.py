@@ -65,7 +65,7 @@ class UnseenCounter:
             self.add(encoder, *counts)
 
     def warn(self, learnt: Mapping[Any, Any]) -> None:
-        """Rare values that fitting left out on purpose are no news, so their share is allowed."""
+        """Only of more unknown values than the share that fitting left out on purpose."""
         lines = [
             f"{encoder.column!r} in {found.rows:,} of {found.total:,} rows "
             f"({listing(map(repr, found.examples))})"

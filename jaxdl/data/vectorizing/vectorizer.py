@@ -3,14 +3,15 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxdl._util.files import place
 from jaxdl._util.text import did_you_mean, listing
+from jaxdl._util.types import ArrayLike
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.data.tables import as_table, is_spark
+from jaxdl.data.tables import TableLike, as_table, is_spark
 from jaxdl.data.vectorizing import code, inferring, learning, storage
 from jaxdl.data.vectorizing.categorical import Counted
 from jaxdl.data.vectorizing.encoder import Encoder
@@ -21,6 +22,10 @@ from jaxdl.data.vectorizing.schema import Schema
 from jaxdl.data.vectorizing.streaming import TableStream
 from jaxdl.data.vectorizing.unseen import UnseenCounter, UnseenValues
 from jaxdl.data.vectorizing.windows import Window
+
+if TYPE_CHECKING:
+    from jaxdl.data.reading.chunks import Chunk
+
 
 Spec = str | Encoder | Sequence[str | Encoder] | Window
 
@@ -37,6 +42,14 @@ class Vectorizer:
       labels: the same for each output.
       weights: the column with each row's weight, or a dict of such columns by label.
       missing_labels: "error", or "mask" to leave a row without a label out of that output's loss.
+
+    Example:
+      >>> from jaxdl.data import Classes, Index
+      >>> table = {"city": ["Oslo", "Rome", "Oslo"], "age": [20, 30, 40], "y": ["no", "yes", "no"]}
+      >>> vec = Vectorizer({"city": Index("city"), "age": "age"}, {"y": Classes("y")}).fit(table)
+      >>> rows = vec.transform(table)
+      >>> rows.features["city"].tolist(), rows.features["age"].shape, rows.labels["y"].tolist()
+      ([1, 2, 1], (3, 1), [0, 1, 0])
     """
 
     def __init__(
@@ -52,7 +65,7 @@ class Vectorizer:
 
     @classmethod
     def infer(
-        cls, table: Any, label: str | None = None, *, exclude: Sequence[str] = ()
+        cls, table: TableLike, label: str | None = None, *, exclude: Sequence[str] = ()
     ) -> "Vectorizer":
         """A fitted Vectorizer with encoders chosen by each column's type and number of values.
 
@@ -79,11 +92,11 @@ class Vectorizer:
     def __getstate__(self) -> dict[str, object]:
         return {"_schema": self._schema, "_fitted": self._fitted}
 
-    def fit(self, table: Any) -> "Vectorizer":
+    def fit(self, table: TableLike) -> "Vectorizer":
         """A fitted copy, from one streaming pass. The order of the rows does not matter."""
         return self.of(self._schema, learning.learn(self._schema.encoders, as_table(table)))
 
-    def extend(self, table: Any) -> "Vectorizer":
+    def extend(self, table: TableLike) -> "Vectorizer":
         """A copy that also knows the table's new values, for `Model.grow`.
 
         Every old id, feature and class keeps its place, and the new ones come after all of them.
@@ -92,7 +105,7 @@ class Vectorizer:
         return self.of(self._schema, learning.extend(self.learnt, as_table(table)))
 
     def transform(
-        self, table: Any, *, labels: bool = True, max_bytes: int = 4 << 30
+        self, table: TableLike, *, labels: bool = True, max_bytes: int = 4 << 30
     ) -> MultiDataSet:
         """All rows in order, in memory, keyed by the names of the inputs and labels.
 
@@ -107,7 +120,7 @@ class Vectorizer:
         schema, learnt, table = self._chosen(labels), self.learnt, as_table(table)
         row_bytes, seen = schema.row_bytes(learnt), UnseenCounter()
 
-        def within_limit() -> Iterator[Any]:
+        def within_limit() -> Iterator["Chunk"]:
             rows = 0
             for chunk in sources.chunks(table, schema.columns):
                 rows += len(chunk)
@@ -125,7 +138,7 @@ class Vectorizer:
         return data
 
     def stream(
-        self, table: Any, *, labels: bool = True, buffer_rows: int | None = None
+        self, table: TableLike, *, labels: bool = True, buffer_rows: int | None = None
     ) -> TableStream:
         """The table as data for `fit`, `predict` or `evaluate`, read anew in each pass.
 
@@ -146,7 +159,7 @@ class Vectorizer:
         with schema.explaining_absent_labels():
             return TableStream(sources.blocks(table, schema.columns), schema, learnt, buffer_rows)
 
-    def unseen(self, table: Any) -> dict[str, UnseenValues]:
+    def unseen(self, table: TableLike) -> dict[str, UnseenValues]:
         """By column, the inputs' values that are not in their vocabulary. Empty if all are."""
         return learning.unseen(self._schema.inputs_only().encoders, self.learnt, as_table(table))
 
@@ -165,7 +178,7 @@ class Vectorizer:
         """What each column of that array holds."""
         return self._group(name).feature_names(self.learnt)
 
-    def decode(self, label: str, predictions: Any) -> np.ndarray:
+    def decode(self, label: str, predictions: ArrayLike | Mapping[str, ArrayLike]) -> np.ndarray:
         """Predictions in the table's terms: the likeliest class's name, or unscaled numbers.
 
         For `Classes` they may be a probability per class, one for the second of two, or ids.

@@ -5,10 +5,11 @@ import functools
 import re
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxdl._util.types import JsonObject
 from jaxdl.data.vectorizing.encoder import options_of
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Vocabulary:
     longest: int = 0
 
     @classmethod
-    def restore(cls, facts: dict[str, Any], column: str) -> "Vocabulary":
+    def restore(cls, facts: JsonObject, column: str) -> "Vocabulary":
         if not isinstance(facts["values"], list) or set(map(type, facts["values"])) != {str}:
             raise ValueError(f"the values of {column!r} are not a list of text")
         earlier, longest = tuple(map(int, facts.get("earlier", ()))), int(facts.get("longest", 0))
@@ -68,7 +69,7 @@ class Vocabulary:
             return np.array([*range(len(self.values)), *self.synonyms.values(), -1])[found]
         return found
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Vocabulary, tuple(options_of(self).values())  # without the caches
 
 

@@ -48,11 +48,11 @@ BOTH_GRADIENTS = {"winograd": winograd.backward}
 _MAX_UNROLLED_TERMS = 49  # longer sums are slow to compile
 _FEW_CHANNELS = 4
 _NARROW = 16  # XLA's fast convolution needs more channels than this, on one side at least
-_FEW_WINDOWS = 256  # then reading the filter is most of the work
+_FEW_WINDOWS = 256  # with no more than this, reading the filter is most of the work
 _MAX_COPIED_VALUES = 16 << 20  # in the patches or the tiles of one image
 _WINOGRAD_MIN_CHANNELS = 32  # with fewer, transforming the images costs more than it saves
 _WINOGRAD_MIN_TILES = 64  # with fewer, transforming the filters does
-_WINOGRAD_MAX_WASTE = 1.5  # the tiles' area over the image's
+_WINOGRAD_MAX_WASTE = 1.5  # the most that the tiles may cover, as a multiple of the image
 
 
 def choose(op: str, conv: Conv, images: int) -> str:
@@ -89,7 +89,7 @@ def _suits_subpixel(conv: Conv) -> bool:
 def _suits_patches(op: str, conv: Conv, images: int) -> bool:
     window, backward = conv.window, op == "conv2d_backward_data"
     windows, strided = math.prod(window.out), window.stride != (1, 1)
-    # By the unstrided windows, which a dilated data gradient and second derivatives do store.
+    # Counted as if the stride were 1: a dilated data gradient and second derivatives store as many.
     cells = windows * math.prod(window.stride)
     if cells * window.taps * (conv.filters if backward else conv.channels) > _MAX_COPIED_VALUES:
         return False

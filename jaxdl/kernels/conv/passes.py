@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ _PASSES = {
     "conv2d_backward_filter": (vendor.backward_filter, to_nhwc, to_nhwc, from_hwio),
 }
 _GRADIENTS = ("conv2d_backward_data", "conv2d_backward_filter")
+_MaybePair = tuple[jax.Array | None, jax.Array | None]  # for the images and the filters
 
 
 def conv2d(
@@ -42,6 +42,9 @@ def conv2d(
 ) -> jax.Array:
     """Cross-correlates images with filters.
 
+    With stride 1 and no padding, `out[n, i, j, o]` is the sum over `a`, `b` and `c` of
+    `x[n, i + a, j + b, c] * w[a, b, c, o]`.
+
     Args:
       x: images, NHWC (or NCHW with `layout="NCHW"`).
       w: filters, HWIO (or OIHW), where I is the images' channels divided by `groups`.
@@ -51,6 +54,15 @@ def conv2d(
       groups: splits channels and filters into this many independent convolutions.
       layout: "NHWC" or "NCHW".
       forward_mode: use JAX's own derivative rules, which allow `jax.jvp`.
+
+    Returns:
+      (batch, new height, new width, filters), or NCHW.
+
+    Example:
+      >>> x, w = jnp.ones((1, 5, 5, 2)), jnp.ones((3, 3, 2, 4))
+      >>> y = conv2d(x, w, padding="VALID")
+      >>> y.shape, float(y.max())
+      ((1, 3, 3, 4), 18.0)
     """
     x, w = operands.vary_alike(*operands.as_floats(x, w))
     conv = _describe("conv2d", x.shape, w.shape, stride, padding, dilation, groups, layout)
@@ -71,7 +83,10 @@ def conv2d_backward_data(
     groups: int = 1,
     layout: str = "NHWC",
 ) -> jax.Array:
-    """The gradient of `conv2d` for images of `input_shape`, given that of its output."""
+    """The gradient of `conv2d` for images of `input_shape`, given that of its output.
+
+    `w` is as for `conv2d`, `dout` has the shape of its output, and the result `input_shape`.
+    """
     op = "conv2d_backward_data"
     w, dout = operands.vary_alike(*operands.as_floats(w, dout))
     conv = _describe(op, input_shape, w.shape, stride, padding, dilation, groups, layout)
@@ -90,7 +105,10 @@ def conv2d_backward_filter(
     groups: int = 1,
     layout: str = "NHWC",
 ) -> jax.Array:
-    """The gradient of `conv2d` for filters of `filter_shape`, summed over the batch."""
+    """The gradient of `conv2d` for filters of `filter_shape`, summed over the batch.
+
+    `x` is as for `conv2d`, `dout` has the shape of its output, and the result `filter_shape`.
+    """
     op = "conv2d_backward_filter"
     x, dout = operands.vary_alike(*operands.as_floats(x, dout))
     conv = _describe(op, x.shape, filter_shape, stride, padding, dilation, groups, layout)
@@ -184,13 +202,15 @@ def _conv2d(conv: Conv, layout: str, x: jax.Array, w: jax.Array) -> jax.Array:
 
 def _conv2d_forward(
     conv: Conv, layout: str, x: CustomVJPPrimal, w: CustomVJPPrimal
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, _MaybePair]:
     # Each operand is kept only if the other needs a gradient; a first layer's images do not.
     kept = (x.value if w.perturbed else None, w.value if x.perturbed else None)
     return _run("conv2d", conv, layout, x.value, w.value), kept
 
 
-def _conv2d_backward(conv: Conv, layout: str, kept: Any, dout: Any) -> tuple[Any, Any]:
+def _conv2d_backward(
+    conv: Conv, layout: str, kept: _MaybePair, dout: jax.Array | SymbolicZero
+) -> _MaybePair:
     if isinstance(dout, SymbolicZero):
         return None, None
     x, w = kept

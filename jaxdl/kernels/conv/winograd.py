@@ -69,7 +69,7 @@ def backward_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:
 
 def backward(
     conv: Conv, dout: jax.Array, w: jax.Array | None, x: jax.Array | None
-) -> tuple[Any, Any]:
+) -> tuple[Any, Any]:  # None for the one that is not asked for
     """The data gradient, given `w`, and the filter gradient, given `x`, from one transform of dout.
 
     The first correlates `dout` with the flipped filter. The second is that correlation's adjoint
@@ -78,7 +78,7 @@ def backward(
     window = conv.window
     flipped = None if w is None else _filters(_FLIPPED, w)
 
-    def of_block(dout: jax.Array, *x: jax.Array) -> tuple[Any, Any]:
+    def of_block(dout: jax.Array, *x: jax.Array) -> tuple[jax.Array | None, jax.Array | None]:
         tiles = _inputs(dout, window.transposed_padding, window.image)
         dx = None
         if flipped is not None:
@@ -87,9 +87,9 @@ def backward(
 
     size = _images_per_block(conv, window.image, dout)
     dx, total = map_and_sum_blocks(of_block, size, dout, *([] if x is None else [x]))
-    if x is None:
+    if total is None:
         return dx, None
-    dw = _FLIPPED.T.astype(x.dtype) @ total.reshape(SPAN**2, -1)
+    dw = _FLIPPED.T.astype(dout.dtype) @ total.reshape(SPAN**2, -1)
     return dx, dw.reshape(3, 3, conv.channels, conv.filters)
 
 

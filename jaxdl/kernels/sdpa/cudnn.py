@@ -18,8 +18,8 @@ def applies(options: Options, x: Operands) -> bool:
     (_, queries, _, size), keys = x.q.shape, x.k.shape[1]
     return (
         x.q.dtype in (jnp.bfloat16, jnp.float16)
-        and not options.dropout  # its noise would depend on the devices
-        and (x.mask is None or x.mask.shape[1:] == (1, 1, keys))  # others it takes as a full bias
+        and not options.dropout  # cuDNN's dropout would depend on the devices
+        and (x.mask is None or x.mask.shape[1:] == (1, 1, keys))  # a mask of padding only
         and queries > 1
         and (not options.causal or queries == keys)  # it aligns the first query and key
         # With both, a padded query may have nothing to attend to.

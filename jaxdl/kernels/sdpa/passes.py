@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxdl._util.arrays import is_key
 from jaxdl._util.meshes import vary_like
 from jaxdl._util.options import check_counts
+from jaxdl._util.types import PyTree
 from jaxdl.kernels import operands
 from jaxdl.kernels.inspection import program
 from jaxdl.kernels.sdpa import blocked, cudnn, pattern, splitting, whole
@@ -53,6 +54,15 @@ def attention(
       dropout: the share of the weights to drop.
       keys: for dropout, a random key for each row of the batch.
       forward_mode: use the plain formula and JAX's own derivative rules, which allow `jax.jvp`.
+
+    Returns:
+      (batch, queries, heads, size of the values).
+
+    Example:
+      >>> q = k = np.zeros((1, 3, 1, 2), "float32")  # equal scores, so each output is a mean
+      >>> v = np.array([0, 2, 4], "float32").reshape(1, 3, 1, 1)
+      >>> np.asarray(attention(q, k, v, causal=True)).round(3).ravel().tolist()
+      [0.0, 1.0, 2.0]
     """
     q, k, v = operands.as_floats(q, k, v)
     _check_shapes(q, k, v)
@@ -199,7 +209,7 @@ def _fused_backward(
     return pull_back(dout)
 
 
-_FORWARD: dict[str, Callable[..., object]] = {
+_FORWARD: dict[str, Callable[..., PyTree]] = {
     "plain": whole.forward,
     "whole": whole.forward,
     "blocked": functools.partial(_in_blocks, blocked.forward),

@@ -16,7 +16,7 @@ from jaxdl.kernels.swapping.translations import translate
 
 T = TypeVar("T")
 
-# Others keep their bodies, above all the calls that have derivative rules of their own.
+# The primitives whose bodies are rewritten. Calls with derivative rules of their own are not.
 _ENTERED = ("jit", "closed_call", "scan", "while", "cond", "checkpoint", "remat2")
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
@@ -53,9 +53,9 @@ def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
     if (kernel := translate(eqn)) is not None:
         swapped = standing_in(kernel, functools.partial(eqn.primitive.bind, **eqn.params))
         (call,) = jax.make_jaxpr(swapped)(*(variable.aval for variable in eqn.invars)).eqns
-        is_alike = call.outvars[0].aval == eqn.outvars[0].aval  # a weak type would not be
+        is_alike = call.outvars[0].aval == eqn.outvars[0].aval  # not if one is weakly typed
         return eqn.replace(primitive=call.primitive, params=call.params) if is_alike else eqn
-    is_by_platform = eqn.params.get("branches_platforms") is not None  # its author has chosen
+    is_by_platform = eqn.params.get("branches_platforms") is not None  # already tuned by hand
     if eqn.primitive.name not in _ENTERED or is_by_platform or kernels_of(eqn):
         return eqn
     options = {name: rewritten(option) for name, option in eqn.params.items()}

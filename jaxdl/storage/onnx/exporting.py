@@ -3,15 +3,14 @@
 import collections
 import functools
 import os
-from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 from jax.extend import core
-from jax.typing import ArrayLike
 
 from jaxdl._util import extras, files, paths
-from jaxdl.data.dataset import MultiDataSet
+from jaxdl.data.matching import GroupLike
+from jaxdl.data.types import Inputs
 from jaxdl.layers.base import Params, State
 from jaxdl.network import feeding
 from jaxdl.network.graph import Graph
@@ -20,17 +19,15 @@ from jaxdl.storage.onnx.builder import FLOAT, INT64, Body, Builder, Node, Value
 from jaxdl.storage.onnx.tracing import Samples, Tracing
 from jaxdl.storage.onnx.translating import Refusal, Translator
 
-Arrays = ArrayLike | Sequence[ArrayLike | None] | Mapping[str, ArrayLike | None]
-
 
 def export_onnx(
     path: str | os.PathLike[str],
     net: Graph,
     params: Params,
     state: State,
-    inputs: Arrays | MultiDataSet,
+    inputs: Inputs,
     *,
-    masks: Arrays | None = None,
+    masks: GroupLike = None,
 ) -> None:
     """Writes what `predict` computes as an ONNX model that takes any number of rows.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxdl._util.jaxprs import shape_of
 from jaxdl.storage.onnx.builder import (
     FLOAT,
     INT64,
@@ -38,7 +39,7 @@ _UNCHANGED = (
 
 
 def out_shape(eqn: JaxprEqn) -> Shape:
-    return getattr(eqn.outvars[0].aval, "shape", ())
+    return shape_of(eqn.outvars[0])
 
 
 def elementwise(g: Builder, op: str, xs: Sequence[Value], dtype: np.dtype, **options: int) -> Value:

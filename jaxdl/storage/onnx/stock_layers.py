@@ -64,7 +64,7 @@ class _StockTransposed(_Transposed):
 
 
 class _StockAttention(_Attention):
-    def _attend(  # type: ignore[override]
+    def _attend(
         self,
         ctx: Context,
         q: jax.Array,

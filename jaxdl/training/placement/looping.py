@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdl._util.jaxprs import shape_of
 from jaxdl._util.types import PyTree
 from jaxdl.kernels.blocking import stored
 from jaxdl.training.placement.workspace import unless_jax_has_changed
@@ -68,6 +69,6 @@ def _values(jaxpr: core.Jaxpr) -> int:
     total = 0
     for equation in jaxpr.eqns:
         inner = sum(map(_values, core.jaxprs_in_params(equation.params)))
-        own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+        own = sum(math.prod(shape_of(v)) for v in equation.outvars)
         total += max(own, inner * equation.params.get("length", 1))
     return total
