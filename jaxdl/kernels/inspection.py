@@ -95,8 +95,27 @@ def explain(f: Callable[..., Any], *args: Any, platform: str | None = None) -> E
     Pass `jax.grad(f)` to see the backward pass too. `platform` ("cpu", "gpu" or "tpu") defaults
     to JAX's default backend.
     """
-    jaxpr = jax.make_jaxpr(f)(*args).jaxpr
+    try:
+        jaxpr = jax.make_jaxpr(f)(*args).jaxpr
+    except TypeError:  # an Equinox module, for one, has functions and flags among its leaves
+        if all(map(_is_array, jax.tree.leaves(args))):
+            raise
+        jaxpr = _traced_over_arrays(f, args)
     return Explanation(tuple(_calls(jaxpr, 1, platform or jax.default_backend())))
+
+
+def _is_array(leaf: object) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _traced_over_arrays(f: Callable[..., object], args: Sequence[object]) -> core.Jaxpr:
+    leaves, structure = jax.tree.flatten(args)
+
+    def of_arrays(*arrays: jax.Array) -> None:
+        given = iter(arrays)
+        f(*structure.unflatten(next(given) if _is_array(leaf) else leaf for leaf in leaves))
+
+    return jax.make_jaxpr(of_arrays)(*filter(_is_array, leaves)).jaxpr
 
 
 class Traced(NamedTuple):

@@ -1,6 +1,7 @@
 """`accelerate` changes how a function is run, and nothing of what it computes."""
 
 import functools
+import types
 
 import equinox as eqx
 import jax
@@ -161,6 +162,74 @@ def test_a_users_rules_hold():
     with pytest.warns(UserWarning, match="a derivative rule in it closes over"):
         found = jax.grad(total(kernels.accelerate(closing_over)), 1)(X, W)
     assert_close(found, jax.grad(total(closing_over), 1)(X, W))
+
+
+@pytest.mark.parametrize("is_forward", [False, True])
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda f, y: jax.jit(f)(y),
+        lambda f, y: jax.checkpoint(f)(y),
+        lambda f, y: lax.cond(y.max() > 0, jax.checkpoint(f), jnp.zeros_like, y),
+        lambda f, y: lax.scan(lambda y, _: (f(y), None), y, length=1)[0],
+    ],
+    ids=["jit", "checkpoint", "cond", "scan"],
+)
+def test_a_rule_that_closes_over_an_array_holds_at_any_depth(within, is_forward):
+    def loss(w):
+        slope = jnp.max(X)
+        if is_forward:
+            scaled = jax.custom_jvp(lambda y: y)
+            scaled.defjvp(lambda ys, ts: (ys[0], ts[0] * slope))
+        else:
+            scaled = jax.custom_vjp(lambda y: y)
+            scaled.defvjp(lambda y: (y, None), lambda _, g: (g * slope,))
+        return within(lambda y: scaled(y), conv(X, w)).sum()
+
+    with pytest.warns(UserWarning, match="leaves this function as it is"):
+        found = jax.grad(kernels.accelerate(loss))(W)
+    assert_close(found, X.max() * jax.grad(lambda w: conv(X, w).sum())(W))
+
+
+def test_a_rule_that_closes_over_nothing_leaves_the_rest_to_be_swapped():
+    reverse = jax.custom_vjp(lambda y: y)
+    reverse.defvjp(lambda y: (y, None), lambda _, g: (-g,))
+    assert_alike(jax.checkpoint(lambda x, w: reverse(conv(x, w))), X, W)
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda y: types.SimpleNamespace(ys=[y]), lambda o: o.ys[0]),
+        (lambda y: lambda: y, lambda o: o()),
+    ],
+    ids=["attribute", "closure"],
+)
+def test_a_result_that_is_no_pytree_holds_real_arrays(pack, unpack):
+    with pytest.warns(UserWarning, match="no pytree"):
+        found = kernels.accelerate(lambda w: pack(conv(X, w)))(W)
+    assert_close(unpack(found), conv(X, W))
+
+
+def test_a_result_may_hold_functions_and_modules():
+    fast = kernels.accelerate(lambda w: (conv(X, w), jax.nn.relu, jnp.tanh, nn.Dense(1), conv))
+    assert swapped(lambda w: fast(w)[0], W) == {"conv2d"}
+
+
+@pytest.mark.parametrize("shape", ["rows, 6, 6, 2", "4, 2 * side, 6, 2"])
+def test_it_exports_with_symbolic_sizes(shape):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
+    exported = jax.export.export(jax.jit(kernels.accelerate(block)))(x, W)
+    assert_close(exported.call(X, W), block(X, W))
+
+
+def test_explain_takes_the_arguments_that_accelerate_does():
+    layers = eqx.nn.Conv1d(2, 3, 3, key=KEY), eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.5)
+    module = eqx.nn.inference_mode(eqx.nn.Sequential(layers))
+    loss = kernels.accelerate(lambda module, x, name: getattr(module(x), name)())
+    x = jax.ShapeDtypeStruct((2, 5), jnp.float32)
+    assert swapped(eqx.filter_grad(loss), module, x, "sum") == {"conv2d", "conv2d_backward_filter"}
+    assert swapped(lambda w, on: kernels.conv2d(X, w) if on else w, W, True) == {"conv2d"}
 
 
 def test_what_it_does_not_know_runs_as_it_was():

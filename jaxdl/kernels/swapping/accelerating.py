@@ -1,7 +1,9 @@
 """Traces a function, swaps the kernels in, and runs the result."""
 
 import functools
+import gc
 import sys
+import types
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -70,7 +72,13 @@ def run_swapped(f: Callable[[], T], *, warns: bool = False) -> T:
 
     def traced_leaves() -> list[jax.Array]:
         results.append(f())
-        return list(filter(_is_traced, jax.tree.leaves(results)))
+        leaves = jax.tree.leaves(results)
+        for leaf in leaves:
+            if not _is_traced(leaf) and _hides_a_tracer(leaf):
+                raise TypeError(
+                    f"it returns arrays in a {type(leaf).__name__}, which is no pytree."
+                )
+        return list(filter(_is_traced, leaves))
 
     try:
         closed = jax.make_jaxpr(traced_leaves)()
@@ -89,3 +97,16 @@ def run_swapped(f: Callable[[], T], *, warns: bool = False) -> T:
 
 def _is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer)
+
+
+def _hides_a_tracer(leaf: object) -> bool:
+    """In its attributes, items or closure, from where the result could not be put back."""
+    waiting, seen = [leaf], set()
+    while waiting:
+        if _is_traced(item := waiting.pop()):
+            return True
+        if id(item) not in seen and not isinstance(item, type | types.ModuleType | jax.Array):
+            seen.add(id(item))
+            is_function = isinstance(item, types.FunctionType)  # whose globals lead everywhere
+            waiting += (item.__closure__ or ()) if is_function else gc.get_referents(item)
+    return False

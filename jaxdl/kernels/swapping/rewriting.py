@@ -64,9 +64,9 @@ def _equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
 
 def check_rules(jaxpr: core.Jaxpr) -> None:
     """Raises if a user's derivative rule closes over a tracer, whose trace may be over by now."""
-    for eqn in _users_rules(jaxpr):
+    for owner, eqn in _users_rules(jaxpr, set()):
         read = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, core.Var)))
-        alone = jaxpr.replace(constvars=[], invars=read, outvars=eqn.outvars, eqns=[eqn])
+        alone = owner.replace(constvars=[], invars=read, outvars=eqn.outvars, eqns=[eqn])
         if any(isinstance(value, jax.core.Tracer) for value in _read_by_derivative(alone)):
             raise ValueError("a derivative rule in it closes over a traced array.")
 
@@ -84,9 +84,18 @@ def _read_by_derivative(jaxpr: core.Jaxpr) -> Sequence[object]:
         return ()
 
 
-def _users_rules(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def _users_rules(
+    jaxpr: core.Jaxpr, seen: set[core.Jaxpr]
+) -> Iterator[tuple[core.Jaxpr, core.JaxprEqn]]:
+    """Each call that has one, at any depth, with the jaxpr that it is in."""
+    if jaxpr in seen:
+        return
+    seen.add(jaxpr)
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in _WITH_RULES:
             source = next(core.jaxprs_in_params(eqn.params)).debug_info.func_src_info
             if _JAX_SOURCE not in source and _OUR_SOURCE not in source:
-                yield eqn
+                yield jaxpr, eqn
+        elif eqn.primitive.name in _ENTERED and not kernels_of(eqn):
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _users_rules(inner, seen)

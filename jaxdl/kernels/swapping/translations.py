@@ -29,6 +29,8 @@ def translate(eqn: core.JaxprEqn) -> Kernel | None:
     is_float = not others and jnp.issubdtype(dtype, jnp.floating)
     if not is_float or any(0 in aval.shape or any(aval.sharding.spec) for aval in types):
         return None
+    if any(jax.export.is_symbolic_dim(size) for aval in types for size in aval.shape):
+        return None  # the algorithms are chosen by size
     return translation(eqn)
 
 
