@@ -1,7 +1,8 @@
 """predict: outputs for any number of rows, from a few compiled programs."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard
 
 import jax
@@ -82,10 +83,11 @@ def predict(
     runner = Runner(net.plan, partitioning_for(strategy, params))
     batches = runner.batches(data, batch_size, labels=None)
     found = runner.map(predictions, params, state, map(_features, batches.epoch()))
-    parts = [
-        {name: a if batch.row_mask is None else a[batch.row_mask] for name, a in outputs.items()}
-        for batch, outputs in found
-    ]
+    with _as_given(net.plan, params, state, data):
+        parts = [
+            {name: a if batch.row_mask is None else a[batch.row_mask] for name, a in ys.items()}
+            for batch, ys in found
+        ]
     if not parts:
         raise ValueError("The data has no rows.")
     for name in net.outputs:
@@ -116,6 +118,21 @@ def predictions(
             losses.resolve(plan.scored[name].loss).predict(y) if name in plan.scored else y
         )
     return outputs
+
+
+@contextlib.contextmanager
+def _as_given(plan: Plan, params: Params, state: State, data: object) -> Iterator[None]:
+    """Has a layer's error show the caller's shapes, and not those of a padded batch."""
+    try:
+        yield
+    except (TypeError, ValueError) as padded:
+        if isinstance(data, MultiDataSet) and not has_user_code(plan):
+            try:
+                run = functools.partial(predictions, plan)
+                jax.eval_shape(run, params, state, shapes.abstract(data))
+            except type(padded) as error:
+                raise error from None
+        raise
 
 
 def _features(batch: MultiDataSet) -> MultiDataSet:

@@ -54,7 +54,10 @@ def answer(
         if not least <= arrays[place].min() <= arrays[place].max() <= greatest:
             return None
     if route.padded is None:
-        route.padded = _rows_to_run(route, params, state, kinds, batch_size)
+        try:
+            route.padded = _rows_to_run(route, params, state, kinds, batch_size)
+        except (TypeError, ValueError):  # whose message has the padded shapes
+            return None
     if route.padded > route.rows:  # built-in layers treat each row alone, so no mask is needed
         rows = np.minimum(np.arange(route.padded), route.rows - 1)
         arrays = [array[rows] for array in arrays]

@@ -58,7 +58,7 @@ def store_tuples(layer: Any, *fields: str) -> None:
 def expect_rank(x: Any, *axes: str) -> None:
     if len(x.shape) != len(axes):
         images = axes[-1] == "channels" and len(x.shape) == len(axes) - 1
-        hint = " For one channel, add the axis: x[..., None]." if images else ""
+        hint = " Add an axis: x[..., None] for one channel, x[None] for one row." if images else ""
         raise ValueError(f"it takes ({', '.join(axes)}), got shape {x.shape}.{hint}")
 
 

@@ -125,3 +125,12 @@ def test_a_few_rows_are_checked_each_time_and_follow_the_params():
         model.predict([ids, x[:1]])
     model.params["a"]["bias"] += 1
     assert_close(model.predict([ids, x])["a"], before + 1)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jax.numpy.asarray])
+@pytest.mark.parametrize("side", [6, 40])
+def test_an_error_shows_the_shape_that_was_given_and_not_the_padded_one(side, convert):
+    net, image = jaxdl.Sequential([L.MaxPool2D(2)]), normal(side, side, 3)
+    with pytest.raises(ValueError, match=rf"got shape \({side}, {side}, 3\).*x\[None\]"):
+        jaxdl.predict(net, {}, {}, convert(image))
+    assert jaxdl.predict(net, {}, {}, image[None]).shape == (1, side // 2, side // 2, 3)
