@@ -9,8 +9,9 @@ import jaxdl
 from jaxdl import layers as L
 from jaxdl import parallel, stats
 from jaxdl.data import Index, OneHot, Standardize, Vectorizer
+from tests.integration.killing import WaitToBeKilled
 
-SAVE_EVERY, REPORT_EVERY, KILLED_AT = 17, 3, 25
+SAVE_EVERY, REPORT_EVERY = 17, 3
 
 
 def train(table, folder, listeners=()):
@@ -42,14 +43,6 @@ def train(table, folder, listeners=()):
     )
     jaxdl.save(folder / "model", net, result.params, result.state, vectorizer=vectorizer)
     return net, vectorizer, result
-
-
-class WaitToBeKilled:
-    def on_step(self, run):
-        if run.step == KILLED_AT:
-            print("waiting", flush=True)
-            sys.stdin.read()
-            sys.exit("The test ended without killing this process.")
 
 
 if __name__ == "__main__":

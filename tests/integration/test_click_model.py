@@ -1,10 +1,7 @@
 """From a table in a file, through a killed run on four devices, to a served model."""
 
-import os
-import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +13,8 @@ import jaxdl
 from jaxdl import stats
 from tests.helpers import assert_close, assert_identical
 from tests.integration import click_model
+from tests.integration.killing import ROOT, measured, run_until_killed
 
-ROOT = Path(__file__).parents[2]
 SERVE = """
 import sys, numpy, jaxdl
 model, table, out = sys.argv[1:]
@@ -33,32 +30,12 @@ def click_log(rows, seed):
     return pa.table(columns | {"price": price, "click": (user % 2 == 0) & (price < 50)})
 
 
-def train_until_killed(table, folder):
-    command = [sys.executable, "-m", click_model.__name__, table, folder]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes) as worker:
-        try:
-            assert worker.stdout.readline() == "waiting\n"
-        finally:
-            worker.kill()
-            worker.wait()
-    assert worker.returncode == -signal.SIGKILL
-
-
-def measured(folder):
-    return [
-        (r.step, r.loss, r.performance.total_examples, r.parameters, r.updates, r.activations)
-        for r in stats.read(folder / "stats")
-    ]
-
-
 @pytest.mark.slow
 def test_killed_resumed_saved_and_served(tmp_path, capsys):
     table, broken, unbroken = (tmp_path / name for name in ("clicks.csv", "broken", "unbroken"))
     pyarrow.csv.write_csv(click_log(610, seed=0), table)
 
-    train_until_killed(table, broken)
+    run_until_killed(click_model, table, broken)
     assert stats.read_run(broken / "stats").status == "running"
     _, _, resumed = click_model.train(table, broken)
     assert f"Resuming from step {click_model.SAVE_EVERY} " in capsys.readouterr().out
