@@ -35,9 +35,13 @@ def skip_without_the_hub():
 
 @pytest.mark.parametrize("page", [as_param(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
-    """In order, and in one namespace."""
     if "<!-- needs the hub -->" in page.read_text(encoding="utf-8"):
         skip_without_the_hub()
+    run_examples(page, tmp_path, monkeypatch)
+
+
+def run_examples(page, tmp_path, monkeypatch):
+    """In order, and in one namespace."""
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)

@@ -113,7 +113,7 @@ def _traced_over_arrays(f: Callable[..., object], args: Sequence[object]) -> cor
 
     def of_arrays(*arrays: jax.Array) -> None:
         given = iter(arrays)
-        f(*structure.unflatten(next(given) if _is_array(leaf) else leaf for leaf in leaves))
+        f(*jax.tree.unflatten(structure, [next(given) if _is_array(a) else a for a in leaves]))
 
     return jax.make_jaxpr(of_arrays)(*filter(_is_array, leaves)).jaxpr
 

@@ -107,6 +107,8 @@ def _hides_a_tracer(leaf: object) -> bool:
             return True
         if id(item) not in seen and not isinstance(item, type | types.ModuleType | jax.Array):
             seen.add(id(item))
-            is_function = isinstance(item, types.FunctionType)  # whose globals lead everywhere
-            waiting += (item.__closure__ or ()) if is_function else gc.get_referents(item)
+            if isinstance(item, types.FunctionType):  # whose globals lead everywhere
+                waiting += item.__closure__ or ()
+            else:
+                waiting += gc.get_referents(item)
     return False
