@@ -49,7 +49,9 @@ class Wrapper(Layer):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         call = functools.partial(self._run, params, state, ctx, xs)
-        y, state = call() if ctx.forward_mode else run_swapped(call)
+        # An eager call stays one, so that hooks and debuggers within the module see real arrays.
+        is_traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((params, xs)))
+        y, state = run_swapped(call) if is_traced and not ctx.forward_mode else call()
         if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating):
             y = ctx.cast(y)
         if self.keeps_time:

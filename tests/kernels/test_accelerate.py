@@ -341,6 +341,18 @@ def test_a_flax_layer_uses_it_unasked_and_keeps_its_forward_mode():
     )
 
 
+def test_an_eager_call_shows_a_flax_modules_hooks_real_arrays():
+    net, seen = jaxdl.Sequential([L.Flax(nn.Conv(2, (3, 3), use_bias=False), name="conv")]), []
+
+    def record(method, args, kwargs, context):
+        seen.append(method(*args, **kwargs))
+        return seen[-1]
+
+    with nn.intercept_methods(record):
+        net.apply({"conv": {"kernel": W}}, {}, X)
+    assert_close(seen[-1], conv(X, W))
+
+
 def test_a_flax_convolution_over_time_still_gets_its_warning():
     net = jaxdl.Sequential([L.Flax(nn.Sequential([nn.Dense(2), nn.tanh, nn.Conv(2, 3)]))])
     x, mask = X[:, :, 0], np.arange(6) < np.array([[6], [3], [4], [5]])
