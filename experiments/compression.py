@@ -128,6 +128,7 @@ def plot(study, found, path: Path) -> None:
     axis.set(
         title=study, xscale="log", xlabel="times fewer bytes than dense", ylabel="accuracy (%)"
     )
+    axis.xaxis.set_major_formatter("{x:,.0f}")
     axis.legend()
     figure.savefig(path, dpi=90)
 

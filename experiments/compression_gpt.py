@@ -17,23 +17,31 @@ import jaxdl
 from experiments import characters, kjv
 from experiments.benchmarks.timing import machine, print_table
 from experiments.compression import mean_bytes
+from experiments.compressors import Whole
 from jaxdl import parallel
 
 WIDTH, LENGTH, BATCH_SIZE = 48, 32, 16
-RUNS = "dense@0.005", "4,4,0.0135@0.003", "16,2,0.0059@0.005"
+RUNS = (
+    "dense@0.005",
+    "4,4,0.0135@0.003",
+    "4,4,whole@0.003",
+    "16,2,0.0059@0.005",
+    "16,2,whole@0.005",
+)
 
 
 def strategy(name: str) -> parallel.ThresholdSharing | None:
-    """From "dense", which does not depend on the workers, or "workers,every,density[,plain]"."""
+    """From "dense", which does not depend on the workers, or "workers,every,density[,plain]".
+
+    The density "whole" compresses nothing, and so shows what the workers' own steps cost.
+    """
     if name == "dense":
         return None
     workers, every, density, *plain = name.split(",")
-    return parallel.ThresholdSharing(
-        devices=int(workers),
-        every=int(every),
-        threshold=parallel.Quantile(float(density)),
-        rescale_adam=not plain,
-    )
+    options = {"devices": int(workers), "every": int(every), "rescale_adam": not plain}
+    if density == "whole":
+        return parallel.ThresholdSharing(codec=Whole(), **options)
+    return parallel.ThresholdSharing(threshold=parallel.Quantile(float(density)), **options)
 
 
 def measure(run: str, data, alphabet: int, args: argparse.Namespace) -> dict[str, float]:

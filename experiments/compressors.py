@@ -1,4 +1,4 @@
-"""Two compressors from the literature, as codecs for `ThresholdSharing(codec=)`."""
+"""Two compressors from the literature and a control, as codecs for `ThresholdSharing(codec=)`."""
 
 import dataclasses
 import math
@@ -6,6 +6,16 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+class Whole:
+    """Sends every entry as it is."""
+
+    def encode(self, residual, key):
+        return residual
+
+    def decode(self, message, size):
+        return message
 
 
 @dataclasses.dataclass(frozen=True)
