@@ -199,7 +199,8 @@ class ThresholdSharing(Strategy, sharing.SharingOptions):
         end = jax.vmap(lambda each: self._with_the_round_ended(each, "all"), axis_name="all")
         ended = jax.device_get(jax.jit(end)(dataclasses.replace(stacked, opt_state=None)))
         memory = fresh.memory.blank(count, self._split(ended.memory.kept, count))
-        return Replica(*spread((ended.params, ended.state, stacked.opt_state), count), memory)
+        params, state, opt_state = spread((ended.params, ended.state, stacked.opt_state), count)
+        return Replica(params, state, opt_state, memory)
 
     def _split(self, old: SharingState, count: int) -> SharingState:
         """For `count` workers, whose residuals will add to the params what the old ones would."""

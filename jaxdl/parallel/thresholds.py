@@ -88,7 +88,7 @@ def as_algorithm(threshold: Threshold | None) -> ThresholdAlgorithm:
     elif isinstance(threshold, ThresholdAlgorithm):
         if not isinstance(threshold, type) and takes(threshold.choose, 1):
             return threshold
-    elif takes(threshold, 1):
+    elif callable(threshold) and takes(threshold, 1):
         return _Scheduled(threshold)
     raise TypeError(
         "threshold must be a number, a schedule (a function of the step), or an object with "
