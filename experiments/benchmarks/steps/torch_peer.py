@@ -215,4 +215,6 @@ class Compiled(Torch):
 
     def build(self, problem: Problem) -> None:
         super().build(problem)
+        if self.sparse:
+            raise Unavailable("it cannot compile a sparse embedding")
         self.loss = torch.compile(self.loss)
