@@ -20,6 +20,7 @@ CONVS = {
     "plain": ((2, 5, 4, 2), (3, 2, 2, 3), {}),
     "strided and dilated": ((1, 7, 6, 2), (2, 3, 2, 2), {"stride": (2, 3), "dilation": (2, 1)}),
     "grouped": ((1, 4, 4, 4), (2, 2, 2, 4), {"groups": 2, "padding": ((0, 2), (1, 0))}),
+    "wider groups": ((1, 3, 3, 10), (2, 2, 5, 2), {"groups": 2}),
     "pointwise": ((2, 4, 3, 3), (1, 1, 3, 2), {"stride": 2, "padding": 1}),
     "depthwise": ((2, 4, 4, 2), (3, 3, 1, 2), {"groups": 2}),
     "depthwise times 2": ((1, 5, 5, 2), (2, 2, 1, 4), {"groups": 2, "stride": 2, "dilation": 2}),

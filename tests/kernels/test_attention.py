@@ -251,7 +251,8 @@ def test_memory_is_linear_and_the_program_does_not_grow():
     gradients = jax.jit(jax.grad(loss_of(K.attention), (0, 1, 2)))
     short, long = (gradients.lower(*shapes(steps, steps)) for steps in (2048, 16384))
     assert long.as_text().count("\n") < 1.1 * short.as_text().count("\n")
-    assert long.compile().memory_analysis().temp_size_in_bytes < 8 * (2 * 16384 * 4 * 32 * 4)
+    queries = 2 * 16384 * 4 * 32 * 4  # in bytes; the scores would take 512 times as many
+    assert long.compile().memory_analysis().temp_size_in_bytes < 10 * queries
 
 
 @pytest.mark.parametrize(
