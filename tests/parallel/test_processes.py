@@ -114,7 +114,8 @@ def resumed_and_unbroken(rank, folder):
 
 @pytest.mark.parametrize(
     ("trouble", "status", "saved"),
-    [(killed, -9, 5), (raising, 1, 8), (terminated, 143, 8)],
+    # The others learn of trouble when the round ends, and a slow machine has shorter rounds.
+    [(killed, -9, [5]), (raising, 1, [7, 8]), (terminated, 143, [7, 8])],
 )
 def test_trouble_on_one_process_ends_the_job(trouble, status, saved, tmp_path):
     found, logs = launcher.run(trouble, tmp_path)
@@ -122,7 +123,7 @@ def test_trouble_on_one_process_ends_the_job(trouble, status, saved, tmp_path):
     assert time.time() - float((tmp_path / "failed_at").read_text()) < 30
     assert found[0] != 0, logs
     assert found[1] == status, logs
-    assert jaxdl.Checkpoints(tmp_path / "run").steps[-1] == saved
+    assert jaxdl.Checkpoints(tmp_path / "run").steps[-1] in saved
     if trouble is killed:
         _, logs = results(resumed_and_unbroken, tmp_path)
         assert "Resuming from step 5" in logs[0]
