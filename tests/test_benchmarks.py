@@ -36,7 +36,7 @@ TINY_MODELS = [
     models.Model("cnn", models.two_conv_net, (8, 8, 8, 1)),
     models.Model("resnet", functools.partial(models.resnet, 1), (8, 8, 8, 3)),
     models.Model("mobilenet", models.mobilenet, (8, 16, 16, 3)),
-    models.Model("lstm", models.lstm, (4, 5, 3)),
+    models.Model("lstms", functools.partial(models.stacked, L.LSTM, 4), (4, 5, 3)),
     models.Model("clicks", functools.partial(models.clicks, 100), (16, 4)),
     models.Model("gpt", functools.partial(models.gpt, 1, 8, 2, 11, 6), (2, 6)),
     models.Model("vit", functools.partial(models.vit, 1, 8, 2, 4), (2, 8, 8, 3)),

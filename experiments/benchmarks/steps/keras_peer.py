@@ -43,8 +43,8 @@ def apply_layer(layer: L.Layer, x: Any, *others: Any, name: str) -> Any:
             return K.Dense(units, activation, name=name)(x)
         case L.Output(units):
             return K.Dense(units, name=name)(x)
-        case L.LSTM(units):
-            return K.LSTM(units, name=name)(x)
+        case L.LSTM(units, return_sequences=sequences):
+            return K.LSTM(units, return_sequences=sequences, name=name)(x)
         case L.Embedding(size, features):
             return K.Embedding(size, features, embeddings_initializer="zeros", name=name)(x)
         case L.ElementWise("add"):
