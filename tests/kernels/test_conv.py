@@ -175,7 +175,7 @@ def test_a_nan_stays_within_its_image(path, force_conv):
     ("x", "w", "options", "expected"),
     [
         ((32, 56, 56, 64), (3, 3, 64, 64), {}, "winograd winograd winograd"),
-        ((32, 56, 56, 16), (3, 3, 16, 16), {}, "direct direct patches"),
+        ((32, 56, 56, 16), (3, 3, 16, 16), {}, "direct direct blocked"),
         ((4, 56, 56, 128), (3, 3, 4, 128), {"groups": 32}, "grouped grouped grouped"),
         ((32, 64, 64, 3), (3, 3, 3, 24), {"stride": 2}, "few_channels subpixel blocked"),
         ((128, 2, 2, 256), (3, 3, 256, 256), {}, "patches patches patches"),

@@ -103,7 +103,8 @@ def _suits_patches(op: str, conv: Conv, images: int) -> bool:
     if op == "conv2d":
         return False
     # The filter gradient is a convolution with `dout`, which may overhang in the same way.
-    return conv.channels >= _NARROW or any(map(operator.gt, window.out, window.image))
+    wide = conv.channels >= (_NARROW if strided else 2 * _NARROW)
+    return wide or any(map(operator.gt, window.out, window.image))
 
 
 def _suits_winograd(conv: Conv, images: int) -> bool:
