@@ -1,5 +1,6 @@
-"""The fast path of `predict` for a few rows: work that depends only on shapes is cached."""
+"""The fast path of `predict` for plain arrays: work that depends only on shapes is cached."""
 
+import collections
 import dataclasses
 import functools
 
@@ -9,13 +10,14 @@ from jax.sharding import NamedSharding
 from jax.tree_util import PyTreeDef, tree_flatten, tree_leaves
 
 from jaxdl.data.dataset import MultiDataSet
-from jaxdl.inference.padding import FEW_ROWS, bucket, largest_array, rows_to_pad_to
+from jaxdl.inference.padding import bucket, largest_array, rows_to_pad_to
 from jaxdl.inference.programs import BatchFunction
 from jaxdl.layers import Embedding
 from jaxdl.layers.base import Params, State
 from jaxdl.network import feeding
 from jaxdl.network.plan import Plan
 from jaxdl.network.user_code import has_user_code
+from jaxdl.parallel.devices import STEPS_IN_FLIGHT
 
 Kinds = tuple[tuple[tuple[int, ...], np.dtype], ...]  # each array's shape and dtype
 Range = tuple[int, int, int]  # an array's place, its least value and its greatest
@@ -43,12 +45,15 @@ def answer(
         return None
     if not arrays or any(type(a) is not np.ndarray or not a.ndim for a in arrays):
         return None
-    if not 0 < len(arrays[0]) <= FEW_ROWS[-1] or type(batch_size) is not int:
+    rows = len(arrays[0])
+    if type(batch_size) is not int or min(rows, batch_size) < 1:
         return None
     if has_user_code(plan) or _on_mesh(params):
         return None
-    kinds = tuple([(a.shape, a.dtype) for a in arrays])
-    if (route := _route(f, plan, structure, kinds, batch_size)) is None:
+    if any(len(array) != rows for array in arrays):
+        return None
+    kinds = tuple([(a[:batch_size].shape, a.dtype) for a in arrays])
+    if (route := _route(f, plan, structure, kinds)) is None:
         return None
     for place, least, greatest in route.ranges:
         if not least <= arrays[place].min() <= arrays[place].max() <= greatest:
@@ -58,11 +63,33 @@ def answer(
             route.padded = _rows_to_run(route, params, state, kinds, batch_size)
         except (TypeError, ValueError):  # whose message has the padded shapes
             return None
-    if route.padded > route.rows:  # built-in layers treat each row alone, so no mask is needed
-        rows = np.minimum(np.arange(route.padded), route.rows - 1)
-        arrays = [array[rows] for array in arrays]
+    if rows > batch_size:
+        joined = _in_batches(route, params, state, arrays)
+        return {name: joined[name] for name in plan.outputs}
+    if route.padded > rows:  # built-in layers treat each row alone, so no mask is needed
+        padded = np.minimum(np.arange(route.padded), rows - 1)
+        arrays = [array[padded] for array in arrays]
     outputs = route.program(params, state, *arrays)
-    return {name: np.array(outputs[name])[: route.rows] for name in plan.outputs}
+    return {name: np.array(outputs[name])[:rows] for name in plan.outputs}
+
+
+def _in_batches(
+    route: _Route, params: Params, state: State, arrays: list[np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The last batch overlaps the one before it, and so needs no padding."""
+    rows, size, joined = len(arrays[0]), route.rows, {}
+    waiting: collections.deque[tuple[slice, dict[str, jax.Array]]] = collections.deque()
+    for start in range(0, rows, size):
+        end = min(start + size, rows)
+        part = slice(end - size, end)
+        waiting.append((part, route.program(params, state, *[array[part] for array in arrays])))
+        while len(waiting) > (STEPS_IN_FLIGHT if end < rows else 0):
+            part, outputs = waiting.popleft()
+            for name, y in outputs.items():
+                if name not in joined:
+                    joined[name] = np.empty((rows, *y.shape[1:]), y.dtype)
+                joined[name][part] = y
+    return joined
 
 
 def _lists_inputs(plan: Plan, inputs: object) -> bool:
@@ -74,14 +101,12 @@ def _on_mesh(params: Params) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(
-    f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds, batch_size: int
-) -> _Route | None:
+def _route(f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds) -> _Route | None:
     rows = kinds[0][0][0]
     tables = [(s.inputs, s.layer) for s in plan.steps if isinstance(s.layer, Embedding)]
-    is_plain = all(n[0] == rows and 0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
+    is_plain = all(0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
     is_checked = all(reads[0] in plan.inputs for reads, _ in tables)
-    if not (is_plain and is_checked) or rows > batch_size:
+    if not (is_plain and is_checked):
         return None
     arrays = [np.empty(*kind) for kind in kinds]
     given = jax.tree.unflatten(structure, arrays)

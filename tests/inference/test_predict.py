@@ -134,3 +134,11 @@ def test_an_error_shows_the_shape_that_was_given_and_not_the_padded_one(side, co
     with pytest.raises(ValueError, match=rf"got shape \({side}, {side}, 3\).*x\[None\]"):
         jaxdl.predict(net, {}, {}, convert(image))
     assert jaxdl.predict(net, {}, {}, image[None]).shape == (1, side // 2, side // 2, 3)
+
+
+@pytest.mark.parametrize("rows", [5, 6, 99])
+def test_many_plain_rows_come_back_once_each_and_in_order(rows):
+    net = jaxdl.Sequential([L.Scale(2.0)])
+    x = np.arange(rows * 2, dtype=np.float32).reshape(rows, 2)
+    params, state = net.init(jax.random.key(0), x)
+    np.testing.assert_array_equal(jaxdl.predict(net, params, state, x, batch_size=3), 2 * x)
