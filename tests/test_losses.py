@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import special, stats
 from scipy.spatial import distance
@@ -124,19 +125,18 @@ def test_mistakes(loss, outputs, labels, message):
         loss_of(loss, np.zeros(outputs), np.zeros(labels))
 
 
-def test_the_cross_entropy_of_accelerators_has_the_same_derivatives_and_no_scatter(monkeypatch):
+def test_the_cross_entropy_of_ids_has_optaxs_derivatives_and_no_scatter():
     logits = np.array([[[1, 2, -np.inf], [1e4, 0, 3]]], np.float32)
     ids = np.array([[0, 2]])
 
-    def derivatives():
+    def derivatives(per_entry):
         def total(logits):
-            return (losses.CrossEntropy().per_entry(logits, ids) * np.array([[1, 3]])).sum()
+            return (per_entry(logits, ids) * np.array([[1, 3]])).sum()
 
         text = str(jax.make_jaxpr(jax.grad(total))(logits))
         return "scatter" in text, (*jax.value_and_grad(total)(logits), jax.hessian(total)(logits))
 
-    scatters, expected = derivatives()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    still_scatters, found = derivatives()
+    scatters, expected = derivatives(optax.softmax_cross_entropy_with_integer_labels)
+    still_scatters, found = derivatives(losses.CrossEntropy().per_entry)
     assert (scatters, still_scatters) == (True, False)
     assert_close(found, expected)
