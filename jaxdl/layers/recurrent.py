@@ -155,8 +155,10 @@ class Recurrent(Weighted):
             return tuple(map(where_real, new, carry)), where_real(new[0], 0)
 
         inputs = jnp.moveaxis(x, 0, 2 - axis), None if real is None else real.T
+        # By rows, unrolling lets one step's weight gradients run beside the next step.
+        unroll = 1 if by_columns else 2
         final, outputs = lax.scan(
-            step, tuple(map(turn, start)), inputs, reverse=self.reverse, unroll=1 + axis
+            step, tuple(map(turn, start)), inputs, reverse=self.reverse, unroll=unroll
         )
         return tuple(map(turn, final)), jnp.moveaxis(outputs, 2 - axis, 0)
 

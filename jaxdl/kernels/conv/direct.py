@@ -10,7 +10,7 @@ from jax import lax
 from jaxdl.kernels.blocking import block_size, bytes_per_image, sum_blocks
 from jaxdl.kernels.conv import subpixel, vendor
 from jaxdl.kernels.conv.vendor import NHWC, Conv
-from jaxdl.kernels.geometry import Window, pad_image
+from jaxdl.kernels.geometry import Window, pad_image, unstrided_window
 
 _BLOCK_BYTES = 3 << 20
 _MIN_BLOCK_IMAGES = 8
@@ -19,6 +19,16 @@ _MIN_BLOCK_IMAGES = 8
 def transposed_filter(conv: Conv, w: jax.Array) -> jax.Array:
     """The HWIO filter that takes `dout`, spread out by the stride, to the data gradient."""
     return lax.rev(vendor.regroup(conv, w), (0, 1)).swapaxes(2, 3)
+
+
+def data_gradient_as_forward(
+    conv: Conv, w: jax.Array, dout: jax.Array
+) -> tuple[Conv, jax.Array, jax.Array]:
+    """The unstrided convolution, and its images and filter, whose output is the data gradient."""
+    window = conv.window
+    dout = pad_image(dout, ((0, 0), (0, 0)), spread=window.stride)
+    back = unstrided_window(dout, window.size, window.dilation, window.transposed_padding)
+    return Conv(back, conv.filters, conv.channels, conv.groups), dout, transposed_filter(conv, w)
 
 
 def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:

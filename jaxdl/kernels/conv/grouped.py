@@ -12,7 +12,6 @@ from jax import lax
 
 from jaxdl.kernels.conv import direct, unrolled
 from jaxdl.kernels.conv.vendor import Conv
-from jaxdl.kernels.geometry import pad_image, unstrided_window
 
 
 def forward(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -21,11 +20,7 @@ def forward(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
-    window = conv.window
-    dout = pad_image(dout, ((0, 0), (0, 0)), spread=window.stride)
-    back = unstrided_window(dout, window.size, window.dilation, window.transposed_padding)
-    transposed = Conv(back, conv.filters, conv.channels, conv.groups)
-    return forward(transposed, dout, direct.transposed_filter(conv, w))
+    return forward(*direct.data_gradient_as_forward(conv, w, dout))
 
 
 def backward_filter(conv: Conv, x: jax.Array, dout: jax.Array) -> jax.Array:

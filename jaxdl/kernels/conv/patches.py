@@ -21,9 +21,7 @@ def forward(conv: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
 def backward_data(conv: Conv, w: jax.Array, dout: jax.Array) -> jax.Array:
     window = conv.window
     if window.dilation != (1, 1):
-        dout = pad_image(dout, ((0, 0), (0, 0)), spread=window.stride)
-        back = unstrided_window(dout, window.size, window.dilation, window.transposed_padding)
-        return _correlate(back, conv.groups, dout, direct.transposed_filter(conv, w))
+        return forward(*direct.data_gradient_as_forward(conv, w, dout))
     phases = subpixel.split(window, w)
     # (*size, *stride, I, group, O) as (*size, O, group, *stride, I)
     filters = phases.filters.reshape(*phases.filters.shape[:5], conv.groups, -1)
