@@ -11,38 +11,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxdl._util.jaxprs import Program, dtype_of
 from jaxdl._util.types import DTypeLike
 from jaxdl.gradcheck.report import PrecisionDrop
-
-Jaxpr = core.Jaxpr | core.ClosedJaxpr
 
 _LOOPS = ("scan", "while")
 _TRANSFORMS = re.compile(r"\b(?:vmap|jvp|transpose)\(|\)")
 _CHECKER = os.path.dirname(__file__)
 
 
-def bytes_per_evaluation(jaxpr: Jaxpr, slots: Collection[int]) -> int:
+def bytes_per_evaluation(jaxpr: Program, slots: Collection[int]) -> int:
     """The size of all values that depend on these inputs, as if none were ever fused or freed."""
     made = (var for eqn, *_ in _dependent(jaxpr, slots) for var in eqn.outvars)
     return sum(_bytes(var) for var in (*(jaxpr.invars[n] for n in slots), *made))
 
 
-def precision_drops(jaxpr: Jaxpr, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:
+def precision_drops(jaxpr: Program, slots: Container[int], dtype: np.dtype) -> list[PrecisionDrop]:
     """Where a value that depends on these inputs is rounded to a type coarser than `dtype`."""
     drops = []
     for eqn, operands, scope in _dependent(jaxpr, slots):
         if any(True for _ in core.jaxprs_in_params(eqn.params)):
             continue  # the equations inside tell where
-        before = max(_epsilon(_dtype(var)) for var in operands)
+        before = max(_epsilon(dtype_of(var)) for var in operands)
         for result in filter(_is_float, eqn.outvars):
-            if _epsilon(_dtype(result)) > max(before, _epsilon(dtype)):
-                name = _dtype(result).name
+            if _epsilon(dtype_of(result)) > max(before, _epsilon(dtype)):
+                name = dtype_of(result).name
                 drops.append(PrecisionDrop(dtype=name, source=_source(eqn), scope=scope))
     return drops
 
 
 def _dependent(
-    jaxpr: Jaxpr, inputs: Container[int], scope: str = ""
+    jaxpr: Program, inputs: Container[int], scope: str = ""
 ) -> Iterator[tuple[core.JaxprEqn, list[core.Var], str]]:
     """Each equation that reads a float derived from `inputs`, those floats, and its named scope."""
     derived = {var for n, var in enumerate(jaxpr.invars) if n in inputs and _is_float(var)}
@@ -73,10 +72,6 @@ def _source(eqn: core.JaxprEqn) -> str:
     frames = traceback.frames  # the innermost comes first
     *_, op = itertools.takewhile(lambda frame: not frame.file_name.startswith(_CHECKER), frames)
     return f"{op.file_name}:{op.line_num} ({op.function_name})"
-
-
-def _dtype(var: Any) -> np.dtype:
-    return var.aval.dtype
 
 
 def _is_float(var: core.Var) -> bool:

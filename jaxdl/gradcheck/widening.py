@@ -14,11 +14,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdl._util.jaxprs import CALLS, Atom, Program, dtype_of, interpret
 from jaxdl._util.types import Array, PyTree, Shaped
 
 _NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}
-# A replay is never differentiated, so these are just their bodies.
-_CALLS = ("jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 # These depend on the width of their operands.
 _FIXED = ("bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "pallas_call")
 
@@ -49,28 +48,22 @@ def _cast(x: Array, dtype: np.dtype) -> Array:
     return x.astype(dtype) if isinstance(x, jax.Array) else np.asarray(x, dtype)
 
 
+def _as_wide(values: Sequence[Array], variables: Sequence[Atom]) -> list[Array]:
+    return [_cast(x, _wide(dtype_of(var))) for x, var in zip(values, variables, strict=True)]
+
+
 def _run(program: Any, args: Sequence[Array]) -> list[Array]:
-    jaxpr = getattr(program, "jaxpr", program)
-    given = *getattr(program, "consts", ()), *args
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
-
-    def read(var: Any) -> Array:
-        value = var.val if isinstance(var, core.Literal) else values[var]
-        return _cast(value, _wide(var.aval.dtype))
-
-    for eqn in jaxpr.eqns:
-        results = _apply(eqn, [read(var) for var in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    return _as_wide(interpret(jaxpr, consts, args, lambda var: var.val, _apply), jaxpr.outvars)
 
 
 def _apply(eqn: Any, operands: list[Array]) -> Sequence[Array]:
-    primitive, params = eqn.primitive, eqn.params
-    if primitive.name in _CALLS:
+    primitive, params, operands = eqn.primitive, eqn.params, _as_wide(operands, eqn.invars)
+    if primitive.name in CALLS:  # a replay is never differentiated
         return _run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], operands)
     if primitive.name in _FIXED:
         operands = [_cast(x, var.aval.dtype) for x, var in zip(operands, eqn.invars, strict=True)]
-    elif primitive is lax.convert_element_type_p:  # `read` casts it
+    elif primitive is lax.convert_element_type_p:  # it is cast where it is used
         return operands
     else:
         params = {name: _widen_param(value) for name, value in params.items()}
@@ -81,7 +74,7 @@ def _apply(eqn: Any, operands: list[Array]) -> Sequence[Array]:
 def _widen_param(param: object) -> object:
     if isinstance(param, np.dtype):
         return _wide(param)
-    if isinstance(param, core.ClosedJaxpr | core.Jaxpr):
+    if isinstance(param, Program):
         inputs: Any = getattr(param, "jaxpr", param).invars
         types = [jax.ShapeDtypeStruct(var.aval.shape, _wide(var.aval.dtype)) for var in inputs]
         closed = jax.make_jaxpr(lambda *args: _run(param, args))(*types)

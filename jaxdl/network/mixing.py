@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdl._util.jaxprs import Atom, dtype_of, shape_of
+from jaxdl._util.jaxprs import CALLS, Atom, dtype_of, interpret, shape_of
 from jaxdl.kernels.inspection import platform_branch
 
 
@@ -41,7 +41,6 @@ _REDUCTIONS = {name: name for name in _EXTREMES | _names("reduce_prod argmax arg
     "reduce_max": "a maximum or softmax",
 }
 _CUMULATIVE = _names("cumsum cumprod cummax cummin cumlogsumexp")
-CALLS = _names("jit closed_call checkpoint remat2 custom_jvp_call custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,29 +107,24 @@ def body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
 
 def follow(jaxpr: core.Jaxpr, inputs: Sequence[Facts], *, time: bool) -> list[Facts]:
     """The facts of the outputs. Padded steps come after the real ones; padded rows copy one."""
-    # A boolean constant may be a time mask that the code made for itself.
-    known = {var: Facts(masked=time and dtype_of(var) == jnp.bool_) for var in jaxpr.constvars}
-    known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(var: Atom) -> Facts:
-        if not isinstance(var, core.Literal):
-            return known[var]
+    def literal(var: core.Literal) -> Facts:
         return Facts(constant=np.asarray(var.val).item() if not shape_of(var) else None)
 
-    for eqn in jaxpr.eqns:
-        operands, inner = [read(var) for var in eqn.invars], body(eqn)
+    def apply(eqn: core.JaxprEqn, operands: list[Facts]) -> list[Facts]:
         if eqn.primitive.name in ("optimization_barrier", "jaxdl_reverse_only"):
-            results = operands
-        elif (plain := platform_branch(eqn, "any")) is not None:  # all compute the same
-            results = follow(plain, operands[1:], time=time)
-        elif inner is None:
-            results = [_Operation(eqn, operands, time).result()] * len(eqn.outvars)
-        elif eqn.primitive.name == "scan":
-            results = _scan(eqn, inner, operands, time)
-        else:
-            results = follow(inner, operands, time=time)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+            return operands
+        if (plain := platform_branch(eqn, "any")) is not None:  # all branches compute the same
+            return follow(plain, operands[1:], time=time)
+        if (inner := body(eqn)) is None:
+            return [_Operation(eqn, operands, time).result()] * len(eqn.outvars)
+        if eqn.primitive.name == "scan":
+            return _scan(eqn, inner, operands, time)
+        return follow(inner, operands, time=time)
+
+    # A boolean constant may be a time mask that the code made for itself.
+    consts = [Facts(masked=time and dtype_of(var) == jnp.bool_) for var in jaxpr.constvars]
+    return interpret(jaxpr, consts, inputs, literal, apply)
 
 
 def _scan(eqn: core.JaxprEqn, inner: core.Jaxpr, operands: list[Facts], time: bool) -> list[Facts]:

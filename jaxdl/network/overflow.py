@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdl._util.jaxprs import Atom, dtype_of, shape_of
+from jaxdl._util.jaxprs import dtype_of, interpret, shape_of
 from jaxdl.network.mixing import body
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -34,24 +34,18 @@ def can_wrap(dtype: np.dtype) -> bool:
 
 def follow(jaxpr: core.Jaxpr, inputs: Sequence[Range]) -> list[Range]:
     """The ranges of the outputs."""
-    known = dict.fromkeys(jaxpr.constvars, Range())
-    known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(var: Atom) -> Range:
-        if not isinstance(var, core.Literal):
-            return known[var]
+    def literal(var: core.Literal) -> Range:
         value = np.asarray(var.val)
         whole = value.dtype.kind in "biu" and value.size
         return Range((int(value.min()), int(value.max())) if whole else None)
 
-    for eqn in jaxpr.eqns:
-        operands, inner = [read(var) for var in eqn.invars], body(eqn)
-        if inner is not None:
-            results = follow(inner, operands)
-        else:
-            results = [_result(eqn, operands)] * len(eqn.outvars)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    def apply(eqn: core.JaxprEqn, operands: list[Range]) -> list[Range]:
+        if (inner := body(eqn)) is not None:
+            return follow(inner, operands)
+        return [_result(eqn, operands)] * len(eqn.outvars)
+
+    return interpret(jaxpr, [Range()] * len(jaxpr.constvars), inputs, literal, apply)
 
 
 def _result(eqn: core.JaxprEqn, operands: list[Range]) -> Range:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdl._util.jaxprs import Atom, shape_of
+from jaxdl._util.jaxprs import CALLS, Atom, shape_of
 from jaxdl._util.types import Shaped
 from jaxdl.layers.base import Context, Layer, Params, State
 from jaxdl.network import mixing
@@ -92,7 +92,7 @@ def _counts(short: core.Jaxpr, long: core.Jaxpr) -> bool:
             axis = a.params["dimension" if name == "iota" else "axis"]
             if _shapes(a.outvars)[0][axis] != _shapes(b.outvars)[0][axis]:
                 return True
-        elif reads != makes and name != "broadcast_in_dim" and name not in mixing.CALLS:
+        elif reads != makes and name != "broadcast_in_dim" and name not in CALLS:
             return True
     return False
 

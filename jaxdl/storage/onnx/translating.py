@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdl._util.jaxprs import CALLS, Atom, Program
 from jaxdl.kernels.inspection import platform_branch
 from jaxdl.storage.onnx import operations, windows
 from jaxdl.storage.onnx.builder import Body, Builder, Node, UnsupportedError, Value, computed_as
 from jaxdl.storage.onnx.rewrites import REWRITES, onnx_node
 
-_CALLS = ("jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 _RULES = operations.RULES | windows.RULES
 
 
@@ -27,7 +27,6 @@ class Refusal:
 
 
 Translated = Value | Refusal
-Program = core.Jaxpr | core.ClosedJaxpr
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Translator:
         ]
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *xs), strict=True))
 
-        def read(var: core.Var | core.Literal) -> Translated:
+        def read(var: Atom) -> Translated:
             if isinstance(var, core.Literal):
                 return self._constant(var.val, _typed(var).dtype, layer)
             return known[var]
@@ -76,7 +75,7 @@ class Translator:
         self, eqn: core.JaxprEqn, operands: list[Translated], layer: str
     ) -> Sequence[Translated]:
         name = eqn.primitive.name
-        if name in _CALLS:
+        if name in CALLS:
             return self.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands, layer)
         if name == "cond" and (branch := platform_branch(eqn, "any")) is not None:
             closed = next(each for each in eqn.params["branches"] if each.jaxpr is branch)
@@ -143,13 +142,13 @@ class Translator:
         )
 
 
-def _typed(var: core.Var | core.Literal) -> jax.core.ShapedArray:
+def _typed(var: Atom) -> jax.core.ShapedArray:
     if not isinstance(var.aval, jax.core.ShapedArray):
         raise UnsupportedError("on what is not an array")
     return var.aval
 
 
-def _same_rank(a: core.Var | core.Literal, b: core.Var | core.Literal) -> bool:
+def _same_rank(a: Atom, b: Atom) -> bool:
     return _typed(a).ndim == _typed(b).ndim
 
 
