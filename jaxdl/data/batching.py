@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxdl._util.options import check_count
 from jaxdl._util.types import Array
 from jaxdl.data import kinds, sparse
 from jaxdl.data.dataset import MultiDataSet, Seed
@@ -57,8 +58,7 @@ class Batches:
         shrink: bool = False,
         keep_on_device: bool = False,
     ) -> None:
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ValueError(f"batch_size must be a positive int, got {batch_size!r}.")
+        check_count("batch_size", batch_size)
         self.naming = naming or Naming()
         self.dataset = kinds.in_memory(data, self.naming)
         data = kinds.Restarting(data) if kinds.is_function(data) else data

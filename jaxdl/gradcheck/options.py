@@ -1,13 +1,13 @@
 """The options that all checks share, and the pass rule."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdl._util.options import is_int
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl._util.types import DTypeLike
 
@@ -112,7 +112,7 @@ def relative_error(analytic: np.ndarray, numeric: np.ndarray) -> np.ndarray:
 
 
 def _check_integer(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if not is_int(value):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")

@@ -1,6 +1,5 @@
 """Checks of layers' options and of their inputs' shapes."""
 
-import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxdl._util import masking
+from jaxdl._util.options import is_int
 from jaxdl._util.text import did_you_mean, listing
 from jaxdl._util.types import Shaped
 
@@ -26,7 +26,7 @@ def look_up(value: str | Function, known: Mapping[str, Function], what: str) -> 
 
 
 def is_size(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+    return is_int(value) and int(value) > 0
 
 
 def check_sizes(layer: object, *fields: str) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 
 from jaxdl._util import paths, sparse_rows
 from jaxdl._util.masking import at_least_float32
 from jaxdl._util.meshes import vary_like
+from jaxdl._util.options import check_count
 from jaxdl._util.types import AxisName, PyTree
 from jaxdl.parallel import rounds
 from jaxdl.parallel.rounds import Averaged, Round
@@ -51,8 +51,7 @@ class ParameterAveraging(Strategy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.frequency, int | np.integer) or self.frequency < 1:
-            raise ValueError(f"frequency must be a positive int, got {self.frequency!r}.")
+        check_count("frequency", self.frequency)
         outer = self.outer_optimizer
         if outer is not None and not (hasattr(outer, "init") and hasattr(outer, "update")):
             raise TypeError(

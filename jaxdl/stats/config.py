@@ -1,9 +1,9 @@
 """What is measured, and how often."""
 
 import dataclasses
-import numbers
 from typing import Any
 
+from jaxdl._util.options import is_int
 from jaxdl._util.text import did_you_mean, listing
 
 KINDS = ("parameters", "gradients", "updates", "activations")
@@ -122,6 +122,6 @@ def _check_switches(options: Measures | StatsConfig) -> None:
 
 def _check_count(options: Measures | StatsConfig, name: str) -> None:
     value = getattr(options, name)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+    if not is_int(value) or value < 1:
         raise ValueError(f"{name} must be a positive int, got {value!r}.")
     object.__setattr__(options, name, int(value))

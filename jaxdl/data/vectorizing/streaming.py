@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jaxdl._util.options import check_count
 from jaxdl.data.dataset import MultiDataSet, Seed
 from jaxdl.data.vectorizing.checksum import encoding_checksum
 from jaxdl.data.vectorizing.groups import Learnt
@@ -32,8 +33,7 @@ class TableStream:
     ) -> None:
         if buffer_rows is None:
             buffer_rows = min(max(_BUFFER_BYTES // schema.row_bytes(learnt), 1), _MOST_BUFFER_ROWS)
-        if not isinstance(buffer_rows, int | np.integer) or buffer_rows < 1:
-            raise ValueError(f"buffer_rows must be a positive int, got {buffer_rows!r}.")
+        check_count("buffer_rows", buffer_rows)
         self._blocks, self._schema, self._learnt = blocks, schema, learnt
         self._buffer_rows = int(buffer_rows)
 
