@@ -23,6 +23,11 @@ def to_host(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
+def from_host(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Each process copies only the parts that its own devices hold."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+
 def on_key_data(move: Callable[..., Array]) -> Callable[..., Any]:
     """Lets a function that moves an array about take a key too, which NumPy cannot hold."""
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdl import losses
-from jaxdl._util import masking
 from jaxdl._util.types import Array
 from jaxdl.data.batching import READ_ONCE
 from jaxdl.data.dataset import MultiDataSet
@@ -211,8 +210,7 @@ class _BatchScorer:
         else:
             mode = {"train": False, "key": jax.random.key(0), "axis_name": None}
             rest, _, figures = objective.unpacked(self.loss_fn(params, state, batch, **mode))
-        rows = feeding.entry_values(plan, batch, None)[plan.inputs[0]].rows
-        weight = masking.entry_weights(rows.ids.shape, rows.mask, rows.weights, jnp.float32).sum()
+        weight = feeding.total_row_weight(plan, batch)
         figures = {name: jnp.asarray(v)[None] for name, v in {"loss": rest, **figures}.items()}
         return found, figures, weight[None]
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdl._util import paths
+from jaxdl._util.arrays import is_key
 from jaxdl._util.text import listing
 from jaxdl.layers.base import Params, State
 from jaxdl.layers.wrapping import nested
@@ -87,7 +88,7 @@ def _map_arrays(f: Callable[[str, jax.Array, bool], jax.Array], module: eqx.Modu
                 lambda inner, value: f(paths.path_of((*keys, *inner)), value, False), node.init
             )
             return _with_init(node, values)
-        if not eqx.is_array(node) or jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+        if not eqx.is_array(node) or is_key(node):
             return node
         return f(paths.path_of(keys), node, eqx.is_inexact_array(node))
 

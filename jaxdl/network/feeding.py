@@ -72,6 +72,12 @@ def entry_values(
     return values
 
 
+def total_row_weight(plan: Plan, batch: MultiDataSet) -> jax.Array:
+    """The sum of the real rows' weights; their number, if the batch has no weight per row."""
+    rows = entry_values(plan, batch, None)[plan.inputs[0]].rows
+    return masking.entry_weights(rows.ids.shape, rows.mask, rows.weights, jnp.float32).sum()
+
+
 @overload
 def to_device(array: Array, what: str, real: Mask = None) -> jax.Array: ...
 @overload

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdl._util import meshes, paths
-from jaxdl._util.arrays import on_key_data
+from jaxdl._util.arrays import from_host, on_key_data
 from jaxdl._util.text import listing
 from jaxdl._util.types import Array, PyTree, Shape
 from jaxdl.parallel.devices import DeviceGroup
@@ -195,8 +195,7 @@ def put(tree: T, shardings: PyTree, *, copy: bool = False) -> T:
             # `may_alias=False` still shares the buffers of devices that both shardings have.
             moved = jax.device_put(leaf, sharding)
             return moved.copy() if copy else moved
-        host = np.asarray(leaf, jax.typeof(leaf).dtype)
-        return jax.make_array_from_callback(host.shape, sharding, lambda i: np.array(host[i]))
+        return from_host(np.asarray(leaf, jax.typeof(leaf).dtype), sharding)
 
     return jax.tree.map(on_key_data(placed), tree, jax.tree.broadcast(shardings, tree))
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdl._util.arrays import is_key
 from jaxdl.stats.learning_rates import ALL
 
 Setting = str | int | float | bool | None
@@ -63,7 +64,7 @@ def _setting(value: object) -> Setting:
     if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
         if jnp.issubdtype(value.dtype, jnp.floating):
             value = float(str(np.asarray(value)))  # the float32 nearest to 0.001 gives 0.001 again
-        elif not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        elif not is_key(value):
             value = value.item()
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value

@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from jaxdl._util import files, trees
+from jaxdl._util.arrays import from_host
 from jaxdl._util.types import Array, ArrayLike, Json, JsonObject
 from jaxdl.parallel import processes
 
@@ -159,7 +160,9 @@ def read(
         for entry in group:
             _check(entry, trees.checksum(np.asarray(arrays[entry.path])))
             if entry.path in shardings:
-                arrays[entry.path] = _split(np.asarray(arrays[entry.path]), shardings[entry.path])
+                arrays[entry.path] = from_host(
+                    np.asarray(arrays[entry.path]), shardings[entry.path]
+                )
     return arrays
 
 
@@ -207,10 +210,6 @@ def _restore(
             raise ValueError(f"{entry.path!r} does not have the shape and dtype that were stored")
         arrays[entry.path] = array
     return arrays
-
-
-def _split(array: np.ndarray, sharding: Sharding) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
 
 
 def _check(entry: Entry, checksum: int) -> None:

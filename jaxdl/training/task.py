@@ -270,8 +270,7 @@ class UpdateTask:
         plan, batch = self.plan, self.batch
         if self.loss_fn is None:
             return objective.terms(plan, params, self._forward(params, state, **mode)[0], batch)
-        rows = feeding.entry_values(plan, batch, None)[plan.inputs[0]].rows
-        weight = masking.entry_weights(rows.ids.shape, rows.mask, rows.weights, jnp.float32).sum()
+        weight = feeding.total_row_weight(plan, batch)
         if hasattr(self.loss_fn, "total_weight"):
             weight = self.loss_fn.total_weight(params, state, batch)
         elif len(plan.scored) == 1 and objective.has_labels(plan, batch):
