@@ -95,5 +95,6 @@ def _update_ends(run: Run) -> np.ndarray:
 
     try:
         return np.asarray(jax.jit(ends)())
-    except (TypeError, ValueError):  # it needs the real shapes, so any two steps may be gathered
+    except (TypeError, ValueError):
+        # The optimiser does not run on these tiny params, so no step is known to end an update.
         return np.zeros(_STEPS_EXAMINED, bool)

@@ -41,6 +41,7 @@ class Prefetcher:
     def _placed(self, batch: MultiDataSet | None) -> MultiDataSet | Placed | None:
         if batch is None:
             return None
-        # Once one is placed all are, or the step would be compiled for both kinds.
+        # Once one batch comes on a device, all later ones are put there too. Otherwise the step
+        # would be compiled twice, for host arrays and for device arrays.
         self._is_placing = self._is_placing or batching.is_on_device(batch)
         return Placed(batch, self._place(batch)) if self._is_placing else batch

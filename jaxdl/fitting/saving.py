@@ -92,7 +92,8 @@ class Saving(NoSaving):
         progress = self._saver.progress
         if reason := progress.get("stop_reason"):
             run.stop(reason)
-            self._outdated = True  # or it would stop every later call too
+            # Save again without the reason, or it would also stop every later call of `fit`.
+            self._outdated = True
         if behind := [name for name in progress.get("behind", ()) if name in self._group.stateful]:
             (last,) = run.history.step_rows(run.step - 1)
             run.info = StepInfo(

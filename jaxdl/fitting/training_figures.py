@@ -46,7 +46,8 @@ class TrainingFigures:
                 rows = rows[None] if part is None else rows[part]
                 if path in self._totals and self._totals[path].shape == rows.shape[1:]:
                     rows[0] += self._totals[path]
-                # One at a time, so that the bits do not depend on where a call begins.
+                # `cumsum` adds in order, where `sum` adds in pairs. So the rounding does not
+                # depend on how the steps were grouped into compiled calls.
                 self._totals[path] = np.asarray(rows.cumsum(0)[-1])
 
     def _results(self, of_all_processes: bool = False) -> dict[str, float]:

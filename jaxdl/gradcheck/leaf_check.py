@@ -15,7 +15,8 @@ from jaxdl.gradcheck.report import Failure, LeafReport
 
 # Blocks start small, so that progress and a first error show soon, and then double.
 _FIRST_BLOCK, _LARGEST_BLOCK = 256, 2048
-# Refining an entry takes 17 times the evaluations. After so many failures, plain ones go without.
+# A second look at an entry takes 17 times the evaluations. Once this many entries have failed,
+# those that clearly fail get none.
 _FAILURES_BEFORE_HURRY = 100
 # Unresolved entries are harmless while the leaf as a whole agrees within this many tolerances.
 _HARMLESS = 10

@@ -187,9 +187,8 @@ def build(
             path, owner = at + name, owned + owner
             if isinstance(layer, Layer):
                 new = [Step(path, owner, layer, sources)]
-            elif "plan" in vars(
-                layer
-            ):  # built already, as it is if layers are frozen or rematerialised
+            elif "plan" in vars(layer):
+                # Its plan is cached already, as always if it freezes or rematerialises layers.
                 new, inner_aliases = _inline(layer.plan, path, owner, sources)
                 aliases.update(inner_aliases)
             else:  # a plan for each level would take time quadratic in the depth

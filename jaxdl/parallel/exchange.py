@@ -113,7 +113,8 @@ def _sum(
         """Zeros that depend on `reports`, so that XLA can reuse the updates' memory for them."""
         return jnp.full(rest.size, jnp.where(reports.non_finite.any(), jnp.nan, 0), rest.dtype)
 
-    # With K workers a gather brings each K - 1 messages, a ring all-reduce 2 (K - 1) / K vectors.
+    # Each of K workers receives K - 1 messages in an all-gather, and 2 (K - 1) / K dense vectors in
+    # a ring all-reduce. The exchange that moves fewer bytes is used.
     if lax.axis_size(axis_name) * byte_count(message) > 2 * byte_count(rest):
         reports, size, format = _gathered(report, axis_name), byte_count(rest), "dense"
         total = lax.psum(add(blank(reports), message), axis_name)

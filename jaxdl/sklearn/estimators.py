@@ -88,7 +88,8 @@ class _Estimator(BaseEstimator):
         if is_frame := any(is_instance(X, *kind) for kind in _FRAMES):
             validate_data(self, X, reset=reset, skip_check_array=True)
         else:
-            is_list = isinstance(X, list) and np.asarray(X).dtype.kind == "U"  # None is no "None"
+            # A list with text becomes an array of objects, so its other cells keep their type.
+            is_list = isinstance(X, list) and np.asarray(X).dtype.kind == "U"
             X = np.array(X, object) if is_list else X
             X = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False)
         if reset:

@@ -207,7 +207,7 @@ def too_slow(evidence: Evidence) -> Found:
         return report.update_ratios[path] / (1 - unmoved or 1)
 
     for layer in layers:
-        # By the run's best, so that a rate that has decayed or a run that has converged passes.
+        # The run's highest ratio decides, so that a decayed rate or a converged run passes.
         ratios = [
             of_those_moved(r, path)
             for r in reports

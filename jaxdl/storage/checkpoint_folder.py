@@ -27,7 +27,8 @@ from jaxdl.storage.checkpoint_record import RECORD, SCORE, Record
 
 T = TypeVar("T")
 
-# Where a step's name is taken come 7.jaxdl, 7.jaxdl2 and so on. The last of them counts.
+# Step 7 is saved in the folder "7", or if that exists in "7.jaxdl", "7.jaxdl2" and so on. Of
+# several folders for one step, the last in this order counts.
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\.jaxdl([2-9]|[1-9][0-9]+)?)?")
 _MARKER = ".jaxdl-unfinished"
 
@@ -243,7 +244,9 @@ def _marker(folder: Place) -> bytes | None:
 
 def _is_checkpoint(folder: Place) -> bool:
     """Whether it was written as one, though it may be damaged now."""
-    try:  # twice, since the marker is absent before a writer begins and after it has deleted all
+    # The marker is also absent before a writer begins and after one has deleted the folder, so
+    # the files are looked for both before and after the marker.
+    try:
         return _has_parts(folder) and not (folder / _MARKER).exists() and _has_parts(folder)
     except PermissionError:
         if isinstance(folder, Path):  # somebody else's

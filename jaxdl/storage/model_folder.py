@@ -111,7 +111,8 @@ def _swept(folder: Place) -> Iterator[None]:
 def _sweep(folder: Place) -> None:
     """Deletes the parts of every save that has a record and is over, except the current model's."""
     records = _records(folder)
-    current = _current_token(folder)  # second, so that no save that is over can yet become it
+    # Read after the records: a save that had ended by then cannot become the current model later.
+    current = _current_token(folder)
     if current is None and read_manifest(folder) is not None:
         return  # the manifest is damaged, and any of the saves may be the one that it named
     over = [token for token, text in records.items() if files.is_abandoned(text)]

@@ -160,7 +160,7 @@ def _paired(stored: Probe, current: Probe) -> list[tuple[np.ndarray, np.ndarray]
     """Each param's update in each step of two probes; none if they cannot be compared."""
     if stored is None or current is None:
         return []
-    # Version 1 does not part a step's numbers by param.
+    # Format version 1 stores a step's updates as one list, so they are split by param here.
     was = np.hstack([np.hstack(step) for step in stored])
     now = [np.array(update) for step in current for update in step]
     ends = np.cumsum([len(update) for update in now])

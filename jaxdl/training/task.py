@@ -159,7 +159,8 @@ class UpdateTask:
 
     @property
     def statistics(self) -> Collection[str]:
-        if self.keeps_average or self.loss_fn is not None:  # either may read them
+        # A weight average or a `loss_fn` may read the running statistics in any step.
+        if self.keeps_average or self.loss_fn is not None:
             return ()
         return [path for path, s in self.plan.owners.items() if type(s.layer) is BatchNorm]
 

@@ -62,7 +62,8 @@ class Truncation:
         def turn(held: Held[S], first: jax.Array) -> tuple[Held[S], Update]:
             ts, carry, seen, is_broken = held
             ts, done = from_step(first, ts, carry)
-            if seen:  # observers want the piece where a NaN began, and none without labels
+            # Observers get the last piece that has labels, or the first whose loss is not finite.
+            if seen:
                 seen = unless(is_broken | ((done.weight == 0) & (first > 0)), done.seen, seen)
                 is_broken |= ~jnp.isfinite(done.loss)
             assert done.carry is not None

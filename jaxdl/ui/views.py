@@ -137,7 +137,8 @@ def _performance(snapshot: Snapshot) -> Columns:
     """With the rates only of whole periods between reports in which no compiling is expected."""
     steps = snapshot.reported_steps
     compiling = [stretch.after + 1 for stretch in snapshot.stretches]
-    if "run" in snapshot.run.info.model:  # `fit`, which then first needs its unmeasured variant
+    # A run of `fit` measures its first steps, and then compiles the step without measuring.
+    if "run" in snapshot.run.info.model:
         compiling.append(WATCHED_STEPS + 1)
     skipped = {bisect.bisect_left(steps, step) for step in compiling}
     steady = {step for n, step in enumerate(steps) if n not in skipped}

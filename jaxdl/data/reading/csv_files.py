@@ -18,7 +18,7 @@ from jaxdl.data.reading.csv_layout import CsvLayout
 from jaxdl.data.reading.csv_quotes import QuotingError, whole_rows
 from jaxdl.data.reading.text_files import TextFile
 
-_BLOCK = 1 << 20  # characters, and for each column at least
+_BLOCK = 1 << 20  # characters that are read at once; more if there are many columns
 _BLOCK_PER_COLUMN = 1 << 10
 _TEXT = pa.large_string()
 _TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum)\s*:?", re.IGNORECASE)

@@ -12,7 +12,9 @@ from jaxdl.data.reading.chunks import CellError, Chunk
 from jaxdl.data.reading.hashing import fingerprints, mix
 from jaxdl.data.reading.numbers import LIKE_A_DATE
 
-_KEPT = 4_096  # the least fingerprints, whose spacing gives the number of all within about 2%
+# Only this many of the smallest hashes are kept. Their spacing gives the number of distinct values
+# within about 2% (a "k minimum values" sketch).
+_KEPT = 4_096
 _NEARLY_NUMBER = r"^[^\w\s]{0,2} ?[0-9]([.,' ]?[0-9])*\.? ?[^\w\s]{0,2}$"
 _PARTS = {"year": pc.year, "month": pc.month, "day": pc.day, "weekday": pc.day_of_week}
 _PARTS["hour"] = pc.hour

@@ -25,7 +25,7 @@ class Requests:
     def __init__(self, schema: Schema, learnt: Learnt) -> None:
         self._schema, self._learnt = schema.inputs_only(), learnt
         self._columns = tuple(self._schema.columns)
-        # By folded name, the rank of a cell.
+        # By a column's name without case and spaces, the axes of one cell: 1 for a list, else 0.
         self._ranks = dict.fromkeys(map(fold, self._columns), 0)
         self._ranks |= {
             fold(e.column): 1 for e in self._schema.encoders if e.takes_lists(learnt[e])
