@@ -47,8 +47,8 @@ def predict(
       inputs: an array, a list by position, a dict by name, a MultiDataSet, or batches as for `fit`,
         which need no labels. Rows that a `row_mask` marks as padding are left out.
       masks: for the inputs, in the same form.
-      batch_size: rows are padded to 1, 8, 32 or this, so that any number of them needs at most
-        four compilations.
+      batch_size: rows are padded to 1, 8, 32 or this, and a small network takes 16 batches in one
+        call, so any number of rows needs at most five compilations.
       strategy: spreads each batch over that strategy's devices in this process. `Sharded` uses
         its whole mesh, as do params that lie on one; all processes must then pass the same inputs.
 

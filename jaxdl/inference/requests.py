@@ -23,14 +23,16 @@ Kinds = tuple[tuple[tuple[int, ...], np.dtype], ...]  # each array's shape and d
 Range = tuple[int, int, int]  # an array's place, its least value and its greatest
 
 _ONE_ARRAY = jax.tree.structure(0)
+# A batch whose arrays are all this small takes less time than its call, so several share one.
+_SMALL_BATCH_BYTES = 256 << 10
+_BATCHES_PER_CALL = 16
 
 
 @dataclasses.dataclass
 class _Route:
     program: jax.stages.Wrapped
     ranges: list[Range]
-    rows: int
-    padded: int | None = None
+    rows_per_call: int | None = None
 
 
 def answer(
@@ -38,51 +40,47 @@ def answer(
 ) -> dict[str, np.ndarray] | None:
     """`f` of NumPy's arrays. None for anything unusual, which is left to the general path."""
     if type(inputs) is np.ndarray:
-        arrays, structure = [inputs], _ONE_ARRAY
+        arrays, structure, kinds = [inputs], _ONE_ARRAY, ((inputs.shape, inputs.dtype),)
     elif type(inputs) in (dict, MultiDataSet) or _lists_inputs(plan, inputs):
         arrays, structure = tree_flatten(inputs)
+        if {type(array) for array in arrays} != {np.ndarray}:
+            return None
+        kinds = tuple([(array.shape, array.dtype) for array in arrays])
     else:
         return None
-    if not arrays or any(type(a) is not np.ndarray or not a.ndim for a in arrays):
+    if type(batch_size) is not int or _on_mesh(params):
         return None
-    rows = len(arrays[0])
-    if type(batch_size) is not int or min(rows, batch_size) < 1:
-        return None
-    if has_user_code(plan) or _on_mesh(params):
-        return None
-    if any(len(array) != rows for array in arrays):
-        return None
-    kinds = tuple([(a[:batch_size].shape, a.dtype) for a in arrays])
-    if (route := _route(f, plan, structure, kinds)) is None:
+    if (route := _route(f, plan, structure, kinds, batch_size)) is None:
         return None
     for place, least, greatest in route.ranges:
         if not least <= arrays[place].min() <= arrays[place].max() <= greatest:
             return None
-    if route.padded is None:
+    if route.rows_per_call is None:
         try:
-            route.padded = _rows_to_run(route, params, state, kinds, batch_size)
+            route.rows_per_call = _rows_per_call(route.program, params, state, kinds, batch_size)
         except (TypeError, ValueError):  # whose message has the padded shapes
             return None
-    if rows > batch_size:
-        joined = _in_batches(route, params, state, arrays)
+    rows, size = len(arrays[0]), route.rows_per_call
+    if rows > size:
+        joined = _in_batches(route.program, size, params, state, arrays)
         return {name: joined[name] for name in plan.outputs}
-    if route.padded > rows:  # built-in layers treat each row alone, so no mask is needed
-        padded = np.minimum(np.arange(route.padded), rows - 1)
+    if size > rows:  # built-in layers treat each row alone, so no mask is needed
+        padded = np.minimum(np.arange(size), rows - 1)
         arrays = [array[padded] for array in arrays]
     outputs = route.program(params, state, *arrays)
     return {name: np.array(outputs[name])[:rows] for name in plan.outputs}
 
 
 def _in_batches(
-    route: _Route, params: Params, state: State, arrays: list[np.ndarray]
+    program: jax.stages.Wrapped, size: int, params: Params, state: State, arrays: list[np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The last batch overlaps the one before it, and so needs no padding."""
-    rows, size, joined = len(arrays[0]), route.rows, {}
+    rows, joined = len(arrays[0]), {}
     waiting: collections.deque[tuple[slice, dict[str, jax.Array]]] = collections.deque()
     for start in range(0, rows, size):
         end = min(start + size, rows)
         part = slice(end - size, end)
-        waiting.append((part, route.program(params, state, *[array[part] for array in arrays])))
+        waiting.append((part, program(params, state, *[array[part] for array in arrays])))
         while len(waiting) > (STEPS_IN_FLIGHT if end < rows else 0):
             part, outputs = waiting.popleft()
             for name, y in outputs.items():
@@ -101,14 +99,18 @@ def _on_mesh(params: Params) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds) -> _Route | None:
-    rows = kinds[0][0][0]
+def _route(
+    f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds, batch_size: int
+) -> _Route | None:
+    lengths = {shape[:1] for shape, _ in kinds}
+    if batch_size < 1 or len(lengths) > 1 or () in lengths or has_user_code(plan):
+        return None
     tables = [(s.inputs, s.layer) for s in plan.steps if isinstance(s.layer, Embedding)]
     is_plain = all(0 not in n and dtype.kind in "biuf" for n, dtype in kinds)
     is_checked = all(reads[0] in plan.inputs for reads, _ in tables)
     if not (is_plain and is_checked):
         return None
-    arrays = [np.empty(*kind) for kind in kinds]
+    arrays = _blanks(kinds, min(kinds[0][0][0], batch_size))
     given = jax.tree.unflatten(structure, arrays)
     has_more = isinstance(given, dict) and len(given) > len(plan.inputs)
     if has_more or getattr(given, "row_mask", None) is not None:
@@ -126,7 +128,7 @@ def _route(f: BatchFunction, plan: Plan, structure: PyTreeDef, kinds: Kinds) -> 
             ranges.append((places[id(array)], 0, min(sizes) - 1))
         elif array.dtype.kind in "iu" and array.dtype.itemsize == 8:  # JAX would wrap them round
             ranges.append((places[id(array)], -(2**31), 2**31 - 1))
-    return _Route(_program(f, plan, structure), ranges, rows)
+    return _Route(_program(f, plan, structure), ranges)
 
 
 @functools.lru_cache(maxsize=32)
@@ -140,10 +142,20 @@ def _program(f: BatchFunction, plan: Plan, structure: PyTreeDef) -> jax.stages.W
     return jax.jit(request)
 
 
-def _rows_to_run(route: _Route, params: Params, state: State, kinds: Kinds, batch_size: int) -> int:
-    if (rows := bucket(route.rows, batch_size)) == route.rows:
-        return rows
-    arrays = [np.broadcast_to(np.zeros((), dtype), (rows, *shape[1:])) for shape, dtype in kinds]
-    traced = route.program.trace(params, state, *arrays)
+def _rows_per_call(
+    program: jax.stages.Wrapped, params: Params, state: State, kinds: Kinds, batch_size: int
+) -> int:
+    rows = kinds[0][0][0]
+    size = bucket(rows, batch_size)
+    if size <= rows < size * _BATCHES_PER_CALL:
+        return size
+    traced = program.trace(params, state, *_blanks(kinds, size))
     weights = {np.size(leaf) for leaf in tree_leaves((params, state))}
-    return rows_to_pad_to(route.rows, rows, largest_array(traced.jaxpr.jaxpr, weights) / rows)
+    largest = largest_array(traced.jaxpr.jaxpr, weights)
+    if rows < size:
+        return rows_to_pad_to(rows, size, largest / size)
+    return size * _BATCHES_PER_CALL if largest <= _SMALL_BATCH_BYTES else size
+
+
+def _blanks(kinds: Kinds, rows: int) -> list[np.ndarray]:
+    return [np.broadcast_to(np.zeros((), dtype), (rows, *shape[1:])) for shape, dtype in kinds]

@@ -142,3 +142,11 @@ def test_many_plain_rows_come_back_once_each_and_in_order(rows):
     x = np.arange(rows * 2, dtype=np.float32).reshape(rows, 2)
     params, state = net.init(jax.random.key(0), x)
     np.testing.assert_array_equal(jaxdl.predict(net, params, state, x, batch_size=3), 2 * x)
+
+
+@pytest.mark.parametrize(("width", "rows_per_call"), [(2, 48), (30_000, 3)])
+def test_only_small_batches_share_a_call(width, rows_per_call, caplog):
+    net, x = jaxdl.Sequential([L.Scale(2.0)]), normal(100, width)
+    with jax.log_compiles():
+        np.testing.assert_array_equal(jaxdl.predict(net, {}, {}, x, batch_size=3), 2 * x)
+    assert f"float32[{rows_per_call},{width}]" in caplog.text
