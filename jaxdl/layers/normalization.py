@@ -11,6 +11,7 @@ from jax import lax
 from jaxdl import kernels
 from jaxdl._util import masking, meshes
 from jaxdl.kernels.moments import summed_over
+from jaxdl.kernels.standardizing import inverse_root, standardize
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import add_bias, trailing
@@ -41,21 +42,12 @@ class _Norm(BuiltIn):
         shape = feature_count(xs[0])
         return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
 
-    def _inverse_root(self, power: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """Padding has no power, where the root's slope is infinite unless `epsilon` is large."""
-        return lax.rsqrt(masking.fill(power, mask, 1) + self.epsilon)
-
     def _over_features(self, params: Params, ctx: Context, x: jax.Array, centre: bool) -> Result:
-        def normalize(params: Params, x: jax.Array) -> jax.Array:
-            x = masking.at_least_float32(x)
-            x = x - x.mean(-1, keepdims=True) if centre else x
-            power = jnp.square(x).mean(-1, keepdims=True)
-            return self._rescale(params, ctx, x * self._inverse_root(power, _entries(ctx, x))).y
-
-        return Result(jax.checkpoint(normalize)(params, x))
-
-    def _rescale(self, params: Params, ctx: Context, z: jax.Array) -> Result:
-        return Result(ctx.cast(add_bias(params, z * trailing(params["scale"], z))))
+        rows, real = masking.at_least_float32(x).reshape(-1, x.shape[-1]), _entries(ctx, x)
+        if real is not None:
+            real = masking.fill(jnp.ones(x.shape[:-1], bool), real, False).ravel()
+        y = standardize(centre, self.epsilon, rows, jnp.asarray(params["scale"]), real)
+        return Result(ctx.cast(add_bias(params, y)).reshape(x.shape))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -197,6 +189,6 @@ class GroupNorm(_Norm):
         count = whole if mask is None else jnp.maximum(group_sums(jnp.ones_like(x)), 1)
         centred = masking.fill(x - group_sums(x) / count, mask)
         rows = ctx.mask if ctx.mask is None else ctx.mask.reshape(len(x), -1).any(1)
-        scale = self._inverse_root(group_sums(jnp.square(centred)) / count, rows)
+        scale = inverse_root(group_sums(jnp.square(centred)) / count, self.epsilon, rows)
         y = centred * (scale * trailing(params["scale"], scale))
         return Result(ctx.cast(add_bias(params, y)))
