@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-import numbers
 import operator
 from collections.abc import Sequence
-from typing import TypeGuard
 
 import jax
 import numpy as np
 from jax import lax
+
+from jaxdl._util.options import is_int
 
 Pair = tuple[int, int]
 Sizes = tuple[int, ...]
@@ -170,17 +170,13 @@ def as_edges(value: Padding, what: str, rank: int = 2) -> Edges:
     return edges
 
 
-def _is_int(value: object) -> TypeGuard[int]:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def _each(value: object, count: int) -> Sequence[object]:
     """`count` items, or none."""
-    if _is_int(value):
+    if is_int(value):
         return (value,) * count
     return value if isinstance(value, tuple | list) and len(value) == count else ()
 
 
 def _ints(value: object, count: int) -> Sizes | None:
-    ints = tuple(int(item) for item in _each(value, count) if _is_int(item))
+    ints = tuple(int(item) for item in _each(value, count) if is_int(item))
     return ints if len(ints) == count else None

@@ -48,10 +48,13 @@ def _views(window: Window, x: jax.Array) -> list[jax.Array]:
     return window.views(pad_image(x, window.padding, -math.inf))
 
 
+def maxima(window: Window, x: jax.Array) -> jax.Array:
+    return functools.reduce(lax.max, _views(window, x))
+
+
 def _find_tap(window: Window, x: jax.Array) -> jax.Array:
     """The winner's number within its window, as int8."""
-    views = _views(window, x)
-    best = functools.reduce(lax.max, views)
+    views, best = _views(window, x), maxima(window, x)
     winner = jnp.full_like(best, window.taps - 1, dtype=jnp.int8)
     for tap in reversed(range(window.taps - 1)):
         winner = jnp.where((views[tap] == best) | jnp.isnan(views[tap]), np.int8(tap), winner)

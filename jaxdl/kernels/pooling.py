@@ -145,8 +145,23 @@ def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, Winner]:
     routing = max_routing.ALGORITHMS[pool.algorithm]
     x = to_nhwc(x, pool.layout)
     winner = routing.find(pool.window, lax.stop_gradient(x))
-    # Gathering, unlike a maximum, also breaks ties our way when JAX differentiates it.
-    return from_nhwc(routing.gather(pool.window, winner, x), pool.layout), winner
+    return from_nhwc(_maxima(pool, winner, x), pool.layout), winner
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _maxima(pool: _Pool, winner: Winner, x: jax.Array) -> jax.Array:
+    if pool.algorithm == "unrolled":  # comparing again is faster than reading who won
+        return max_routing.maxima(pool.window, x)
+    return max_routing.ALGORITHMS[pool.algorithm].gather(pool.window, winner, x)
+
+
+@_maxima.defjvp
+def _maxima_and_tangent(
+    pool: _Pool, primals: tuple[Winner, jax.Array], tangents: tuple[Winner, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Only the winner counts, where JAX's rule for a maximum would share among ties."""
+    (winner, x), gather = primals, max_routing.ALGORITHMS[pool.algorithm].gather
+    return jax.jvp(functools.partial(gather, pool.window, winner), (x,), (tangents[1],))
 
 
 def _route_back(pool: _Pool, winner: Winner, dout: jax.Array) -> jax.Array:

@@ -27,6 +27,8 @@ class Flatten(_Rearrangement):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,), (mask,) = xs, ctx.masks
+        if x.ndim > 3:  # fused with this reshape, a pool before it would not be vectorised
+            x = jax.lax.optimization_barrier(x)
         y = masking.fill(x, mask).reshape(x.shape[0], math.prod(x.shape[1:]))
         return Result(y, mask=without_time(mask))
 

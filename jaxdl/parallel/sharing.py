@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxdl._util.masking import at_least_float32
 from jaxdl._util.meshes import vary_like, varying_axes
-from jaxdl._util.options import check_counts
+from jaxdl._util.options import check_count
 from jaxdl._util.types import PyTree
 from jaxdl.parallel import bits, exchange, figures, messages, thresholds
 from jaxdl.parallel.exchange import Codec
@@ -57,7 +57,7 @@ class SharingOptions:
     every: int = 1
 
     def __post_init__(self) -> None:
-        check_counts(every=0 if self.every is None else self.every)
+        check_count("every", self.every)
         thresholds.as_algorithm(self.threshold)
         if self.residual is not None and not thresholds.takes(self.residual, 3):
             raise TypeError(
