@@ -104,7 +104,7 @@ def explain(f: Callable[..., object], *args: object, platform: str | None = None
         if all(map(_is_array, jax.tree.leaves(args))):
             raise
         jaxpr = _traced_over_arrays(f, args)
-    return Explanation(tuple(_calls(jaxpr, 1, platform or jax.default_backend())))
+    return Explanation(tuple(calls_in(jaxpr, platform or jax.default_backend())))
 
 
 def _is_array(leaf: object) -> bool:
@@ -153,7 +153,7 @@ def _algorithm_on(platform: str, op: str, algorithm: str) -> str:
     return "blocked" if algorithm == "cudnn" and platform != "gpu" else algorithm
 
 
-def _calls(jaxpr: core.Jaxpr, count: int, platform: str) -> Iterator[KernelCall]:
+def calls_in(jaxpr: core.Jaxpr, platform: str, count: int = 1) -> Iterator[KernelCall]:
     for eqn in jaxpr.eqns:
         kernels = kernels_of(eqn)
         for op, algorithm, flops_per_output, inputs, output in kernels:
@@ -171,7 +171,7 @@ def _calls(jaxpr: core.Jaxpr, count: int, platform: str) -> Iterator[KernelCall]
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         branch = platform_branch(eqn, platform)
         for inner in core.jaxprs_in_params(eqn.params) if branch is None else [branch]:
-            yield from _calls(inner, count * repeats, platform)
+            yield from calls_in(inner, platform, count * repeats)
 
 
 def platform_branch(eqn: core.JaxprEqn, platform: str) -> core.Jaxpr | None:

@@ -49,9 +49,9 @@ class Head:
         return math.prod(self.x.shape[:-1])
 
 
-def chunk_size(head: Head, on_cpu: bool = True) -> int:
+def chunk_size(units: int, on_cpu: bool = True) -> int:
     """Entries in a chunk. Each chunk passes over the whole kernel, so it must not be too small."""
-    return max(256, (1 << 21) // head.units) if on_cpu else max(2048, (1 << 27) // head.units)
+    return max(256, (1 << 21) // units) if on_cpu else max(2048, (1 << 27) // units)
 
 
 def map_entries(f: PerEntry[T], head: Head, labels: jax.Array) -> T:
@@ -229,6 +229,6 @@ def _scan(
         return end, jax.tree.map(join, results)
 
     return lax.platform_dependent(
-        cpu=lambda: in_chunks(chunk_size(head)),
-        default=lambda: in_chunks(chunk_size(head, on_cpu=False)),
+        cpu=lambda: in_chunks(chunk_size(head.units)),
+        default=lambda: in_chunks(chunk_size(head.units, on_cpu=False)),
     )

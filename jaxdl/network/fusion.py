@@ -112,7 +112,8 @@ def large_head(step: Step, params: Params, x: jax.Array, dtype: DTypeLike) -> lo
     tied = layer.tied_to is not None
     kernel = params["embedding" if tied else "kernel"]
     head = logits.Head(x.astype(dtype), kernel, params.get("bias"), transposed=tied)
-    return head if layer.units >= _MANY_UNITS and head.entries > logits.chunk_size(head) else None
+    is_large = layer.units >= _MANY_UNITS and head.entries > logits.chunk_size(layer.units)
+    return head if is_large else None
 
 
 def _fuse(chain: list[Step]) -> dict[str, list[Step]]:

@@ -33,12 +33,10 @@ PARAMS = {
 
 @pytest.fixture(scope="module", autouse=True)
 def small_chunks():
-    """Of 3 entries, which divide none of the batches, unless there are very many."""
+    """Of 3 entries, which divide none of the batches, unless a head has other units."""
     real = logits.chunk_size
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            logits, "chunk_size", lambda head, **o: 3 if head.entries < 99 else real(head, **o)
-        )
+        patch.setattr(logits, "chunk_size", lambda n, **o: 3 if n == UNITS else real(n, **o))
         yield
 
 

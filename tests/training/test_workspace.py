@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdl
 from jaxdl import layers as L
-from jaxdl.training.placement import workspace
+from jaxdl import parallel
+from jaxdl.training.placement import activations, workspace
 from tests.helpers import assert_close, normal
 
 KEY = jax.random.key(0)
@@ -37,7 +38,7 @@ def kept_shapes(trainer):
 
 @pytest.fixture
 def every_step_is_large(monkeypatch):
-    monkeypatch.setattr(workspace, "_WORTH_KEEPING_BYTES", 0)
+    monkeypatch.setattr(activations, "_WORTH_KEEPING_BYTES", 0)
 
 
 def test_a_small_step_keeps_nothing():
@@ -75,13 +76,43 @@ class TestLargeSteps:
                 ts, _ = trainer.step(ts, batch(4))
         assert caplog.text.count("XLA compilation of jit(train_step)") == 1
 
-    @pytest.mark.parametrize("broken", ["jax.core.eval_jaxpr", f"{workspace.__name__}.kernels_of"])
+    @pytest.mark.parametrize(
+        "broken", ["jax.core.eval_jaxpr", f"{activations.__name__}.kernels_of"]
+    )
     def test_it_steps_plainly_if_jax_has_changed(self, broken, monkeypatch):
         trainer, batches = jaxdl.Trainer(NET, OPTIMIZER), [batch(4)] * 2
         expected = trained(trainer, jax.jit(trainer.pure_step), batches)
         monkeypatch.setattr(broken, None)
         assert_close(trained(trainer, trainer.step, batches), expected)
         assert kept_shapes(trainer) == []
+
+    @pytest.mark.parametrize("strategy", [parallel.AllReduce, parallel.ThresholdSharing])
+    def test_each_replica_writes_over_buffers_of_its_own(self, strategy, monkeypatch, caplog):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER, strategy=strategy(devices=2))
+        ts, places = trainer.init(KEY, batch(4)), []
+        with jax.log_compiles():
+            for _ in range(3):
+                ts, _ = trainer.step(ts, batch(4))
+                shards = (
+                    s for b in trainer.placement.workspace.buffers for s in b.addressable_shards
+                )
+                places.append({shard.data.unsafe_buffer_pointer() for shard in shards})
+        assert caplog.text.count("Finished XLA compilation") == 1
+        assert kept_shapes(trainer) == [(2, 2, 6, 6, 4)] * 3
+        assert places[0] == places[1] == places[2]
+
+        ts, _ = trainer.step(ts, batch(6))
+        assert kept_shapes(trainer) == [(2, 3, 6, 6, 4)] * 3
+        monkeypatch.setattr(workspace, "room_for", lambda _: activations.Room())
+        plain = jaxdl.Trainer(NET, OPTIMIZER, strategy=strategy(devices=2))
+        expected = trained(plain, plain.step, [*[batch(4)] * 3, batch(6)])
+        assert kept_shapes(plain) == []
+        assert_close(trainer.variables(ts), expected, floor=0.1)
+
+    def test_a_large_head_has_room_for_a_chunk_and_its_gradient(self):
+        trainer = jaxdl.Trainer(jaxdl.Sequential([L.Output(8192)]), OPTIMIZER)
+        trained(trainer, trainer.step, [(normal(600, 2), np.arange(600))])
+        assert kept_shapes(trainer) == [(256 * 8192,)] * 2
 
     def test_a_frozen_layers_activations_are_not_kept(self):
         trainer = jaxdl.Trainer(NET.freeze("conv2d_0", "batch_norm_0"), OPTIMIZER)

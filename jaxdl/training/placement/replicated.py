@@ -23,6 +23,7 @@ from jaxdl.training.placement.base import (
     copied,
     with_extras,
 )
+from jaxdl.training.placement.workspace import ReusingMap, Workspace
 from jaxdl.training.step import Observer, PureStep, StepInfo, TrainState
 from jaxdl.training.weight_average import Variables
 
@@ -33,6 +34,7 @@ class Replicated(SharedPlacement):
     def __init__(self, pure: PureStep) -> None:
         self._strategy, self._replicas = pure.strategy, Replicas(pure.strategy.devices)
         super().__init__(pure, self._replicas)
+        self.workspace = Workspace()
 
     def init(
         self, key: jax.Array, batch: object, params: Params | None, state: State | None
@@ -60,7 +62,7 @@ class Replicated(SharedPlacement):
             return pure.step(ts, batch, AXIS, observers, extra)
 
         same = False, pure.strategy.synchronous
-        mapped = replicas.map(train_step, in_axes=(0, 0, None), same=same, donate=True)
+        mapped = ReusingMap(train_step, replicas, self.workspace, in_axes=(0, 0, None), same=same)
 
         def step(ts: TrainState, batch: MultiDataSet, extra: PyTree) -> tuple[TrainState, StepInfo]:
             ts, info = mapped(ts, batch, extra)

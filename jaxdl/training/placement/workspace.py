@@ -10,24 +10,21 @@ They are filled last of all, so until then XLA is free to put temporaries in the
 
 import contextlib
 import ctypes
+import functools
 import logging
-import math
 import platform
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jaxdl._util.types import PyTree, Shaped
-from jaxdl.kernels.inspection import kernels_of
+from jaxdl.parallel.replicas import Replicas
+from jaxdl.training.placement.activations import Room, room_for
 
 _log = logging.getLogger(__name__)
 
-_WORTH_KEEPING_BYTES = 8 << 20
-_LEAST_VALUES = 1 << 15
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
 
 
@@ -37,15 +34,19 @@ class Workspace:
     def __init__(self) -> None:
         self.buffers: Sequence[jax.Array] = ()
 
-    def take(self, wanted: Sequence[Shaped], devices: set[jax.Device]) -> Sequence[jax.Array]:
-        """Placed as the step's results will be, or its second call would compile again."""
+    def take(
+        self, wanted: Sequence[Shaped], devices: set[jax.Device], place: Callable[[PyTree], PyTree]
+    ) -> Sequence[jax.Array]:
+        """They must lie where the step's results will, or its second call would compile again."""
         buffers, self.buffers = self.buffers, ()
-        held = [(b.shape, b.dtype) for b in buffers], _committed_to(buffers)
-        if held == ([(w.shape, w.dtype) for w in wanted], devices):
+        if (_types(buffers), _committed_to(buffers)) == (_types(wanted), devices):
             return list(buffers)
         del buffers
-        blanks = [np.empty(w.shape, w.dtype) for w in wanted]
-        return jax.device_put(blanks, next(iter(devices), None), may_alias=False)
+        return place([np.empty(w.shape, w.dtype) for w in wanted])
+
+    def put(self, buffers: Sequence[jax.Array]) -> None:
+        if not any(isinstance(b, jax.core.Tracer) for b in buffers[:1]):  # as under a caller's jit
+            self.buffers = buffers
 
 
 class ReusingJit:
@@ -73,17 +74,19 @@ class ReusingJit:
         if not self._kept[kind]:
             self._always_plain = len(self._kept) == 1
             return self.plain(state, batch)
-        buffers = self._workspace.take(self._kept[kind], devices)
-        result, buffers = self._with_buffers(state, batch, buffers)
-        if not isinstance(buffers[0], jax.core.Tracer):  # as they are under a caller's trace
-            self._workspace.buffers = buffers
+        result, buffers = self._with_buffers(state, batch, self._take(self._kept[kind], devices))
+        self._workspace.put(buffers)
         return result
+
+    def _take(self, wanted: Sequence[Shaped], devices: set[jax.Device]) -> Sequence[jax.Array]:
+        place = functools.partial(jax.device_put, device=next(iter(devices), None), may_alias=False)
+        return self._workspace.take(wanted, devices, place)
 
     def kept(self, state: PyTree, batch: PyTree) -> list[Shaped]:
         """The types of the buffers that are worth keeping."""
         traced = self.plain.trace(state, batch)
         with unless_jax_has_changed():
-            return [] if self._always_plain else _plan(traced.jaxpr).types()
+            return [] if self._always_plain else room_for(traced.jaxpr).types()
         return []
 
     def _compiled_to_keep(
@@ -91,11 +94,61 @@ class ReusingJit:
     ) -> list[Shaped]:
         if kept := self.kept(state, batch):
             with unless_jax_has_changed():
-                buffers = self._workspace.take(kept, devices)
+                buffers = self._take(kept, devices)
                 self._with_buffers.lower(state, batch, buffers).compile()  # into jit's own cache
                 _return_freed_memory()
                 return kept
         return []
+
+
+class ReusingMap:
+    """Acts as `replicas.map(f, donate=True, ...)` does, with buffers on each device."""
+
+    def __init__(
+        self, f: Callable[..., PyTree], replicas: Replicas, workspace: Workspace, **options: PyTree
+    ) -> None:
+        self._replicas, self._workspace = replicas, workspace
+        self._kept: dict[Hashable, list[Shaped]] = {}
+        on_cpu, jitted = replicas.devices[0].platform == "cpu", jax.jit(f)
+
+        def train_step(held: tuple[PyTree, Sequence[jax.Array]], *others: PyTree) -> PyTree:
+            arguments, room = (held[0], *others), Room()
+            if on_cpu and not is_debugging():
+                traced = jitted.trace(*arguments)
+                with unless_jax_has_changed():
+                    room = room_for(traced.jaxpr)
+            if _types(held[1]) != _types(room.types()):
+                raise _OtherBuffers(room.types())
+            (new, *results), buffers = (
+                _keeping(traced, room, arguments) if held[1] else (jitted(*arguments), [])
+            )
+            return (new, buffers), *results
+
+        self._mapped = replicas.map(train_step, donate=True, **options)
+
+    def __call__(self, state: PyTree, *others: PyTree) -> tuple[PyTree, ...]:
+        kind = tuple(map(np.shape, jax.tree.leaves(others)))
+        try:
+            return self._call(self._kept.get(kind, []), state, others)
+        except _OtherBuffers as found:  # only a trace within `pmap` tells which are needed
+            count = len(self._replicas.local)
+            self._kept[kind] = [
+                jax.ShapeDtypeStruct((count, *one.shape), one.dtype) for one in found.args[0]
+            ]
+        return self._call(self._kept[kind], state, others)
+
+    def _call(self, kept: list[Shaped], state: PyTree, others: PyTree) -> tuple[PyTree, ...]:
+        buffers = self._workspace.take(kept, set(self._replicas.local), self._place) if kept else []
+        (state, buffers), *results = self._mapped((state, buffers), *others)
+        self._workspace.put(buffers)
+        return state, *results
+
+    def _place(self, stacks: list[np.ndarray]) -> list[jax.Array]:
+        return self._replicas.replicate([stack[0] for stack in stacks])
+
+
+class _OtherBuffers(Exception):
+    """Ends a trace that was not given the buffers that it needs, and holds their types."""
 
 
 def is_debugging() -> bool:
@@ -120,77 +173,29 @@ def _return_freed_memory() -> None:
 def _with_buffers(plain: jax.stages.Wrapped) -> jax.stages.Wrapped:
     def train_step(state: PyTree, batch: PyTree, buffers: Sequence[jax.Array]) -> PyTree:
         traced = plain.trace(state, batch)  # from JAX's cache
-        closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
-        plan = _plan(closed)
-        longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *plan.kept, plan.last])
-        *flat, last = jax.core.eval_jaxpr(longer, closed.consts, *jax.tree.leaves((state, batch)))
-        filling = last.ravel()[0].astype(np.float32)
-        # Each with a value of its own, or XLA would fill one and copy it.
-        spares = [jnp.full(size, filling + n) for n, size in enumerate(plan.spare_sizes)]
-        result = jax.tree.unflatten(jax.tree.structure(traced.out_info), flat[:count])
-        return result, flat[count:] + spares
+        return _keeping(traced, room_for(traced.jaxpr), (state, batch))
 
     return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
+
+
+def _keeping(
+    traced: jax.stages.Traced, room: Room, arguments: PyTree
+) -> tuple[PyTree, list[jax.Array]]:
+    """The traced function's result, and the buffers of `room`."""
+    closed, count = traced.jaxpr, len(traced.jaxpr.jaxpr.outvars)
+    longer = closed.jaxpr.replace(outvars=[*closed.jaxpr.outvars, *room.kept, room.last])
+    *flat, last = jax.core.eval_jaxpr(longer, closed.consts, *jax.tree.leaves(arguments))
+    filling = last.ravel()[0].astype(np.float32)
+    # Each with a value of its own, or XLA would fill one and copy it.
+    spares = [jnp.full(size, filling + n) for n, size in enumerate(room.spare_sizes)]
+    result = jax.tree.unflatten(jax.tree.structure(traced.out_info), flat[:count])
+    return result, flat[count:] + spares
+
+
+def _types(arrays: Sequence[Shaped]) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [(array.shape, array.dtype) for array in arrays]
 
 
 def _committed_to(leaves: Sequence[object]) -> set[jax.Device]:
     arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
     return {device for array in arrays if array.committed for device in array.devices()}
-
-
-class _Plan(NamedTuple):
-    kept: Sequence[core.Var] = ()
-    spare_sizes: Sequence[int] = ()  # in values of float32
-    last: core.Var | None = None  # what the backward pass computes last
-
-    def types(self) -> list[Shaped]:
-        spares = [jax.ShapeDtypeStruct((size,), np.float32) for size in self.spare_sizes]
-        return [*map(_type, self.kept), *spares]
-
-
-def _plan(closed: core.ClosedJaxpr) -> _Plan:
-    """Room for what XLA stores for the backward pass, unless that is small in all.
-
-    It stores the inputs and outputs of the convolutions that are trained, and what the backward
-    pass's products, loops and recomputations read.
-    """
-    eqns = closed.jaxpr.eqns
-    kernels = [kernel for e in eqns for kernel in kernels_of(e)]
-    read_back = {id(k.inputs[0]) for k in kernels if k.op == "conv2d_backward_filter"}
-    trained = [k for k in kernels if k.op == "conv2d" and id(k.inputs[0]) in read_back]
-    convolved = {id(variable) for k in trained for variable in (k.inputs[0], k.output)}
-    forward, backward = ([e for e in eqns if _is_backward(e) == side] for side in (False, True))
-    readers = filter(_reads_whole_arrays, backward)
-    wanted = convolved | {id(v) for e in readers for v in e.invars if _size(v) >= _LEAST_VALUES}
-    kept, sizes = [], []
-    for eqn, variable in ((e, v) for e in forward for v in e.outvars if id(v) in wanted):
-        width = _type(variable).dtype.itemsize // 4
-        if not width:  # the CPU works on half floats in wider copies, which would be kept as well
-            continue
-        if id(variable) in convolved or eqn.primitive.name == "scan" or kernels_of(eqn):
-            kept.append(variable)
-        else:
-            sizes.append(_size(variable) * width)
-    if 4 * (sum(map(_size, kept)) + sum(sizes)) <= _WORTH_KEEPING_BYTES:
-        return _Plan()
-    gradients = (v for e in reversed(backward) for v in e.outvars)
-    last = next(v for v in gradients if _size(v) and jnp.issubdtype(_type(v).dtype, jnp.floating))
-    return _Plan(kept, sizes, last)
-
-
-def _type(variable: core.Var | core.Literal) -> Shaped:
-    return cast(Shaped, variable.aval)
-
-
-def _size(variable: core.Var | core.Literal) -> int:
-    return math.prod(_type(variable).shape)
-
-
-def _is_backward(eqn: core.JaxprEqn) -> bool:
-    return "transpose(" in str(eqn.source_info.name_stack)
-
-
-def _reads_whole_arrays(eqn: core.JaxprEqn) -> bool:
-    """Other operations are fused with what comes before them, which is then never stored."""
-    is_attention = any(kernel.op == "attention_backward" for kernel in kernels_of(eqn))
-    return is_attention or eqn.primitive.name in ("dot_general", "scan", "checkpoint", "remat2")
