@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxdl._util import paths
 from jaxdl._util.masking import at_least_float32
+from jaxdl.kernels import dense
 from jaxdl.layers.activations import ActivationLike, activation_function
 from jaxdl.layers.base import BuiltIn, Params
 from jaxdl.layers.initializers import InitializerLike, initializer_function
@@ -68,7 +69,8 @@ def check_defaults(
 
 def affine(params: Params, x: jax.Array) -> jax.Array:
     """`x @ kernel + bias` along the last axis, in the dtype of `x`."""
-    return add_bias(params, with_kernel(params, lambda kernel: x @ jnp.asarray(kernel, x.dtype)))
+    y = with_kernel(params, lambda kernel: dense.product(x, jnp.asarray(kernel, x.dtype)))
+    return add_bias(params, y)
 
 
 def with_kernel(
