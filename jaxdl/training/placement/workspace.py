@@ -26,6 +26,7 @@ from jaxdl.training.placement.activations import Room, room_for
 _log = logging.getLogger(__name__)
 
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these run `f` untraced
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them; the default is 256
 
 
 class Workspace:
@@ -65,7 +66,8 @@ class ReusingJit:
         if self._always_plain or is_debugging():
             return self.plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        # Under a caller's trace even a constant is traced, and compiler options are refused.
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in (*leaves, _constant()))
         if traced or len(devices := _committed_to(leaves)) > 1:
             return self.plain(state, batch)
         kind = structure, tuple(map(jax.typeof, leaves))
@@ -164,6 +166,11 @@ def unless_jax_has_changed() -> Iterator[None]:
         _log.info("The plain step is used, since its jaxpr could not be read.", exc_info=True)
 
 
+@jax.jit
+def _constant() -> int:
+    return 0
+
+
 def _return_freed_memory() -> None:
     """glibc holds on to what the compiler's threads freed, and the step could not reuse it."""
     if platform.libc_ver()[0] == "glibc":
@@ -175,7 +182,7 @@ def _with_buffers(plain: jax.stages.Wrapped) -> jax.stages.Wrapped:
         traced = plain.trace(state, batch)  # from JAX's cache
         return _keeping(traced, room_for(traced.jaxpr), (state, batch))
 
-    return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True)
+    return jax.jit(train_step, donate_argnums=(0, 2), keep_unused=True, compiler_options=_OPTIONS)
 
 
 def _keeping(
