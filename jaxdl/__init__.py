@@ -33,7 +33,7 @@ from jaxdl.storage.models import Model, load, save
 from jaxdl.storage.onnx.exporting import export_onnx
 from jaxdl.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

@@ -83,6 +83,7 @@ def unbroken():
     return run(Trap())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "step"),
     [

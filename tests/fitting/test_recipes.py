@@ -46,6 +46,7 @@ def confidence(predictions, labels):
     return predictions.max(-1)
 
 
+@pytest.mark.slow
 @each_strategy
 def test_train_metrics_are_the_epochs_own(strategy):
     weights = np.arange(30, dtype="f4") % 4 + 1
@@ -63,6 +64,7 @@ def test_train_metrics_are_the_epochs_own(strategy):
     assert len(result.history.steps["accuracy"]) == 8
 
 
+@pytest.mark.slow
 def test_train_metrics_take_no_second_pass_and_change_nothing():
     def products(**options):
         trainer = jaxdl.Trainer(NET, optax.sgd(0.1), **options)
@@ -94,6 +96,7 @@ def test_a_metric_of_ones_own_stops_the_run_and_ranks_its_checkpoints(tmp_path, 
     assert all(f" {name} " in line for name in ("f1", "val_sure", "val_accuracy"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [None, parallel.AllReduce()])
 def test_validation_and_early_stopping_on_an_endless_generator(strategy):
     stop, source = listeners.EarlyStopping(patience=2), endless()
@@ -118,6 +121,7 @@ def everything():
     return options | {"microbatches": 2, "on_non_finite": "skip", "listeners": [plateau]}
 
 
+@pytest.mark.slow
 @each_strategy
 def test_a_resume_is_exact_with_everything_on(strategy, tmp_path):
     whole = fit(steps=14, strategy=strategy, **everything())
@@ -127,6 +131,7 @@ def test_a_resume_is_exact_with_everything_on(strategy, tmp_path):
     assert_same(resumed, whole)
 
 
+@pytest.mark.slow
 def test_an_entry_that_failed_is_made_again(tmp_path):
     class Failing:
         def on_epoch_end(self, run):
@@ -150,6 +155,7 @@ def halving():
 HALVED = optax.piecewise_constant_schedule(0.05, {8: 0.5, 12: 0.5})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -171,6 +177,7 @@ def test_a_plateau_lowers_the_rate_as_a_schedule_would(make):
     assert_close(found.params, fit(optimizer=make(HALVED), epochs=5).params, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_plateau_shortens_lookaheads_slow_step_and_a_sparse_tables():
     options = {"epochs": 3, "optimizer": optax.lookahead(optax.sgd(0.1), 4, 0.5)}
     before, full = fit(**options | {"epochs": 2}).params, fit(**options).params
@@ -181,6 +188,7 @@ def test_a_plateau_shortens_lookaheads_slow_step_and_a_sparse_tables():
     assert_close(found.params, fit((Y, Y), optax.sgd(HALVED), net, epochs=5).params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("injected", [False, True])
 def test_statistics_show_the_lowered_rate_and_the_figures(injected):
     storage = stats.MemoryStorage()
@@ -199,6 +207,7 @@ def spoilt(bad):
     return [(X[n : n + 8] * (np.nan if n in bad else 1), Y[n : n + 8]) for n in range(6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES[:3], ids=lambda s: type(s).__name__)
 def test_a_skipped_step_is_as_if_its_batch_were_not_there(strategy):
     net = jaxdl.Sequential([L.BatchNorm(), L.Output(3)])
@@ -214,6 +223,7 @@ def test_a_skipped_step_is_as_if_its_batch_were_not_there(strategy):
         assert found.history[name] == pytest.approx(clean.history[name], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES[3:], ids=lambda s: type(s).__name__)
 def test_workers_survive_a_bad_batch(strategy):
     with pytest.warns(UserWarning, match="1 of 6 steps were skipped"):
@@ -233,6 +243,7 @@ def test_many_skips_in_a_row_or_nothing_else_raise():
         fit((x[3:], Y[3:]), steps=5, **options)
 
 
+@pytest.mark.slow
 def test_a_bad_batch_does_not_lower_float16s_scale():
     net = jaxdl.Sequential([L.Output(3)], compute_dtype=jnp.float16)
     trainer = jaxdl.Trainer(net, optax.sgd(0.1), on_non_finite="skip")

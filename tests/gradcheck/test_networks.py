@@ -151,6 +151,7 @@ def test_dice():
     assert assert_gradients(net, {}, {}, batch, inputs=True).checked == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "dice"])
 def test_every_loss(name):
     loss, labels = LOSSES[name]
@@ -163,6 +164,7 @@ def test_every_loss(name):
     assert (report.checked, report.kinks, report.precision_drops) == (12, 0, ())
 
 
+@pytest.mark.slow
 def test_a_correct_convolutional_network_on_half_blank_images():
     report = assert_gradients(gradcheck_mutants.check_correct_network(1, max_per_param=12))
     assert report.kinks > 0

@@ -121,6 +121,7 @@ def nnx_model():
     return nnx.Sequential(*layers), lambda model: model(normal(5, 2)), "layers/0/kernel"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [equinox_model, linen_model, nnx_model])
 def test_models_of_other_libraries_work_as_they_are(make):
     model, apply, path = make()

@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxdl
 from jaxdl import layers as L
@@ -83,6 +84,7 @@ def test_padding_full_of_junk_changes_nothing(entry):
     assert np.count_nonzero(y) == np.count_nonzero(y[real])
 
 
+@pytest.mark.slow
 @every_layer
 def test_vmap_as_devices_gives_the_same(entry):
     variables, expected, _ = reference(entry)
@@ -93,6 +95,7 @@ def test_vmap_as_devices_gives_the_same(entry):
     assert_close(found, expected, floor=floor_for(entry.layer))
 
 
+@pytest.mark.slow
 @every_layer
 def test_bfloat16(entry):
     variables, expected, _ = reference(entry)
@@ -103,6 +106,7 @@ def test_bfloat16(entry):
     assert_close((y, *rest), expected, 0.08, floor=floor_for(entry.layer))
 
 
+@pytest.mark.slow
 @every_layer
 def test_forward_mode_agrees_with_reverse_mode(entry):
     variables, (y, state, grads), input_grads = reference(entry)

@@ -192,6 +192,7 @@ def both_kinds():
     return jaxdl.Graph(["volume", "series"], nodes, ["out"]), data
 
 
+@pytest.mark.slow
 def test_sharded_trains_as_one_device_does():
     net, data = both_kinds()
     one, many = (

@@ -195,6 +195,7 @@ def on_one_device():
     return fit(network())
 
 
+@pytest.mark.slow
 def test_checkpoints_saving_and_statistics(tmp_path):
     run = stats.MemoryStorage()
     fit(

@@ -71,6 +71,7 @@ def mixed():
     return [functools.partial(jax.jit(f), *variables) for f in (MIXED.apply, MIXED.step)]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.lists(st.sampled_from([1, 4]), min_size=STEPS, max_size=STEPS),

@@ -104,6 +104,7 @@ def test_dice_is_its_formula_in_batches_of_any_size(form, batch_size):
     assert "f1" in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss", [losses.Dice(ignore=255), losses.CrossEntropy(class_weights=[1, 2, 3], ignore=255)]
 )

@@ -100,6 +100,7 @@ def test_a_frozen_head_takes_no_gradient():
     assert (flops(nets()[0]), flops(nets()[0].freeze("head"))) == (3, 2)
 
 
+@pytest.mark.slow
 def test_the_checker_passes_it():
     assert gradcheck.check_gradients(nets()[0], PARAMS, {}, BATCH)
 

@@ -37,6 +37,7 @@ def adapted():
     return base().lora("*/query/kernel", "dense_0", rank=2, alpha=6)
 
 
+@pytest.mark.slow
 def test_a_change_of_options_keeps_the_adapters_and_what_is_frozen():
     model = adapted()
     half = model.net.replace(compute_dtype="bfloat16", remat="dense_0")
@@ -87,6 +88,7 @@ def test_merging_follows_the_formula_and_gives_back_the_network():
     assert_close(outputs(merged), outputs(tuned))
 
 
+@pytest.mark.slow
 def test_only_adapters_train_and_a_run_resumes(tmp_path):
     model, seen = adapted(), []
     adam = optax.adamw(0.05)
@@ -162,6 +164,7 @@ class Own(L.Layer):
         return L.Result(x @ params["w"])
 
 
+@pytest.mark.slow
 def test_every_kind_of_kernel_gets_the_gradient_of_the_merged_one():
     images = [L.Conv2D(4, 3, stride=2), L.BatchNorm(), L.Conv2D(4, 1, groups=2)]
     images += [L.Conv2DTranspose(3, 2), L.SeparableConv2D(4, 1)]

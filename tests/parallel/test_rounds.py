@@ -33,6 +33,7 @@ both = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from([0, 1, 20, SIZE]), min_size=3, max_size=10), st.integers(0, 99))
 def test_a_round_is_one_exchange_of_its_summed_updates(counts, seed):
@@ -246,6 +247,7 @@ def test_running_statistics_are_averaged_when_read_and_other_state_at_each_excha
         assert info.bytes_sent - info.sharing.bytes_sent == 4 * (step == 3)
 
 
+@pytest.mark.slow
 @both
 def test_a_checkpoint_within_a_round(strategy, tmp_path):
     net, batch = jaxdl.Sequential([L.Embedding(9, 2, sparse=True), *NOISY.layers]), (IDS, Y)

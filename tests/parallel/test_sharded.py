@@ -73,6 +73,7 @@ def part(leaf):
     return leaf.addressable_shards[0].data.shape
 
 
+@pytest.mark.slow
 def test_it_trains_and_validates_as_one_device_does():
     result = fully_sharded()
     assert_close(outcome(result), outcome(on_one_device()), 1e-4)
@@ -81,6 +82,7 @@ def test_it_trains_and_validates_as_one_device_does():
     assert part(result.params["out"]["kernel"]) == (16, 3)
 
 
+@pytest.mark.slow
 def test_rules_on_an_explicit_mesh_that_is_also_the_current_one():
     rules = {"*/dense_0/kernel": P(None, "model"), "mlp/dense_?/kernel": P("model")}
     with jax.set_mesh(mesh := grid(AxisType.Explicit)):
@@ -100,6 +102,7 @@ def test_predict_and_evaluate_spread_params_or_use_them_where_they_lie():
     assert found["loss"] == pytest.approx(alone.history["val_loss"][-1], 1e-5)
 
 
+@pytest.mark.slow
 def test_sparse_tables_freezing_bfloat16_statistics_and_given_params_together():
     net, start = network(True, compute_dtype="bfloat16").freeze("mlp/dense_1"), on_one_device()
     config = stats.StatsConfig(reporting_frequency=1)
@@ -127,6 +130,7 @@ def test_sparse_tables_freezing_bfloat16_statistics_and_given_params_together():
     assert part(found[0]["table"]["embedding"]) == (128, 8)
 
 
+@pytest.mark.slow
 def test_a_loss_fn_sees_the_global_batch_through_flax_and_recurrent_layers():
     net = jaxdl.Sequential([L.GRU(40), L.Flax(nn.Dense(128)), L.LastTimeStep()])
 
@@ -149,6 +153,7 @@ DEEP_BYTES = 3 * 24 * 64 * 64 * 4  # with Adam's moments
 
 
 # Clipping needs all gradients at once, of which a device holds its part: a twelfth of the state.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "limit"),
     [(optax.adam(0.1), 0.3), (optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), 0.38)],
@@ -160,6 +165,7 @@ def test_the_step_gathers_a_few_layers_at_a_time(optimizer, limit):
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes + new < limit * DEEP_BYTES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy", [parallel.Sharded(devices=2), parallel.AllReduce(devices=2), None]
 )
@@ -190,6 +196,7 @@ WIDE_ROWS = jaxdl.MultiDataSet(normal(4, 512), normal(4, 512))
 WIDE_BYTES = 3 * 512 * 512 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "limit"), [(parallel.Sharded(), 0.3), (parallel.AllReduce(), 1.05)]
 )
@@ -213,6 +220,7 @@ def test_no_device_holds_more_than_its_share(strategy, limit, tmp_path, monkeypa
     assert 0.8 * limit < max(shares) < limit
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_mesh_and_on_one_device(tmp_path):
     options = {"validation": DATA, "checkpoint_dir": tmp_path}
     train(steps=2, strategy=parallel.Sharded(), **options)

@@ -82,6 +82,7 @@ def test_the_format_switches_both_ways_and_the_bucket_fits():
     assert [round(f.density * SIZE) for f in figures] == [3, 30, 600, 0, 50]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -153,6 +154,7 @@ def test_only_packed_words_cross_the_collective():
     ]
 
 
+@pytest.mark.slow
 def test_many_workers_fall_back_on_an_all_reduce():
     tx = parallel.threshold_sharing("d", threshold=1.0)
     step = jax.jit(jax.vmap(lambda u: tx.update(u, tx.init(u)), axis_name="d"))
@@ -212,6 +214,7 @@ def test_the_lookahead_adds_the_workers_share_of_its_residual():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("look_ahead", [True, False])
 def test_in_a_default_shard_map(look_ahead):
     tx = optax.chain(optax.sgd(1.0), parallel.threshold_sharing("d", threshold=0.9))

@@ -103,6 +103,7 @@ def test_no_collective_between_averages():
     assert communicating == ["cond"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [None, parallel.Adaptive()], ids=["default", "adaptive"])
 def test_a_thousand_steps_of_sharing_learn_and_keep_replicas_identical(threshold):
     net = jaxdl.Sequential(
@@ -181,6 +182,7 @@ def test_an_update_that_is_not_finite_stops_the_run_at_its_step():
         fit(optimizer=optimizer, steps=9, strategy=parallel.ThresholdSharing())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [parallel.ParameterAveraging(2), parallel.ThresholdSharing()])
 def test_masks_frozen_layers_and_bfloat16(strategy):
     layers = [L.Dense(3, name="fixed"), L.GRU(4), L.BatchNorm(), L.Output(1, loss="mse")]

@@ -56,6 +56,7 @@ def test_the_checker_passes_it(model):
     assert jaxdl.gradcheck.check_gradients(model.net, model.params, {}, batch, directions=1)
 
 
+@pytest.mark.slow
 def test_adapters_train_alike_when_sharded_and_watched_and_then_generate(model, tmp_path):
     start = model.lora("*/query/kernel", "*/value/kernel", "*/mlp/dense_0/kernel", rank=2)
     tuned = fit(start)

@@ -62,6 +62,7 @@ HEALTHY = {
 COSTLY = ("convolution", "a mostly unused table, an LSTM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in HEALTHY]
 )
@@ -82,11 +83,13 @@ def test_unscaled_inputs_saturate_tanh():
     assert named(diagnose(mlp("tanh"), optax.adam(1e-3), 255 * X)) == [("saturation", "dense_0")]
 
 
+@pytest.mark.slow
 def test_gradients_vanish_in_a_deep_sigmoid_network():
     findings = diagnose(mlp("sigmoid", 9), optax.sgd(0.1))
     assert named(findings) == [("vanishing_gradients", "dense_0")]
 
 
+@pytest.mark.slow
 def test_gradients_explode_from_large_weights():
     net = mlp("leaky_relu", 5, kernel_init=jax.nn.initializers.normal(2.0))
     (finding,) = diagnose(net, optax.adam(1e-3))

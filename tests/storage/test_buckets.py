@@ -54,6 +54,7 @@ def names(location):
     return files.names_in(files.place(location))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_same_bits_and_deletes_only_its_own(anywhere):
     def second_run(_):
         with pytest.raises(ValueError, match="Another run is writing"):

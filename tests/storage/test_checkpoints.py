@@ -40,6 +40,7 @@ def assert_same_run(found, expected):
     assert_identical(found.history.steps, expected.history.steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("net", "data", "strategy"),
     [
@@ -295,6 +296,7 @@ def test_on_fewer_devices_the_pending_update_is_kept(average, tmp_path):
     assert trainer.step(restored, (X[:8], Y[:8]))[1].step == 4
 
 
+@pytest.mark.slow
 def test_on_fewer_devices_an_open_round_is_averaged(tmp_path):
     options = {"net": test_sparse.network(True), "batch": test_sparse.DATA[:8]}
     trainer, ts = trained(parallel.ParameterAveraging(5), **options)

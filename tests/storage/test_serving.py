@@ -229,6 +229,7 @@ def test_extending_follows_the_limits():
         Vectorizer({"x": OneHot("c")}).fit({"c": range(999)}).extend({"c": [-1, -2]})
 
 
+@pytest.mark.slow
 def test_a_grown_model_scores_as_before_and_learns_the_rest(model, tmp_path):
     grown = model
     for month in (NEW[:2], NEW):
@@ -248,6 +249,7 @@ def test_a_grown_model_scores_as_before_and_learns_the_rest(model, tmp_path):
     assert trained.evaluate(NEW)["pet/accuracy"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layers",
     [
@@ -297,6 +299,7 @@ def test_a_layer_that_cannot_be_followed_is_named(encoder, layers, message):
         model.grow(model.vectorizer.extend(NEW))
 
 
+@pytest.mark.slow
 def test_growing_needs_an_extension_and_one_meaning_for_each_weight(model):
     with pytest.raises(ValueError, match=r"old values of 'user' otherwise.*extend\(table\)"):
         model.grow(model.vectorizer.fit(pd.concat([OLD, NEW])))

@@ -52,6 +52,7 @@ def saved(tmp_path_factory):
     return checkpoints, on_host(trainer, ts), jax.tree.map(np.array, extra)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [two_by_two, parallel.AllReduce, lambda: None])
 def test_it_resumes_on_any_devices_and_back(strategy, saved, tmp_path):
     checkpoints, expected, expected_extra = saved

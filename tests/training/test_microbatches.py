@@ -62,6 +62,7 @@ def trained(batch, net=NET, optimizer=None, steps=2, **options):
     return jax.device_get((trainer.variables(ts), found))
 
 
+@pytest.mark.slow
 @sweep(6)
 @given(st.integers(1, 13), st.integers(2, 5), st.integers(0, 99))
 def test_whatever_the_masks_weights_noise_and_padding(count, parts, seed):
@@ -75,6 +76,7 @@ def test_whatever_the_masks_weights_noise_and_padding(count, parts, seed):
     assert_close(trained(batch, microbatches=parts, **options), trained(batch, **options), floor=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -149,6 +151,7 @@ def test_batch_norm_sees_every_second_row_alone_on_any_devices(strategy):
     assert_close((loss, state), ((first + second) / 2, end))
 
 
+@pytest.mark.slow
 def test_with_truncation_a_loss_fn_and_a_line_search():
     net = jaxdl.Sequential([L.GRU(3), L.Output(1, loss="mse", l2=0.1)])
     mask = np.arange(5) < np.array([5, 1, 2, 5, 4, 3, 1])[:, None]

@@ -113,6 +113,7 @@ def test_the_sweep_finds_the_optimisers():
     assert {"adam", "polyak_sgd", "muon", "prodigy", "momo", "schedule_free_adamw"} <= set(ALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in SPECIAL else pytest.mark.slow) for n in ALL]
 )

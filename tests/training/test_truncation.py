@@ -122,6 +122,7 @@ def mixed_by_hand():
     return params, by_hand(MIXED, params, inputs, masks, WEIGHTS * SCORED, optax.sgd(0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [

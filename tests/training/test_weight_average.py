@@ -82,6 +82,7 @@ def test_half_params_are_averaged_in_float32():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda s: type(s).__name__)
 def test_validation_checkpoints_and_a_resume_have_the_average(strategy, tmp_path):
     options = {"strategy": strategy, "validation": DATA}

@@ -53,6 +53,7 @@ def check(case, folder, masked=True):
     return operators(file)
 
 
+@pytest.mark.slow
 @every_layer
 def test_the_catalog(entry, tmp_path):
     found, name = check(entry, tmp_path), type(entry.layer).__name__
