@@ -150,7 +150,8 @@ def _max_and_winner(pool: _Pool, x: jax.Array) -> tuple[jax.Array, Winner]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _maxima(pool: _Pool, winner: Winner, x: jax.Array) -> jax.Array:
-    if pool.algorithm == "unrolled":  # comparing again is faster than reading who won
+    # On the CPU, to compare again is faster than to read who won.
+    if pool.algorithm == "unrolled" and jax.default_backend() == "cpu":
         return max_routing.maxima(pool.window, x)
     return max_routing.ALGORITHMS[pool.algorithm].gather(pool.window, winner, x)
 

@@ -15,7 +15,7 @@ def standardize(
     centre: bool, epsilon: float, x: jax.Array, scale: jax.Array, real: Mask
 ) -> jax.Array:
     """`scale * x / sqrt(mean(x**2) + epsilon)` for each row of (rows, n), after any centring."""
-    return _unit_rows(centre, epsilon, x, real)[0] * scale[None]
+    return unit_rows(centre, epsilon, x, real)[0] * scale[None]
 
 
 def inverse_root(power: jax.Array, epsilon: float, real: Mask) -> jax.Array:
@@ -23,11 +23,12 @@ def inverse_root(power: jax.Array, epsilon: float, real: Mask) -> jax.Array:
     return lax.rsqrt(masking.fill(power, real, 1) + epsilon)
 
 
-def _unit_rows(
+def unit_rows(
     centre: bool, epsilon: float, x: jax.Array, real: Mask
 ) -> tuple[jax.Array, jax.Array]:
-    x = x - x.mean(1, keepdims=True) if centre else x
-    factor = inverse_root(jnp.square(x).mean(1, keepdims=True), epsilon, real)
+    """`x` scaled along its last axis, and each row's factor."""
+    x = x - x.mean(-1, keepdims=True) if centre else x
+    factor = inverse_root(jnp.square(x).mean(-1, keepdims=True), epsilon, real)
     return x * factor, factor
 
 
@@ -40,7 +41,7 @@ def _standardize_and_tangent(
     For JAX's own rule, XLA's CPU backend writes each broadcast to memory before it sums.
     """
     (x, scale, real), (dx, dscale, _) = primals, tangents
-    z, factor = _unit_rows(centre, epsilon, x, real)
+    z, factor = unit_rows(centre, epsilon, x, real)
 
     def scaled_means(rows: jax.Array) -> jax.Array:
         return jnp.tensordot(rows.mean(1), scale, 0, precision="highest")

@@ -11,7 +11,7 @@ from jax import lax
 from jaxdl import kernels
 from jaxdl._util import masking, meshes
 from jaxdl.kernels.moments import summed_over
-from jaxdl.kernels.standardizing import inverse_root, standardize
+from jaxdl.kernels.standardizing import inverse_root, standardize, unit_rows
 from jaxdl.layers.base import BuiltIn, Context, Params, Result, State
 from jaxdl.layers.checks import check_sizes, feature_count
 from jaxdl.layers.weighted import add_bias, trailing
@@ -43,7 +43,15 @@ class _Norm(BuiltIn):
         return {"scale": jnp.ones(shape, jnp.float32), "bias": jnp.zeros(shape, jnp.float32)}, {}
 
     def _over_features(self, params: Params, ctx: Context, x: jax.Array, centre: bool) -> Result:
-        rows, real = masking.at_least_float32(x).reshape(-1, x.shape[-1]), _entries(ctx, x)
+        real = _entries(ctx, x)
+
+        def normalize(params: Params, x: jax.Array) -> jax.Array:
+            z, _ = unit_rows(centre, self.epsilon, masking.at_least_float32(x), real)
+            return ctx.cast(add_bias(params, z * trailing(params["scale"], z)))
+
+        if jax.default_backend() != "cpu" or x.dtype.itemsize < 4:
+            return Result(jax.checkpoint(normalize)(params, x))  # which stores nothing but `x`
+        rows = masking.at_least_float32(x).reshape(-1, x.shape[-1])
         if real is not None:
             real = masking.fill(jnp.ones(x.shape[:-1], bool), real, False).ravel()
         y = standardize(centre, self.epsilon, rows, jnp.asarray(params["scale"]), real)

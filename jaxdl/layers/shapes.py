@@ -27,7 +27,8 @@ class Flatten(_Rearrangement):
 
     def apply(self, params: Params, state: State, ctx: Context, *xs: jax.Array) -> Result:
         (x,), (mask,) = xs, ctx.masks
-        if x.ndim > 3:  # fused with this reshape, a pool before it would not be vectorised
+        # On the CPU, a pool that is fused with this reshape is not vectorised.
+        if x.ndim > 3 and jax.default_backend() == "cpu":
             x = jax.lax.optimization_barrier(x)
         y = masking.fill(x, mask).reshape(x.shape[0], math.prod(x.shape[1:]))
         return Result(y, mask=without_time(mask))
