@@ -109,6 +109,14 @@ class TestLargeSteps:
         assert kept_shapes(plain) == []
         assert_close(trainer.variables(ts), expected, floor=0.1)
 
+    def test_replicas_step_plainly_under_a_trace_or_if_jax_has_changed(self, monkeypatch):
+        trainer = jaxdl.Trainer(NET, OPTIMIZER, strategy=parallel.AllReduce(devices=2))
+        ts = trainer.init(KEY, batch(4))
+        assert jax.eval_shape(lambda: trainer.step(ts, batch(4))[1].loss).shape == ()
+        monkeypatch.setattr(workspace, "_keeping", None)
+        assert trainer.step(ts, batch(4))[1].step == 1
+        assert kept_shapes(trainer) == []
+
     def test_a_large_head_has_room_for_a_chunk_and_its_gradient(self):
         trainer = jaxdl.Trainer(jaxdl.Sequential([L.Output(8192)]), OPTIMIZER)
         trained(trainer, trainer.step, [(normal(600, 2), np.arange(600))])

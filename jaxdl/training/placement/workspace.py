@@ -45,10 +45,6 @@ class Workspace:
         del buffers
         return place([np.empty(w.shape, w.dtype) for w in wanted])
 
-    def put(self, buffers: Sequence[jax.Array]) -> None:
-        if not any(isinstance(b, jax.core.Tracer) for b in buffers[:1]):  # as under a caller's jit
-            self.buffers = buffers
-
 
 class ReusingJit:
     """Acts as `jax.jit(f, donate_argnums=0)` does, for `f(state, batch)`.
@@ -66,9 +62,7 @@ class ReusingJit:
         if self._always_plain or is_debugging():
             return self.plain(state, batch)
         leaves, structure = jax.tree.flatten((state, batch))
-        # Under a caller's trace even a constant is traced, and compiler options are refused.
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in (*leaves, _constant()))
-        if traced or len(devices := _committed_to(leaves)) > 1:
+        if _is_traced(leaves) or len(devices := _committed_to(leaves)) > 1:
             return self.plain(state, batch)
         kind = structure, tuple(map(jax.typeof, leaves))
         if kind not in self._kept:
@@ -76,8 +70,8 @@ class ReusingJit:
         if not self._kept[kind]:
             self._always_plain = len(self._kept) == 1
             return self.plain(state, batch)
-        result, buffers = self._with_buffers(state, batch, self._take(self._kept[kind], devices))
-        self._workspace.put(buffers)
+        buffers = self._take(self._kept[kind], devices)
+        result, self._workspace.buffers = self._with_buffers(state, batch, buffers)
         return result
 
     def _take(self, wanted: Sequence[Shaped], devices: set[jax.Device]) -> Sequence[jax.Array]:
@@ -111,38 +105,40 @@ class ReusingMap:
     ) -> None:
         self._replicas, self._workspace = replicas, workspace
         self._kept: dict[Hashable, list[Shaped]] = {}
-        on_cpu, jitted = replicas.devices[0].platform == "cpu", jax.jit(f)
+        jitted = jax.jit(f)
 
         def train_step(held: tuple[PyTree, Sequence[jax.Array]], *others: PyTree) -> PyTree:
-            arguments, room = (held[0], *others), Room()
-            if on_cpu and not is_debugging():
-                traced = jitted.trace(*arguments)
-                with unless_jax_has_changed():
-                    room = room_for(traced.jaxpr)
-            if _types(held[1]) != _types(room.types()):
-                raise _OtherBuffers(room.types())
-            (new, *results), buffers = (
-                _keeping(traced, room, arguments) if held[1] else (jitted(*arguments), [])
-            )
+            arguments, keeping = (held[0], *others), None
+            traced = jitted.trace(*arguments)
+            with unless_jax_has_changed():
+                if (room := room_for(traced.jaxpr)).types():
+                    keeping = _keeping(traced, room, arguments)
+            (new, *results), buffers = keeping or (jitted(*arguments), [])
+            if _types(held[1]) != _types(buffers):
+                raise _OtherBuffers(_types(buffers))
             return (new, buffers), *results
 
-        self._mapped = replicas.map(train_step, donate=True, **options)
+        self._plain, self._with_buffers = (
+            replicas.map(function, donate=True, **options) for function in (f, train_step)
+        )
 
     def __call__(self, state: PyTree, *others: PyTree) -> tuple[PyTree, ...]:
-        kind = tuple(map(np.shape, jax.tree.leaves(others)))
+        leaves = jax.tree.leaves(others)
+        if self._replicas.local[0].platform != "cpu" or is_debugging() or _is_traced(leaves):
+            return self._plain(state, *others)
+        kind = tuple(map(np.shape, leaves))
         try:
             return self._call(self._kept.get(kind, []), state, others)
         except _OtherBuffers as found:  # only a trace within `pmap` tells which are needed
             count = len(self._replicas.local)
             self._kept[kind] = [
-                jax.ShapeDtypeStruct((count, *one.shape), one.dtype) for one in found.args[0]
+                jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in found.args[0]
             ]
         return self._call(self._kept[kind], state, others)
 
     def _call(self, kept: list[Shaped], state: PyTree, others: PyTree) -> tuple[PyTree, ...]:
         buffers = self._workspace.take(kept, set(self._replicas.local), self._place) if kept else []
-        (state, buffers), *results = self._mapped((state, buffers), *others)
-        self._workspace.put(buffers)
+        (state, self._workspace.buffers), *results = self._with_buffers((state, buffers), *others)
         return state, *results
 
     def _place(self, stacks: list[np.ndarray]) -> list[jax.Array]:
@@ -164,6 +160,11 @@ def unless_jax_has_changed() -> Iterator[None]:
         yield
     except Exception:
         _log.info("The plain step is used, since its jaxpr could not be read.", exc_info=True)
+
+
+def _is_traced(leaves: Sequence[object]) -> bool:
+    """A caller's `jit` may close over all the arguments, but under it even a constant is traced."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in (*leaves, _constant()))
 
 
 @jax.jit
