@@ -40,7 +40,8 @@ def answer(
 ) -> dict[str, np.ndarray] | None:
     """`f` of NumPy's arrays. None for anything unusual, which is left to the general path."""
     if type(inputs) is np.ndarray:
-        arrays, structure, kinds = [inputs], _ONE_ARRAY, ((inputs.shape, inputs.dtype),)
+        arrays, structure = [inputs], _ONE_ARRAY
+        kinds: Kinds = ((inputs.shape, inputs.dtype),)
     elif type(inputs) in (dict, MultiDataSet) or _lists_inputs(plan, inputs):
         arrays, structure = tree_flatten(inputs)
         if {type(array) for array in arrays} != {np.ndarray}:
