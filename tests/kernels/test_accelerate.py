@@ -358,3 +358,16 @@ def test_a_flax_convolution_over_time_still_gets_its_warning():
     x, mask = X[:, :, 0], np.arange(6) < np.array([[6], [3], [4], [5]])
     with pytest.warns(UserWarning, match="mixes time steps"):
         net.apply(*net.init(KEY, x), x, masks=mask)
+
+
+def test_a_swapped_convolution_takes_no_more_memory_than_the_kernel():
+    x, w = (jax.ShapeDtypeStruct(s, "float32") for s in ((64, 32, 32, 32), (3, 3, 32, 32)))
+
+    def stock(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    def temporaries(conv):
+        gradient = jax.jit(jax.grad(lambda x, w: jnp.sin(conv(x, w)).sum(), (0, 1)))
+        return gradient.lower(x, w).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(kernels.accelerate(stock)) < 1.2 * temporaries(kernels.conv2d)

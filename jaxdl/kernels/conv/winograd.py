@@ -107,11 +107,11 @@ def _images_per_block(conv: Conv, out: Sizes, x: jax.Array) -> int:
 
 def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
     """`matrix @ parts` on a new `axis`, written so that XLA makes one vectorised loop of it."""
-    shape = (*parts[0].shape[:axis], len(matrix), *parts[0].shape[axis:])
-    others = [a for a in range(len(shape)) if a != axis]
-    # NumPy's broadcasting would take three more operations a term, which slows compiling.
+    shape = [-1 if a == axis else 1 for a in range(parts[0].ndim + 1)]
+    # `mul` spreads the coefficients itself. Under `cond` or `checkpoint`, JAX would move a separate
+    # broadcast out of the loop over blocks, and so write it to memory.
     terms = (
-        lax.mul(lax.broadcast_in_dim(part, shape, others), lax.broadcast_in_dim(c, shape, [axis]))
+        lax.mul(lax.expand_dims(part, [axis]), c.reshape(shape))
         for part, c in zip(parts, matrix.T.astype(parts[0].dtype), strict=True)
     )
     return functools.reduce(lax.add, terms)
