@@ -56,6 +56,11 @@ def row_sharding() -> NamedSharding | None:
     return _row_sharding.value
 
 
+def is_explicitly_split(*arrays: jax.Array) -> bool:
+    """Whether any is split over a mesh's explicit axes, where JAX refuses some reshapes."""
+    return any(any(jax.typeof(array).sharding.spec) for array in arrays)
+
+
 def axis_names(entry: SpecEntry) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return tuple(entry) if isinstance(entry, tuple) else () if entry is None else (entry,)

@@ -22,7 +22,7 @@ def product(x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ w`, for (..., features) and (features, units)."""
     rows = math.prod(x.shape[:-1])
     is_large = isinstance(rows, int) and rows >= _LEAST_ROWS and min(w.shape) >= _LEAST_WIDTH
-    is_split = meshes.row_sharding() or any(any(jax.typeof(a).sharding.spec) for a in (x, w))
+    is_split = meshes.row_sharding() or meshes.is_explicitly_split(x, w)
     if jax.default_backend() != "cpu" or not is_large or is_split or x.dtype.itemsize < 4:
         return x @ w
     return _product(x.reshape(rows, x.shape[-1]), w).reshape(*x.shape[:-1], w.shape[1])

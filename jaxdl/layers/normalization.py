@@ -49,7 +49,7 @@ class _Norm(BuiltIn):
             z, _ = unit_rows(centre, self.epsilon, masking.at_least_float32(x), real)
             return ctx.cast(add_bias(params, z * trailing(params["scale"], z)))
 
-        if jax.default_backend() != "cpu" or x.dtype.itemsize < 4:
+        if jax.default_backend() != "cpu" or x.dtype.itemsize < 4 or meshes.is_explicitly_split(x):
             return Result(jax.checkpoint(normalize)(params, x))  # which stores nothing but `x`
         rows = masking.at_least_float32(x).reshape(-1, x.shape[-1])
         if real is not None:
